@@ -1,0 +1,31 @@
+"""A cache that cannot grow without limit."""
+
+import threading
+from collections import OrderedDict
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Bounded(OrderedDict[K, V]):
+    """A dict that forgets its oldest entry when full.
+
+    Reading is a plain `get`, with no lock and no reordering, because warm calls do nothing else.
+    """
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+        self._lock = threading.Lock()
+
+    def put(self, key: K, value: V) -> V:
+        with self._lock:
+            self[key] = value
+            if len(self) > self._limit:
+                self.popitem(last=False)
+        return value
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()

@@ -1,0 +1,1 @@
+"""NumPy arrays, and the built-in backend that updates them."""

@@ -1,0 +1,51 @@
+"""NumPy arrays."""
+
+import platform
+from collections.abc import Hashable
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from geru.plugin import Adapter, ArrayInfo, Device, Operand
+
+
+class NumpyAdapter(Adapter):
+    api_version = 1
+    array_type = np.ndarray
+
+    def signature(self, array: Any) -> tuple[Hashable, int]:
+        address, read_only = array.__array_interface__["data"]
+        return (type(array), array.shape, array.strides, array.dtype, read_only, address & 15), address
+
+    def describe(self, array: Any) -> ArrayInfo:
+        if hasattr(array, "mask"):
+            raise TypeError("a masked array, whose mask geru would ignore; pass its .data")
+        address, read_only = array.__array_interface__["data"]
+        return ArrayInfo(
+            shape=array.shape,
+            byte_strides=array.strides,
+            dtype=array.dtype.name if array.dtype.isnative else f"byte-swapped {array.dtype.name}",
+            device=Device("cpu"),
+            address=address,
+            writable=not read_only,
+        )
+
+    def number(self, array: Any) -> complex | None:
+        return array.item() if array.ndim == 0 and np.can_cast(array.dtype, np.clongdouble) else None
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def scratch(self, operand: Operand, device: Device) -> Any:
+        low, high = operand.span
+        size = operand.itemsize
+        memory = np.empty((high - low) * size + 16, np.uint8)
+        start = (operand.misalignment - memory.ctypes.data + low * size) % 16
+        run = memory[start : start + (high - low) * size].view(operand.dtype)
+        run[:] = np.random.default_rng(0).standard_normal(run.size, np.float32)
+        strides = [stride * size for stride in operand.strides]
+        return np.ndarray(operand.shape, run.dtype, memory, start - low * size, strides)
+
+    def device_name(self, device: Device) -> str:
+        return f"{platform.machine()} CPU"

@@ -1,0 +1,159 @@
+"""What a backend and an array adapter provide. `geru.plugin` is the public home of these names."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from geru._problem import Device, Operand, Problem
+
+API_VERSION = 1
+
+#: Each feature, as a refusal words it.
+FEATURES = {
+    "batches": "batch axes",
+    "out": "out=",
+    "array-scalars": "an array as alpha or beta",
+    "mixed-types": "operands of different types",
+    "lazy-bits": "torch's lazy conj and neg bits",
+    "autograd": "calls that autograd records",
+}
+
+#: One way to run a problem. It holds JSON values, because tuning stores it.
+Config: TypeAlias = Mapping[str, int | str | bool]
+
+#: `launch(stream, a, x, y, alpha, beta, out)`. See `Backend.takes`.
+Launch: TypeAlias = Callable[[int, Any, Any, Any, Any, Any, Any], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """A launch, and a function that gives the code behind it."""
+
+    launch: Launch
+    source: Callable[[], str]
+
+
+class Backend(ABC):
+    """A way to run updates, registered in the entry-point group `geru.backends`.
+
+    Importing and constructing one must be cheap and must not start a GPU runtime: core does both to
+    every installed backend, also in processes that fork afterwards.
+    """
+
+    #: The version of this protocol that the backend was written for. Write the number itself.
+    api_version: int
+    #: Automatic choice tries higher priorities first.
+    priority: int = 0
+    #: The device kinds and array libraries that it serves; None means all.
+    devices: frozenset[str] | None = None
+    libraries: frozenset[str] | None = None
+    #: Core refuses, on the backend's behalf, any call that needs a feature missing here.
+    features: frozenset[str] = frozenset()
+    #: Whether a launch gets the caller's arrays, or the addresses of their first elements. Either way
+    #: a number is a float or a complex, `out` repeats `a` in place, and `stream` is the handle of the
+    #: current stream. Nothing overlaps `out`, except that `a` may be exactly `out`.
+    takes: Literal["arrays", "addresses"] = "arrays"
+
+    def unavailable(self) -> str | None:
+        """What is missing and how to install it, or None. Core itself checks that there is a GPU."""
+        return None
+
+    def configs(self, problem: Problem) -> Sequence[Config]:
+        """The ways to run `problem`, best guess first. Raises `Unsupported` with the reason if none."""
+        return [{}]
+
+    @abstractmethod
+    def compile(self, problem: Problem, config: Config) -> Compiled:
+        """Build the launch. The problem's device is current here, and during each launch."""
+
+    def fingerprint(self) -> str:
+        """A string that changes whenever timings could. Core adds the package's version."""
+        return ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ArrayInfo:
+    """What an adapter knows about one array, before validation."""
+
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    dtype: str
+    device: Device
+    #: Of the first element.
+    address: int
+    writable: bool = True
+    conj: bool = False
+    neg: bool = False
+    #: Whether autograd records operations on it just now.
+    tracked: bool = False
+
+
+class Adapter(ABC):
+    """An array library, registered in the entry-point group `geru.arrays`.
+
+    The entry point's name is the top-level module that defines the array class. It is loaded when the
+    first such array arrives. The defaults suit a library that lives on the host.
+    """
+
+    api_version: int
+    array_type: type
+
+    @abstractmethod
+    def signature(self, array: Any) -> tuple[Hashable, int]:
+        """A key and the address of the first element. This runs for every array of every call.
+
+        Within one `mode`, arrays with equal keys have the same class, the same address modulo 16 and
+        otherwise the same `describe`.
+        """
+
+    @abstractmethod
+    def describe(self, array: Any) -> ArrayInfo:
+        """The array's layout. Raises TypeError, saying what it is, if it is not plain strided memory."""
+
+    @abstractmethod
+    def copy(self, array: Any) -> Any:
+        """The same values in new memory."""
+
+    @abstractmethod
+    def scratch(self, operand: Operand, device: Device) -> Any:
+        """A new array of finite random values with exactly this layout, for tuning."""
+
+    def number(self, array: Any) -> complex | None:
+        """The value of a 0-d host array that autograd does not track, else None."""
+        return None
+
+    def mode(self) -> Hashable | None:
+        """The global state that `describe` depends on, or None while a compiler traces the call."""
+        return ()
+
+    def trace(
+        self, op: str, a: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, backend: str | None
+    ) -> None:
+        """Put the call, which nothing has validated, into the graph. Runs only when `mode` gives None."""
+        raise TypeError(f"{type(self).__name__} does not support tracing")
+
+    def current_device(self) -> int:
+        return 0
+
+    def on_device(self, device: Device) -> AbstractContextManager[object]:
+        """A context in which `device` is current."""
+        return nullcontext()
+
+    def stream(self, ordinal: int) -> int:
+        """The handle of the library's current stream on that GPU."""
+        return 0
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027
+        """Tell the library that the array's memory was written behind its back."""
+
+    def device_name(self, device: Device) -> str:
+        """The model of the device, which keys tuning results."""
+        return device.kind
+
+    def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:
+        """A function that does `work`, which is warm, and returns the seconds that the device took."""
+        from timeit import timeit
+
+        return lambda: timeit(work, number=1)

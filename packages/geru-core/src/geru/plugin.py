@@ -1,0 +1,18 @@
+"""The names that a backend or an array adapter is written against."""
+
+from geru._disk import cached
+from geru._problem import Device, Operand, Problem
+from geru._protocol import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
+
+__all__ = [
+    "Adapter",
+    "ArrayInfo",
+    "Backend",
+    "Compiled",
+    "Config",
+    "Device",
+    "Launch",
+    "Operand",
+    "Problem",
+    "cached",
+]

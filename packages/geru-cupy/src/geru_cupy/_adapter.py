@@ -1,0 +1,79 @@
+"""CuPy arrays."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+
+from geru.plugin import Adapter, ArrayInfo, Device, Operand
+
+_GPU = "hip" if cupy.cuda.runtime.is_hip else "cuda"
+
+
+class CupyAdapter(Adapter):
+    api_version = 1
+    array_type = cupy.ndarray
+
+    def signature(self, array: Any) -> tuple[Hashable, int]:
+        memory = array.data
+        address = memory.ptr
+        return (type(array), array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
+
+    def describe(self, array: Any) -> ArrayInfo:
+        return ArrayInfo(
+            shape=array.shape,
+            byte_strides=array.strides,
+            dtype=array.dtype.name,
+            device=Device(_GPU, array.data.device_id),
+            address=array.data.ptr,
+        )
+
+    def copy(self, array: Any) -> Any:
+        with array.device:
+            if not cupy.cuda.get_current_stream().is_capturing():
+                return array.copy()
+            # The pool would hand this memory out again while the graph still writes to it on every replay.
+            # A stream-ordered allocation is captured too, and so belongs to the graph.
+            with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+                return array.copy()
+
+    def current_device(self) -> int:
+        return cupy.cuda.runtime.getDevice()
+
+    def on_device(self, device: Device) -> AbstractContextManager[object]:
+        return cupy.cuda.Device(device.ordinal)
+
+    def stream(self, ordinal: int) -> int:
+        return cupy.cuda.get_current_stream(ordinal).ptr
+
+    def device_name(self, device: Device) -> str:
+        return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode()
+
+    def scratch(self, operand: Operand, device: Device) -> Any:
+        low, high = operand.span
+        size = operand.itemsize
+        first = -low + (operand.misalignment // size + low) % (16 // size)
+        run = cupy.empty(first + high, operand.dtype)
+        # Values as scattered as random ones, without cuRAND or the user's generator.
+        cupy.ElementwiseKernel("", "T v", "v = T(sinf(float(i % 1000003)))", "geru_scratch")(run)
+        return cupy.ndarray(operand.shape, run.dtype, run.data + first * size, [s * size for s in operand.strides])
+
+    def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:
+        with cupy.cuda.Stream(non_blocking=True) as side:
+            side.begin_capture()
+            try:
+                work()
+            finally:
+                graph = side.end_capture()
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+
+        def seconds() -> float:
+            graph.launch()  # keeps the card busy while the host queues the launch that counts
+            start.record()
+            graph.launch()
+            end.record()
+            end.synchronize()
+            return cupy.cuda.get_elapsed_time(start, end) / 1e3
+
+        return seconds

@@ -1,0 +1,142 @@
+"""torch tensors."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import is_grad_enabled, is_inference_mode_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru_torch._compile import trace
+
+_GPU = "hip" if torch.version.hip else "cuda"
+
+
+def _torch_device(device: Device) -> torch.device:
+    return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
+
+
+def _tracked(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad and is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+class TorchAdapter(Adapter):
+    api_version = 1
+    array_type = torch.Tensor
+
+    def __init__(self) -> None:
+        # The public forms of the first two build Python objects, at several microseconds a call.
+        # A CPU build of torch has neither.
+        hot = {
+            "current_device": getattr(torch._C, "_cuda_getDevice", None),
+            "stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
+            "mark_written": torch.autograd.graph.increment_version,
+        }
+        vars(self).update({name: function for name, function in hot.items() if function})
+
+    def current_device(self) -> int:
+        return torch.cuda.current_device()
+
+    def stream(self, ordinal: int) -> int:
+        return torch.cuda.current_stream(ordinal).cuda_stream
+
+    def mode(self) -> Hashable | None:
+        if is_dynamo_compiling():
+            return None
+        if forward_ad._current_level >= 0:
+            # Whether a tensor has a tangent is too slow to ask in `signature`, so match no earlier call.
+            return object()
+        return is_grad_enabled(), is_inference_mode_enabled()
+
+    def signature(self, array: Any) -> tuple[Hashable, int]:
+        address = array.data_ptr()
+        return (
+            type(array),
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.device,
+            array.requires_grad,
+            array.is_conj(),
+            array.is_neg(),
+            array.is_inference(),
+            address & 15,
+        ), address
+
+    def describe(self, array: Any) -> ArrayInfo:
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
+            raise TypeError(f"a {kind} tensor; pass a dense one")
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"a {type(array).__name__}, which hides its memory; pass a plain tensor")
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            raise TypeError(
+                "a tensor without memory, as inside torch.func; use batch axes and torch.autograd instead"
+            ) from None
+        device = array.device
+        return ArrayInfo(
+            shape=tuple(array.shape),
+            byte_strides=tuple(stride * array.element_size() for stride in array.stride()),
+            dtype=str(array.dtype).removeprefix("torch."),
+            device=Device(_GPU if device.type == "cuda" else device.type, device.index or 0),
+            address=address,
+            writable=is_inference_mode_enabled() or not array.is_inference(),
+            conj=array.is_conj(),
+            neg=array.is_neg(),
+            tracked=_tracked(array),
+        )
+
+    def number(self, array: Any) -> complex | None:
+        return array.item() if array.is_cpu and array.ndim == 0 and not _tracked(array) else None
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def trace(
+        self, op: str, a: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, backend: str | None
+    ) -> None:
+        trace(op, a, x, y, alpha, beta, out, backend)
+
+    def on_device(self, device: Device) -> AbstractContextManager[object]:
+        return torch.cuda.device(device.ordinal) if device.kind == _GPU else nullcontext()
+
+    def device_name(self, device: Device) -> str:
+        return torch.cuda.get_device_name(device.ordinal) if device.kind == _GPU else f"torch {device.kind}"
+
+    def scratch(self, operand: Operand, device: Device) -> Any:
+        where, start = _torch_device(device), operand.misalignment // operand.itemsize
+        run = torch.empty(start + operand.span[1], dtype=getattr(torch, operand.dtype), device=where)
+        # A generator of its own leaves the user's random numbers as they would have been.
+        run.normal_(generator=torch.Generator(where))
+        view = run.as_strided(operand.shape, operand.strides, start)
+        view = view.conj() if operand.conj else view
+        return view._neg_view() if operand.neg else view
+
+    def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:
+        if device.kind != _GPU:
+            return super().stopwatch(work, device)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+        def seconds() -> float:
+            graph.replay()  # keeps the card busy while the host queues the replay that counts
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) / 1e3
+
+        return seconds

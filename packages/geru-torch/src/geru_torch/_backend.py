@@ -1,0 +1,29 @@
+"""The `torch` backend: torch operations alone, on any device. Importing this does not import torch."""
+
+import importlib.metadata
+import importlib.util
+from collections.abc import Sequence
+
+from geru.plugin import Backend, Compiled, Config, Problem
+
+
+class TorchBackend(Backend):
+    api_version = 1
+    priority = 10
+    libraries = frozenset({"torch"})
+    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd"})
+
+    def unavailable(self) -> str | None:
+        return None if importlib.util.find_spec("torch") else "torch is not installed: pip install torch"
+
+    def configs(self, problem: Problem) -> Sequence[Config]:
+        # On a CPU the temporaries should stay in cache. Elsewhere a block must outlast its launches.
+        return [{"block": 1 << 18 if problem.device.kind == "cpu" else 1 << 23}]
+
+    def compile(self, problem: Problem, config: Config) -> Compiled:
+        from geru_torch._operations import compiled
+
+        return compiled(problem, int(config["block"]))
+
+    def fingerprint(self) -> str:
+        return f"torch {importlib.metadata.version('torch')}"

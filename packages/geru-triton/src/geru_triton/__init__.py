@@ -1,0 +1,1 @@
+"""The `triton` backend of geru. It arrives by an entry point; nothing here is public."""
