@@ -1,12 +1,15 @@
 """Whether arrays share memory, judged from addresses and strides alone."""
 
+from collections.abc import Sequence
+from itertools import dropwhile
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from geru._bounded import Bounded
-from geru._problem import ROLES, Operand, Problem
+from geru._problem import Operand, Problem
+from geru._recipe import OUT, A
 
 # Steps that NumPy's exact solver may take. Slices of one array need a handful.
 _MAX_WORK = 100_000
@@ -58,30 +61,49 @@ class Aliasing:
     """The aliasing rule for one problem. Addresses change from call to call, so it runs on each."""
 
     def __init__(self, problem: Problem) -> None:
-        self._out = problem.out
-        self._watched = [
-            (position, operand, *window(operand, problem.out))
-            for position, operand in enumerate(problem.operands[:-1])
-            # Meta tensors have no memory, and all claim the address 0.
-            if operand is not None and problem.device.kind != "meta" and (position or "out" in problem.features)
+        self._roles = roles = problem.roles
+        self._arrays = arrays = {k: operand for k, operand in enumerate(problem.operands) if operand}
+        # In place, A is watched as `out`. Meta tensors have no memory, and all claim the address 0.
+        watched = [k for k in arrays if (k != A or "out" in problem.features) and problem.device.kind != "meta"]
+        self._pairs = [
+            (k, target, *window(arrays[k], arrays[target]))
+            for target in watched
+            for k in watched
+            if roles[target].written and (k > target or not roles[k].written)
         ]
-        self._verdicts: Bounded[tuple[int, int], bool] = Bounded(64)
+        self._verdicts: Bounded[tuple[int, int, int], bool] = Bounded(256)
 
-    def inputs_to_copy(self, addresses: tuple[Any, ...]) -> list[int]:
+    def inputs_to_copy(self, addresses: Sequence[Any]) -> list[int]:
         """The positions of the inputs that the launch would overwrite before it has read them."""
         clashes = []
-        for position, operand, low, high in self._watched:
-            distance = addresses[position] - addresses[-1]
-            if not low < distance < high:
-                continue
-            is_matrix = ROLES[position] == "a"
-            if is_matrix and distance == 0 and operand.strides == self._out.strides:
-                continue
-            shares = self._verdicts.get((position, distance))
-            if shares is None:
-                shares = self._verdicts.put((position, distance), may_share(operand, self._out, distance))
-            if shares and is_matrix:
-                raise ValueError("out overlaps A without being exactly A; pass A.copy(), or a separate out")
-            if shares:
-                clashes.append(position)
+        for k, target, low, high in self._pairs:
+            distance = addresses[k] - addresses[target]
+            if low < distance < high:
+                clash = self._verdicts.get((k, target, distance))
+                if clash is None:
+                    clash = self._verdicts.put((k, target, distance), self._judge(k, target, distance))
+                if clash:
+                    clashes.append(k)
         return clashes
+
+    def _judge(self, k: int, target: int, distance: int) -> bool:
+        role, operand, written = self._roles[k], self._arrays[k], self._arrays[target]
+        # Each element of an operand that is exactly the matrix is read by the thread that then writes it.
+        may_coincide = target == OUT and role.spans == "matrix" and role.name != "decay"
+        if may_coincide and distance == 0 and _footprint(operand) == _footprint(written):
+            return False
+        if not may_share(operand, written, distance):
+            return False
+        name = self._roles[target].name
+        if role.written or (k == A and target != OUT):
+            raise ValueError(f"{role.name} overlaps {name}; give each output memory of its own")
+        if k == A or (role.spans == "matrix" and len(operand.shape) > 1 and 1 not in operand.shape[-2:]):
+            name = "the matrix that is written" if target == OUT and k != A else name
+            raise ValueError(f"{role.name} overlaps {name} without being exactly the same; pass a copy of it")
+        return True
+
+
+def _footprint(operand: Operand) -> tuple[Any, ...]:
+    """Leading axes of length 1 make no difference to where the elements lie."""
+    axes = zip(operand.shape, operand.strides, strict=True)
+    return operand.itemsize, *dropwhile(lambda axis: axis[0] == 1, axes)

@@ -1,19 +1,23 @@
 """Plans: a choice of backend and config, made once and kept."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from geru._api import Array, geru, name_of
+from geru._api import Array, ger, gerc, geru, step
+from geru._calls import step_call, step_result, update_call
 from geru._choice import Choice, ambient_backend, build, choose, configs_of
-from geru._dispatch import Calls, update
+from geru._dispatch import Calls, run, update
+from geru._epilogue import Epilogue
 from geru._problem import Operand, Problem
 from geru._protocol import Config
+from geru._recipe import ALPHA, BETA, OUT
 from geru._validate import as_number, validate
 
 _PLANNED: Any = type("Planned", (), {"__repr__": lambda self: "<as planned>"})()
 
 
-def _layouts(problem: Problem) -> dict[str, str]:
+def _layouts(problem: Problem) -> list[tuple[str, str]]:
     """What a plan is tied to, in words. Alignment is left out: it changes as a loop walks a buffer."""
 
     def words(operand: Operand | None) -> str:
@@ -23,8 +27,10 @@ def _layouts(problem: Problem) -> dict[str, str]:
         where = f"{problem.library} {problem.device}"
         return f"{operand.dtype}{bits} {operand.shape} with strides {operand.strides} on {where}"
 
-    found = dict(zip(("A", "x", "y", "alpha", "beta", "out"), map(words, problem.operands), strict=True))
-    return found if "out" in problem.features else found | {"out": "absent"}
+    found = [(role.name, words(operand)) for role, operand in zip(problem.roles, problem.operands, strict=True)]
+    if "out" not in problem.features:
+        found[OUT] = ("out", "absent")
+    return [("the call", repr(problem.recipe)), *found]
 
 
 class _PlannedCalls(Calls):
@@ -35,40 +41,27 @@ class _PlannedCalls(Calls):
     def choose(self, problem: Problem, backend: str | None) -> Choice:
         if problem == self.problem:
             return self.choice
-        planned = _layouts(self.problem)
-        for name, got in _layouts(problem).items():
-            if got != planned[name]:
-                raise ValueError(f"{name} is {got}, but in the plan it is {planned[name]}; make another plan")
+        for (name, got), (_, planned) in zip(_layouts(problem), _layouts(self.problem), strict=True):
+            if got != planned:
+                raise ValueError(f"{name} is {got}, but in the plan it is {planned}; make another plan")
         installed, config = self.choice.installed, self.choice.config
         return build(installed, problem, config if config in configs_of(installed, problem) else None)
 
 
 class Plan:
-    """An update prepared for arrays of one layout. `geru.plan` makes it; it keeps no arrays."""
+    """A call prepared for arrays of one layout. `geru.plan` makes it; it keeps no arrays.
+
+    It takes the arguments of its `op`, less `backend`. An omitted number keeps its planned value.
+    """
 
     __module__ = "geru"
     __slots__ = ("_alpha", "_backend", "_beta", "_calls", "_op")
+    __call__: Callable[..., Any]
 
-    def __init__(self, op: str, problem: Problem, choice: Choice, alpha: Any, beta: Any) -> None:
-        self._op, self._backend, self._calls = op, choice.installed.name, _PlannedCalls(problem, choice)
-        self._alpha, self._beta = as_number("alpha", alpha), as_number("beta", beta)
-
-    def __call__(
-        self,
-        A: Array,
-        x: Array,
-        y: Array,
-        alpha: Any = _PLANNED,
-        *,
-        beta: Any = _PLANNED,
-        out: Array | None = None,
-    ) -> Array:
-        """Run the update. An omitted number keeps its planned value."""
-        if alpha is _PLANNED and (alpha := self._alpha) is None:
-            raise ValueError("alpha is an array in the plan, and a plan keeps no arrays; pass it on every call")
-        if beta is _PLANNED and (beta := self._beta) is None:
-            raise ValueError("beta is an array in the plan, and a plan keeps no arrays; pass it on every call")
-        return update(self._calls, self._op, A, x, y, alpha, beta, out, self._backend)
+    def __init__(self, request: "Request", choice: Choice) -> None:
+        self._op, self._backend = request.op, choice.installed.name
+        self._calls = _PlannedCalls(request.problem, choice)
+        self._alpha, self._beta = request.numbers[ALPHA], request.numbers[BETA]
 
     @property
     def backend(self) -> str:
@@ -89,26 +82,90 @@ class Plan:
         return self._calls.choice.compiled.source()
 
     def __repr__(self) -> str:
-        return f"<geru.Plan of {self._op} for {self._calls.problem}: {self._backend} {self.config}>"
+        return f"<geru.Plan of {self._calls.problem}: {self._backend} {self.config}>"
 
 
-def plan(
-    A: Array,
-    x: Array,
-    y: Array,
-    alpha: Any = 1.0,
-    *,
-    beta: Any = 1.0,
-    out: Array | None = None,
-    backend: str | None = None,
-    op: Callable[..., Any] = geru,
-    config: Config | None = None,
-) -> Plan:
-    """Validate, choose and compile `op` for these arguments, without changing any array.
+def _not_kept(name: str) -> ValueError:
+    return ValueError(f"{name} is an array in the plan, and a plan keeps no arrays; pass it on every call")
+
+
+class _UpdatePlan(Plan):
+    __slots__ = ()
+
+    def __call__(
+        self,
+        A: Array,
+        x: Array,
+        y: Array,
+        alpha: Any = _PLANNED,
+        *,
+        beta: Any = _PLANNED,
+        out: Array | None = None,
+        epilogue: Epilogue | None = None,
+    ) -> Array:
+        if alpha is _PLANNED and (alpha := self._alpha) is None:
+            raise _not_kept("alpha")
+        if beta is _PLANNED and (beta := self._beta) is None:
+            raise _not_kept("beta")
+        if epilogue is None:
+            update(self._calls, self._op, A, x, y, alpha, beta, out, self._backend)
+        else:
+            run(self._calls, *update_call(self._op, A, x, y, alpha, beta, out, epilogue), self._backend)
+        return A if out is None else out
+
+
+class _StepPlan(Plan):
+    __slots__ = ()
+
+    def __call__(
+        self,
+        S: Array,
+        x: Array,
+        y: Array,
+        alpha: Any = _PLANNED,
+        *,
+        decay: Any = _PLANNED,
+        probe: Array | None = None,
+        query: Array | None = None,
+        index: Array | None = None,
+        out: Array | None = None,
+    ) -> Array | None:
+        if alpha is _PLANNED and (alpha := self._alpha) is None:
+            raise _not_kept("alpha")
+        if decay is _PLANNED and (decay := self._beta) is None:
+            raise _not_kept("decay")
+        recipe, operands = step_call(S, x, y, alpha, decay, probe, query, index, out)
+        run(self._calls, recipe, operands, self._backend)
+        return step_result(operands, query, index)
+
+
+class Request:
+    """The arguments of `plan` or `tune`, validated and stripped of their arrays."""
+
+    def __init__(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not any(op is known for known in (geru, gerc, ger, step)):
+            raise TypeError(f"op must be geru.geru, geru.gerc, geru.ger or geru.step, not {op!r}")
+        self.op = op.__name__
+        try:
+            bound = inspect.signature(op).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"the arguments must be those of geru.{self.op}: {error}") from None
+        bound.apply_defaults()
+        backend = bound.arguments.pop("backend")
+        recipe, operands = step_call(**bound.arguments) if op is step else update_call(self.op, **bound.arguments)
+        self.problem = validate(recipe, operands)
+        self.backend: str | None = ambient_backend() if backend is None else backend
+        described = zip(self.problem.roles, self.problem.operands, operands, strict=True)
+        #: For each operand its value, if it is a number.
+        self.numbers = [None if operand else as_number(role.name, value) for role, operand, value in described]
+
+    def plan(self, config: Config | None = None) -> Plan:
+        return (_StepPlan if self.op == "step" else _UpdatePlan)(self, choose(self.problem, self.backend, config))
+
+
+def plan(*args: Any, op: Callable[..., Any] = geru, config: Config | None = None, **kwargs: Any) -> Plan:
+    """Validate, choose and compile `op(*args, **kwargs)`, without changing any array.
 
     `config` forces one of the `configs` of an earlier plan, and needs that plan's `backend` too.
     """
-    name = name_of(op)
-    problem = validate(name, A, x, y, alpha, beta, out)
-    choice = choose(problem, ambient_backend() if backend is None else backend, config)
-    return Plan(name, problem, choice, alpha, beta)
+    return Request(op, args, kwargs).plan(config)

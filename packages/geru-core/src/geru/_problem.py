@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+from geru._recipe import Role, roles_of
 
-#: The operands of an update, in the order in which every launch takes them.
-ROLES = ("a", "x", "y", "alpha", "beta", "out")
+#: The types of a matrix, a vector or a scalar.
+FLOATING = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+#: The types that `quantize` writes.
+QUANTIZED = {"float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "float16": 2, "bfloat16": 2}
+INDICES = {"int32": 4, "int64": 8}
+ITEMSIZES = FLOATING | QUANTIZED | INDICES
+
+
+def arithmetic_of(dtype: str) -> str:
+    return "float32" if ITEMSIZES[dtype] == 2 else dtype
 
 
 class Device(NamedTuple):
@@ -24,7 +32,7 @@ class Operand:
     """The layout and type of one array."""
 
     shape: tuple[int, ...]
-    #: In elements, and signed. An axis of length 1 has stride 0.
+    #: In elements, and signed. An axis of length 1 has stride 0, as have all axes of an empty array.
     strides: tuple[int, ...]
     dtype: str
     #: The address of the first element, modulo 16 bytes.
@@ -52,33 +60,52 @@ class Operand:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Problem:
-    """A valid call of `out = beta*a + alpha * x yᵀ`. Later releases add fields, each with a feature."""
+    """A valid call of `out = beta*a + alpha * x yᵀ`. Whatever goes beyond that has a name in `features`."""
 
     #: The array library: "numpy", "torch" or "cupy".
     library: str
     device: Device
+    #: "geru" or "gerc" and then an epilogue's steps, or "step" and then which of "probe", "query" and
+    #: "index" it has, with spaces between.
+    recipe: str = "geru"
     a: Operand
     x: Operand
     y: Operand
-    #: None for a number, whose value comes with each launch.
+    #: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
     alpha: Operand | None = None
     beta: Operand | None = None
-    #: Equal to `a` when the call has no `out=`.
+    #: Equal to `a` when the matrix is updated in place.
     out: Operand
-    #: Whether `y` is conjugated, as by `gerc`. Never set for a real `y`.
-    conjugate: bool = False
+    #: The operands of an epilogue or a step, in the order of the recipe; None for a number.
+    extras: tuple[Operand | None, ...] = ()
     #: What a backend must declare in `Backend.features` to be offered this call.
     features: frozenset[str] = frozenset()
 
     @property
     def operands(self) -> tuple[Operand | None, ...]:
-        """`a`, `x`, `y`, `alpha`, `beta` and `out`: the order of a launch's arguments."""
-        return self.a, self.x, self.y, self.alpha, self.beta, self.out
+        """`a`, `x`, `y`, `alpha`, `beta`, `out` and the extras: the order of a launch's arguments."""
+        return self.a, self.x, self.y, self.alpha, self.beta, self.out, *self.extras
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """What each of the `operands` is."""
+        return roles_of(self.recipe)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length."""
+        index = self.extras[-1] if self.roles[-1].spans == "index" else None
+        return (*index.shape, *self.a.shape[1:]) if index else self.a.shape
+
+    @property
+    def conjugate(self) -> bool:
+        """Whether `y` is conjugated, as by `gerc`. Never true of a real `y`."""
+        return self.recipe.startswith("gerc")
 
     @property
     def arithmetic(self) -> str:
         """The type in which the update is computed."""
-        return "float32" if self.a.itemsize == 2 else self.a.dtype
+        return arithmetic_of(self.a.dtype)
 
     def __str__(self) -> str:
-        return f"{self.a.dtype} {self.a.shape} with strides {self.a.strides} on {self.device}"
+        return f"{self.recipe} on {self.a.dtype} {self.a.shape} with strides {self.a.strides} on {self.device}"

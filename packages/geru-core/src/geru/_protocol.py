@@ -18,13 +18,15 @@ FEATURES = {
     "mixed-types": "operands of different types",
     "lazy-bits": "torch's lazy conj and neg bits",
     "autograd": "calls that autograd records",
+    "epilogue": "epilogues",
+    "step": "the recurrent step",
 }
 
 #: One way to run a problem. It holds JSON values, because tuning stores it.
 Config: TypeAlias = Mapping[str, int | str | bool]
 
-#: `launch(stream, a, x, y, alpha, beta, out)`. See `Backend.takes`.
-Launch: TypeAlias = Callable[[int, Any, Any, Any, Any, Any, Any], object]
+#: `launch(stream, a, x, y, alpha, beta, out, *extras)`. See `Backend.takes`.
+Launch: TypeAlias = Callable[..., object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class Compiled:
 
     launch: Launch
     source: Callable[[], str]
+    #: Bytes of memory that the launch needs while it runs. If any, they come as its last argument.
+    workspace: int = 0
 
 
 class Backend(ABC):
@@ -53,7 +57,7 @@ class Backend(ABC):
     features: frozenset[str] = frozenset()
     #: Whether a launch gets the caller's arrays, or the addresses of their first elements. Either way
     #: a number is a float or a complex, `out` repeats `a` in place, and `stream` is the handle of the
-    #: current stream. Nothing overlaps `out`, except that `a` may be exactly `out`.
+    #: current stream. Nothing overlaps an output, except that a matrix may be exactly `out`.
     takes: Literal["arrays", "addresses"] = "arrays"
 
     def unavailable(self) -> str | None:
@@ -117,8 +121,22 @@ class Adapter(ABC):
         """The same values in new memory."""
 
     @abstractmethod
+    def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
+        """A new row-major array with the type and device of `like`, on a 16-byte boundary.
+
+        A temporary one is dropped right after a launch, which a CUDA graph may have captured.
+        """
+
+    @abstractmethod
     def scratch(self, operand: Operand, device: Device) -> Any:
-        """A new array of finite random values with exactly this layout, for tuning."""
+        """A new array with exactly this layout, for tuning: finite and random, or counting from 0 if int32 or int64."""
+
+    def address(self, array: Any) -> int:
+        """The second half of `signature`, where a library has a quicker way to it."""
+        return self.signature(array)[1]
+
+    def is_complex(self, array: Any) -> bool:
+        return array.dtype.kind == "c"
 
     def number(self, array: Any) -> complex | None:
         """The value of a 0-d host array that autograd does not track, else None."""
@@ -128,10 +146,11 @@ class Adapter(ABC):
         """The global state that `describe` depends on, or None while a compiler traces the call."""
         return ()
 
-    def trace(
-        self, op: str, a: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, backend: str | None
-    ) -> None:
-        """Put the call, which nothing has validated, into the graph. Runs only when `mode` gives None."""
+    def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
+        """Put a call of `replay` into the graph. Runs only when `mode` gives None; nothing is validated yet.
+
+        `written` are the positions of the outputs. The first is that of `out`, or of `a` if `out` is None.
+        """
         raise TypeError(f"{type(self).__name__} does not support tracing")
 
     def current_device(self) -> int:
@@ -150,6 +169,10 @@ class Adapter(ABC):
 
     def device_name(self, device: Device) -> str:
         """The model of the device, which keys tuning results."""
+        return device.kind
+
+    def architecture(self, device: Device) -> str:
+        """The instruction set of a GPU, such as "sm_90" or "gfx942"."""
         return device.kind
 
     def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:

@@ -4,19 +4,20 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from geru import _registry, _tuned
-from geru._api import Array, geru, name_of
-from geru._choice import Choice, ambient_backend, build, choose, configs_of
+from geru._api import geru
+from geru._choice import Choice, build, choose, configs_of
 from geru._dispatch import bind, shared_calls
 from geru._errors import Error, Unsupported
 from geru._log import log
-from geru._plan import Plan
-from geru._problem import Problem
+from geru._plan import Plan, Request
+from geru._problem import Operand, Problem
 from geru._protocol import Adapter, Config
+from geru._recipe import OUT, A
 from geru._registry import Installed
-from geru._validate import as_number, validate
 
 # Scratch arrays take turns until they fill this much, or a card's L2 cache would be timed, not its memory.
 _WORKING_SET_BYTES = 256 << 20
@@ -27,35 +28,22 @@ _ROUNDS = 7
 _MARGIN = 0.99
 
 
-def tune(
-    A: Array,
-    x: Array,
-    y: Array,
-    alpha: Any = 1.0,
-    *,
-    beta: Any = 1.0,
-    out: Array | None = None,
-    backend: str | None = None,
-    op: Callable[..., Any] = geru,
-    progress: bool = True,
-) -> Plan:
-    """Time every config of every backend for this call, store the winners and return the best plan.
+def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwargs: Any) -> Plan:
+    """Time every config of every backend for `op(*args, **kwargs)`, store the winners and return the best plan.
 
     The arrays only lend their layout: the timing runs on scratch arrays, which need as much memory again.
     A named backend is tuned alone. The results serve all calls of similar size, in later processes too.
     """
-    name = name_of(op)
-    problem = validate(name, A, x, y, alpha, beta, out)
-    backend = ambient_backend() if backend is None else backend
+    request = Request(op, args, kwargs)
+    problem = request.problem
     if "autograd" in problem.features:
         raise ValueError("a call that autograd records has nothing to tune; use torch.no_grad() or detach()")
-    default = choose(problem, backend)
-    if 0 not in problem.out.shape:
-        rivals = _registry.working() if backend is None else (default.installed,)
-        numbers = as_number("alpha", alpha), as_number("beta", beta)
-        _store(problem, _race(name, problem, _candidates(rivals, problem), numbers, progress))
+    default = choose(problem, request.backend)
+    if 0 not in problem.shape:
+        rivals = _registry.working() if request.backend is None else (default.installed,)
+        _store(problem, _race(problem, _candidates(rivals, problem), request.numbers, progress))
         shared_calls.clear()
-    return Plan(name, problem, choose(problem, backend), alpha, beta)
+    return request.plan()
 
 
 def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[Installed, Config]]:
@@ -68,27 +56,31 @@ def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[I
     return found
 
 
-def _scratch_sets(adapter: Adapter, problem: Problem, numbers: tuple[Any, Any]) -> list[tuple[Any, ...]]:
-    """Arguments for a prepared call: the operands, then their addresses."""
-    low, high = problem.out.span
+def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> list[tuple[list[Any], list[Any]]]:
+    """Arguments for a prepared call: the operands, and their addresses."""
+    operands = list(problem.operands)
+    pool = problem.a
+    if problem.roles[-1].spans == "index":
+        # The caller's pool may fill the card. This one ends after the slots that are used: 0, 1, 2 and so on.
+        count, index = problem.shape[0], operands[-1]
+        assert index is not None
+        operands[A] = pool = replace(pool, shape=(min(count, pool.shape[0]), *pool.shape[1:]))
+        operands[-1] = replace(index, shape=(count,), strides=(1,), misalignment=0)
+    low, high = pool.span
     sets = []
-    for _ in range(max(1, min(_MAX_SETS, _WORKING_SET_BYTES // ((high - low) * problem.out.itemsize)))):
-        values = [
-            number if operand is None else adapter.scratch(operand, problem.device)
-            for operand, number in zip(problem.operands[:-1], (None, None, None, *numbers), strict=True)
-        ]
-        values.append(adapter.scratch(problem.out, problem.device) if "out" in problem.features else values[0])
-        pairs = zip(problem.operands, values, strict=True)
-        sets.append((tuple(values), *(v if operand is None else adapter.signature(v)[1] for operand, v in pairs)))
+    for _ in range(max(1, min(_MAX_SETS, _WORKING_SET_BYTES // max(1, (high - low) * problem.a.itemsize)))):
+        values = list(numbers)
+        for k, operand in enumerate(operands):
+            if k == OUT and "out" not in problem.features:
+                values[k] = values[A]
+            elif operand:
+                values[k] = adapter.scratch(operand, problem.device)
+        sets.append((values, [adapter.address(v) if o else v for o, v in zip(operands, values, strict=True)]))
     return sets
 
 
 def _race(
-    op: str,
-    problem: Problem,
-    candidates: list[tuple[Installed, Config]],
-    numbers: tuple[Any, Any],
-    progress: bool,
+    problem: Problem, candidates: list[tuple[Installed, Config]], numbers: list[Any], progress: bool
 ) -> list[tuple[Choice, float]]:
     """The seconds per call of each candidate that compiles."""
     from tqdm import tqdm
@@ -106,7 +98,7 @@ def _race(
             except Error as failure:
                 _registry.report_once(f"geru does not tune a backend: {failure}")
                 continue
-            call = bind(op, problem, choice)
+            call = bind(problem, choice)
 
             def work(call: Callable[..., None] = call) -> None:
                 for arguments in turns:

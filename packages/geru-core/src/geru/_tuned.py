@@ -37,8 +37,9 @@ def folder() -> Path:
 
 def bucket(problem: Problem) -> str:
     """What problems that share a result have in common: types, kind of layout, and sizes within 2×."""
-    out = problem.out
-    sizes = (math.prod(out.shape[:-2]), *out.shape[-2:])
+    out, is_step = problem.out, "step" in problem.features
+    # A step's bits must not depend on the batch, so neither may its config: not on size, nor on alignment.
+    sizes = (1 if is_step else math.prod(out.shape[:-2]), *out.shape[-2:])
     order = {(False, True): "rows", (True, False): "columns"}.get(
         (abs(out.strides[-2]) == 1, abs(out.strides[-1]) == 1), "strided"
     )
@@ -46,11 +47,12 @@ def bucket(problem: Problem) -> str:
     aligned = out.misalignment == 0 and all(step * out.itemsize % 16 == 0 for step in steps)
     return " ".join(
         [
-            ",".join(operand.dtype for operand in (out, problem.x, problem.y)),
+            "geru" if problem.recipe == "gerc" else problem.recipe,
+            ",".join(operand.dtype for operand in (problem.a, problem.x, problem.y, out)),
             "x".join(str(1 << max(size - 1, 0).bit_length()) for size in sizes),
             order,
-            "aligned" if aligned else "ragged",
-            *sorted(problem.features & {"out", "array-scalars"}),
+            *([] if is_step else ["aligned" if aligned else "ragged"]),
+            *([] if is_step else sorted(problem.features & {"out", "array-scalars"})),
         ]
     )
 
@@ -114,7 +116,7 @@ def winner_first(candidates: Sequence[Installed], problem: Problem) -> Sequence[
 def save(installed: Installed, problem: Problem, config: Config, seconds: float) -> bool:
     """Use the result from now on. Returns whether it also reached the disk."""
     key = (_card(problem), bucket(problem), installed.name)
-    record = Record(*key, _fingerprint(installed), dict(config), seconds / math.prod(problem.out.shape))
+    record = Record(*key, _fingerprint(installed), dict(config), seconds / math.prod(problem.shape))
     records(folder()).setdefault(key, {})[record.fingerprint] = record
     text = json.dumps({"format": FORMAT, **asdict(record)}, indent=2) + "\n"
     return _disk.write(folder() / f"{_disk.digest(repr((*key, record.fingerprint)))}.json", text.encode())

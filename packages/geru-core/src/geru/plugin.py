@@ -1,6 +1,7 @@
 """The names that a backend or an array adapter is written against."""
 
 from geru._disk import cached
+from geru._dispatch import replay
 from geru._problem import Device, Operand, Problem
 from geru._protocol import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
 
@@ -15,4 +16,5 @@ __all__ = [
     "Operand",
     "Problem",
     "cached",
+    "replay",
 ]

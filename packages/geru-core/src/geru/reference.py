@@ -3,26 +3,31 @@
 They share no code with any backend, so that a wrong formula cannot agree with itself.
 """
 
+import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-__all__ = ["ger", "gerc", "geru"]
+__all__ = ["gelu", "ger", "gerc", "geru", "quantize", "relu", "silu", "step"]
 
 
 def _wide(value: ArrayLike) -> NDArray[Any]:
     return np.asarray(value, np.complex128 if np.iscomplexobj(value) else np.float64)
 
 
+def _scaled(factor: NDArray[Any], A: NDArray[Any]) -> NDArray[Any]:
+    return np.where(factor == 0, 0, np.where(factor == 1, A, factor * A))
+
+
 def geru(
     A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0
 ) -> NDArray[Any]:
     """`beta*A + alpha * x yᵀ`, where a zero `alpha` or `beta` drops its term, NaN and Inf included."""
-    A, x, y = _wide(A), _wide(x)[..., :, None], _wide(y)[..., None, :]
-    alpha, beta = _wide(alpha)[..., None, None], _wide(beta)[..., None, None]
+    x, y, alpha = _wide(x)[..., :, None], _wide(y)[..., None, :], _wide(alpha)[..., None, None]
     with np.errstate(all="ignore"):
-        old = np.where(beta == 0, 0, np.where(beta == 1, A, beta * A))
+        old = _scaled(_wide(beta)[..., None, None], _wide(A))
         return np.where(alpha == 0, old, old + alpha * x * y)
 
 
@@ -40,3 +45,73 @@ def ger(
     if any(map(np.iscomplexobj, (A, x, y, alpha, beta))):
         raise TypeError("ger is for real types; use geru, or gerc to conjugate y")
     return geru(A, x, y, alpha, beta=beta)
+
+
+def step(
+    S: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    alpha: ArrayLike = 1.0,
+    *,
+    decay: ArrayLike | None = None,
+    probe: ArrayLike | None = None,
+    query: ArrayLike | None = None,
+    index: ArrayLike | None = None,
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The new state and the output of the recurrent step."""
+    S, x = _wide(S), _wide(x)
+    T = S
+    if index is not None:
+        slots = np.asarray(index)
+        used = (slots >= 0) & (slots < len(S))
+        T = np.zeros((len(slots), *S.shape[1:]), S.dtype)
+        T[used] = S[slots[used]]
+    with np.errstate(all="ignore"):
+        T = T if decay is None else _scaled(_wide(decay), T)
+        T = geru(T, x if probe is None else x - (T * _wide(probe)[..., None, :]).sum(-1), y, alpha)
+        o = None if query is None else (T * _wide(query)[..., None, :]).sum(-1)
+    if index is None:
+        return T, o
+    S = S.copy()
+    S[slots[used]] = T[used]
+    if o is not None:
+        o[~used] = 0
+    return S, o
+
+
+def relu(v: ArrayLike) -> NDArray[Any]:
+    return np.maximum(_wide(v), 0)
+
+
+def _gated(v: NDArray[Any], gate: NDArray[Any]) -> NDArray[Any]:
+    return np.where(np.isneginf(v), 0, v) * gate
+
+
+def gelu(v: ArrayLike, approximate: str = "none") -> NDArray[Any]:
+    v = _wide(v)
+    with np.errstate(all="ignore"):
+        if approximate == "tanh":
+            return _gated(v, (1 + np.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))) / 2)
+        return _gated(v, np.vectorize(math.erfc, otypes=[float])(-v / math.sqrt(2)) / 2)
+
+
+def silu(v: ArrayLike) -> NDArray[Any]:
+    v = _wide(v)
+    with np.errstate(all="ignore"):
+        return _gated(v, 1 / (1 + np.exp(-v)))
+
+
+def quantize(v: ArrayLike, scale: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
+    """The finite value of `dtype` nearest to `v / scale`, ties to even, as a float64. In int8, NaN gives 0."""
+    with np.errstate(all="ignore"):
+        v = _wide(v) / _wide(scale)
+        if np.dtype(dtype) == np.int8:
+            return np.where(np.isnan(v), 0, np.rint(np.clip(v, -128, 127)))
+        # The positive values in rising order. Each one's place in the list is its bit pattern.
+        bits = np.dtype(f"uint{ml_dtypes.finfo(dtype).bits}")
+        grid = np.arange(np.iinfo(bits).max // 2, dtype=bits).view(dtype).astype(np.float64)
+        grid = grid[np.isfinite(grid)]
+    above = np.clip(np.searchsorted(grid, np.abs(v)), 1, len(grid) - 1)
+    middle = (grid[above - 1] + grid[above]) / 2
+    goes_up = (np.abs(v) > middle) | ((np.abs(v) == middle) & (above % 2 == 0))
+    return np.where(np.isnan(v), np.nan, np.copysign(grid[above - 1 + goes_up], v))

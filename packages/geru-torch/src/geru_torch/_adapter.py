@@ -35,6 +35,7 @@ class TorchAdapter(Adapter):
         hot = {
             "current_device": getattr(torch._C, "_cuda_getDevice", None),
             "stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
+            "address": torch.Tensor.data_ptr,
             "mark_written": torch.autograd.graph.increment_version,
         }
         vars(self).update({name: function for name, function in hot.items() if function})
@@ -99,10 +100,14 @@ class TorchAdapter(Adapter):
     def copy(self, array: Any) -> Any:
         return array.clone()
 
-    def trace(
-        self, op: str, a: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, backend: str | None
-    ) -> None:
-        trace(op, a, x, y, alpha, beta, out, backend)
+    def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
+        return like.new_empty(shape)
+
+    def is_complex(self, array: Any) -> bool:
+        return array.is_complex()
+
+    def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
+        trace(recipe, operands, written, backend)
 
     def on_device(self, device: Device) -> AbstractContextManager[object]:
         return torch.cuda.device(device.ordinal) if device.kind == _GPU else nullcontext()
@@ -110,11 +115,20 @@ class TorchAdapter(Adapter):
     def device_name(self, device: Device) -> str:
         return torch.cuda.get_device_name(device.ordinal) if device.kind == _GPU else f"torch {device.kind}"
 
+    def architecture(self, device: Device) -> str:
+        if device.kind != _GPU:
+            return device.kind
+        card = torch.cuda.get_device_properties(device.ordinal)
+        return card.gcnArchName.partition(":")[0] if _GPU == "hip" else f"sm_{card.major}{card.minor}"
+
     def scratch(self, operand: Operand, device: Device) -> Any:
         where, start = _torch_device(device), operand.misalignment // operand.itemsize
         run = torch.empty(start + operand.span[1], dtype=getattr(torch, operand.dtype), device=where)
-        # A generator of its own leaves the user's random numbers as they would have been.
-        run.normal_(generator=torch.Generator(where))
+        if operand.dtype in ("int32", "int64"):
+            torch.arange(len(run), out=run)
+        elif operand.itemsize > 1:  # the one-byte types are only ever written
+            # A generator of its own leaves the user's random numbers as they would have been.
+            run.normal_(generator=torch.Generator(where))
         view = run.as_strided(operand.shape, operand.strides, start)
         view = view.conj() if operand.conj else view
         return view._neg_view() if operand.neg else view

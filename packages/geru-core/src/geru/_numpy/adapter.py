@@ -37,13 +37,17 @@ class NumpyAdapter(Adapter):
     def copy(self, array: Any) -> Any:
         return array.copy()
 
+    def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
+        return np.empty(shape, like.dtype)
+
     def scratch(self, operand: Operand, device: Device) -> Any:
         low, high = operand.span
         size = operand.itemsize
         memory = np.empty((high - low) * size + 16, np.uint8)
         start = (operand.misalignment - memory.ctypes.data + low * size) % 16
         run = memory[start : start + (high - low) * size].view(operand.dtype)
-        run[:] = np.random.default_rng(0).standard_normal(run.size, np.float32)
+        counts = operand.dtype in ("int32", "int64")
+        run[:] = np.arange(run.size) if counts else np.random.default_rng(0).standard_normal(run.size, np.float32)
         strides = [stride * size for stride in operand.strides]
         return np.ndarray(operand.shape, run.dtype, memory, start - low * size, strides)
 

@@ -1,0 +1,94 @@
+"""Functions built from the primitives."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from geru._math.tape import Value, apply, derived
+
+_LOG2_E = math.log2(math.e)
+
+
+@derived
+def scaled(beta: Any, a: Any) -> Any:
+    """`beta * a`. A select, not the product, drops the term at zero, so that its NaN and Inf go with it."""
+    product = beta * a.unless(beta.equals(0), 0)
+    # A complex 1 times Inf would make a NaN.
+    return product.unless(beta.equals(1), a) if beta.tape.is_complex else product
+
+
+@derived
+def add_outer(old: Any, alpha: Any, x: Any, y: Any) -> Any:
+    """`old + alpha*x*y`, or exactly `old` where `alpha` is zero."""
+    dropped = alpha.equals(0)
+    if old.tape.is_complex:
+        return (old + alpha * x * y).unless(dropped, old)
+    # Selecting the factors is cheaper, as many elements share each. Adding -0 changes nothing, not even -0.
+    return apply("fma", (alpha * x).unless(dropped, -0.0), y.unless(dropped, 0), old)
+
+
+def clamped(v: Value, low: Value | float, high: Value | float) -> Value:
+    return apply("min", apply("max", v, low), high)
+
+
+@derived
+def quotient(v: Value, divisor: Value) -> Value:
+    """`v / divisor`, for a divisor that many elements share.
+
+    A GPU's division is a long routine, and longer still for a zero. One reciprocal and a correction by the
+    exact residual (Markstein, 1990) give the same rounding, except close to underflow.
+    """
+    one = v.tape.record("const", 1.0)
+    boost = one.unless(apply("abs", divisor) <= 2.0**-100, 2.0**64)  # or the reciprocal could overflow
+    v, divisor = v * boost, divisor * boost
+    reciprocal = apply("div", one, divisor)
+    guess = v * reciprocal
+    better = apply("fma", apply("fma", -guess, divisor, v), reciprocal, guess)
+    # The correction would turn an infinite guess into NaN, and -0 into 0.
+    return guess.unless(apply("le", 2.0**-126, apply("abs", better)), better)
+
+
+@derived
+def sigmoid(v: Value) -> Value:
+    return apply("rcp", apply("exp2", v * -_LOG2_E) + 1)
+
+
+def _polynomial(polynomial: Polynomial, v: Value) -> Value:
+    total: Any = polynomial.coef[-1]
+    for coefficient in polynomial.coef[-2::-1]:
+        total = apply("fma", total, v, coefficient)
+    return total
+
+
+@derived
+def tanh(v: Value) -> Value:
+    """Near 0, where `2*sigmoid(2v) - 1` loses digits, Lambert's v / (1 + v² / (3 + v² / (5 + ...)))."""
+    depth = 9 if v.tape.is_double else 5
+    above, below = Polynomial([2 * depth + 1]), Polynomial([1])
+    for odd in range(2 * depth - 1, 0, -2):
+        above, below = odd * above + Polynomial([0, 1]) * below, above
+    square, lead = v * v, above.coef[0]
+    near = v * _polynomial(below / lead, square) * apply("rcp", _polynomial(above / lead, square))
+    return apply("fma", sigmoid(v * 2), 2, -1).unless(square <= 1, near)
+
+
+def storable(v: Value, dtype: str) -> Value:
+    """A value that a plain cast to `dtype` rounds as `v` should be: once.
+
+    Casts from float64 to the narrow types go by way of float32, so there the rounding is done here.
+    """
+    if dtype == "int8":
+        return apply("where", v.equals(v), apply("rint", v), 0)
+    if not v.tape.is_double or np.dtype(dtype).itemsize > 2:
+        return v
+    limits = ml_dtypes.finfo(dtype)
+    spacing = clamped(apply("binade", v), float(limits.smallest_normal), 2.0**128) * float(limits.eps)
+    return apply("rint", apply("div", v, spacing)) * spacing
+
+
+def saturated(v: Value, dtype: str) -> Value:
+    limits = np.iinfo(dtype) if dtype == "int8" else ml_dtypes.finfo(dtype)
+    return clamped(v, float(limits.min), float(limits.max))

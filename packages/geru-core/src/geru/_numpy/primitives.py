@@ -1,0 +1,71 @@
+"""The primitives, in NumPy."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def scaled(beta: Any, a: Any) -> Any:
+    return a if (beta == 1).all() else np.where(beta == 0, 0, np.where(beta == 1, a, beta * a))
+
+
+def add_outer(old: Any, alpha: Any, x: Any, y: Any) -> Any:
+    # Laid out like the matrix, or NumPy would walk one of the two against the grain.
+    term = np.multiply(alpha * x, y, out=np.empty_like(old))
+    if (alpha == 0).any():
+        # Adding a negative zero changes nothing, not even the sign of a zero.
+        np.copyto(term, -np.zeros((), term.dtype), where=alpha == 0)
+    return np.add(old, term, out=term)
+
+
+def erf(v: Any) -> Any:
+    return np.fromiter(map(math.erf, v.ravel().tolist()), v.dtype, v.size).reshape(v.shape)
+
+
+def gather(pool: Any, slots: Any, valid: Any) -> Any:
+    block = np.zeros((len(slots), *pool.shape[1:]), pool.dtype)
+    block[valid.ravel()] = pool[slots[valid.ravel()]]
+    return block
+
+
+def scatter(pool: Any, slots: Any, valid: Any, value: Any) -> None:
+    pool[slots[valid.ravel()]] = value[valid.ravel()]
+
+
+@functools.cache
+def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
+    def load(value: Any) -> Any:
+        return np.asarray(value).astype(arithmetic, copy=False)
+
+    return {
+        "const": load,
+        "load": load,
+        "store": functools.partial(np.copyto, casting="unsafe"),
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "div": np.divide,
+        "quotient": np.divide,
+        "fma": lambda p, q, r: p * q + r,
+        "rcp": np.reciprocal,
+        "neg": np.negative,
+        "abs": np.abs,
+        "conj": np.conjugate,
+        "min": np.minimum,
+        "max": np.maximum,
+        "le": np.less_equal,
+        "eq": np.equal,
+        "and": np.logical_and,
+        "where": np.where,
+        "rint": np.rint,
+        "binade": lambda v: np.ldexp(0.5, np.frexp(v)[1]),
+        "exp2": np.exp2,
+        "tanh": np.tanh,
+        **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter)},
+        "row_sum": functools.partial(np.sum, axis=-1, keepdims=True),
+        "row_max": functools.partial(np.max, axis=-1, keepdims=True),
+        "row_min": functools.partial(np.min, axis=-1, keepdims=True),
+    }

@@ -1,0 +1,79 @@
+"""Recipes. Inside core every call is a string, such as "geru bias relu", and a flat tuple of operands.
+
+The string is a cheap key, and can pass through a compiler's graph. It fixes what each operand is.
+"""
+
+import functools
+from typing import Literal, NamedTuple
+
+from geru._math.steps import operands_of
+
+#: The positions of the operands that every call has.
+A, X, Y, ALPHA, BETA, OUT = range(6)
+
+
+class Role(NamedTuple):
+    """What an operand is to its call."""
+
+    #: As an error message calls it.
+    name: str
+    #: Its last axes: `(m, n)`, `(m,)`, `(n,)`, or none but batch axes; an index runs along the first of those.
+    spans: Literal["matrix", "rows", "columns", "batch", "index"]
+    written: bool = False
+    may_be_number: bool = False
+
+
+_UPDATE = (
+    Role("A", "matrix"),
+    Role("x", "rows"),
+    Role("y", "columns"),
+    Role("alpha", "batch", may_be_number=True),
+    Role("beta", "batch", may_be_number=True),
+    Role("out", "matrix", written=True),
+)
+_STEP = (
+    Role("S", "matrix"),
+    *_UPDATE[X:BETA],
+    Role("decay", "matrix", may_be_number=True),
+    Role("S", "matrix", written=True),
+)
+_STEP_PARTS = {
+    "probe": (Role("probe", "columns"),),
+    "query": (Role("query", "columns"), Role("out", "rows", written=True)),
+    "index": (Role("index", "index"),),
+}
+
+
+def _of_epilogue_step(step: str) -> tuple[Role, ...]:
+    if step.startswith("reduce_"):
+        return (Role(f"the out of reduce({step.removeprefix('reduce_')!r})", "rows", written=True),)
+    return tuple(Role(f"the {name} of {step}()", "matrix", may_be_number=True) for name in operands_of(step))
+
+
+@functools.lru_cache(maxsize=1024)
+def roles_of(recipe: str) -> tuple[Role, ...]:
+    op, *parts = recipe.split()
+    if op == "step":
+        return sum((_STEP_PARTS[part] for part in parts), _STEP)
+    return sum(map(_of_epilogue_step, parts), _UPDATE)
+
+
+def written_by(recipe: str) -> tuple[int, ...]:
+    return tuple(position for position, role in enumerate(roles_of(recipe)) if role.written)
+
+
+# Dynamo must call this rather than trace it. See `_registry.adapter_for`.
+written_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def lined_up(role: Role, sizes: tuple[int, ...], rank: int, filler: int) -> tuple[int, ...]:
+    """An operand's shape or strides over all the axes `(..., m, n)`, with `filler` for those it lacks."""
+    if role.spans == "index":
+        return sizes + (filler,) * (rank - 1)
+    own = {
+        "matrix": sizes,
+        "rows": (*sizes, filler),
+        "columns": (*sizes[:-1], filler, *sizes[-1:]),
+        "batch": (*sizes, filler, filler),
+    }[role.spans]
+    return (filler,) * (rank - len(own)) + own

@@ -1,0 +1,13 @@
+"""What the project's backends have in common, for any backend to build on.
+
+A GPU backend subclasses `KernelBackend` and writes the walks that `Variant` describes. A backend made of
+array operations hands `sweep` a table of them.
+"""
+
+from geru._math.program import Program
+from geru._math.tape import Formula
+from geru.toolkit._backend import Kernel, KernelBackend
+from geru.toolkit._sweep import blocks, sweep
+from geru.toolkit._variant import Geometry, Slot, Variant
+
+__all__ = ["Formula", "Geometry", "Kernel", "KernelBackend", "Program", "Slot", "Variant", "blocks", "sweep"]

@@ -1,0 +1,100 @@
+"""All that the GPU backends have in common: from a problem to launches of their kernels."""
+
+import functools
+import hashlib
+import inspect
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from geru._errors import Unsupported
+from geru._log import log
+from geru._problem import Device, Problem
+from geru._protocol import Backend, Compiled, Config, Launch
+from geru._registry import adapter_named
+from geru.toolkit._schedule import Schedule
+from geru.toolkit._variant import Geometry, Variant
+
+# The compilers are not safe to enter from two threads.
+_compiling = threading.RLock()
+
+
+class Kernel(ABC):
+    """One compiled `Variant`, loaded on one device."""
+
+    @abstractmethod
+    def bind(self, geometry: Geometry) -> Launch:
+        """`launch(stream, *slots)` for these sizes. An array's slot is an int, and a number's a float."""
+
+    @abstractmethod
+    def source(self) -> str:
+        """The generated code."""
+
+
+class KernelBackend(Backend):
+    """A backend that implements the walks of `Variant`, and leaves layouts and arithmetic to core."""
+
+    takes = "addresses"
+    devices: frozenset[str] | None = frozenset({"cuda"})
+    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "step"})
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[Variant, Device], Kernel] = {}
+
+    @abstractmethod
+    def kernel(self, variant: Variant, architecture: str) -> Kernel:
+        """Compile and load a kernel. This is called once per variant and device, with that device current."""
+
+    @abstractmethod
+    def toolchain(self) -> str:
+        """The compiler's name and version."""
+
+    def fingerprint(self) -> str:
+        return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))).parent)}"
+
+    def configs(self, problem: Problem) -> Sequence[Config]:
+        if problem.out.dtype.startswith("float8"):
+            family, _, number = _architecture(problem).partition("_")
+            if family == "sm" and int(number) < 89:
+                raise Unsupported(f"converting to float8 needs sm_89 or later, and this card is sm_{number}")
+        return Schedule(problem).configs()
+
+    def compile(self, problem: Problem, config: Config) -> Compiled:
+        kernels = []
+
+        def launcher(variant: Variant, geometry: Geometry) -> Launch:
+            kernels.append(self._kernel(variant, problem))
+            return kernels[-1].bind(geometry)
+
+        def source() -> str:
+            with _compiling:
+                return "\n".join(kernel.source() for kernel in dict.fromkeys(kernels))
+
+        launch, workspace = Schedule(problem).launch(config, launcher)
+        return Compiled(launch, source, workspace)
+
+    def _kernel(self, variant: Variant, problem: Problem) -> Kernel:
+        key = variant, problem.device
+        if (kernel := self._kernels.get(key)) is not None:
+            log.debug("kernel cache hit: %s", variant)
+            return kernel
+        with _compiling:
+            if key not in self._kernels:
+                start = time.perf_counter()
+                self._kernels[key] = self.kernel(variant, _architecture(problem))
+                log.debug("compiled or loaded in %.2f s: %s", time.perf_counter() - start, variant)
+            return self._kernels[key]
+
+
+def _architecture(problem: Problem) -> str:
+    return adapter_named(problem.library).architecture(problem.device)
+
+
+@functools.cache
+def _source_digest(package: Path) -> str:
+    """Changes with the backend's kernels, and with the analysis and the arithmetic that feed them."""
+    folders = package, Path(__file__).parent, Path(__file__).parent.with_name("_math")
+    files = [file for folder in folders for file in sorted(folder.glob("*.*")) if file.is_file()]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

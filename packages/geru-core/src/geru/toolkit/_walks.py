@@ -1,0 +1,93 @@
+"""Choosing how threads cover an elementwise call: the walk, the vector and the shape of a block."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from geru._recipe import OUT, A
+from geru.toolkit._space import VECTOR_BYTES, WARP, Space, ceil_div, divisor
+from geru.toolkit._variant import Geometry, Slot, Variant
+
+#: Tiles finish this many bytes of every row before they move right, so a long `y` is read from memory once.
+PANEL_BYTES = 1 << 20
+#: Tiles win while this share of their lanes holds elements.
+GOOD_FILL = 0.7
+#: Below this share they lose even to a flat walk of single elements.
+POOR_FILL = 0.2
+
+
+class Walks:
+    """The facts about one normalised space that decide between the walks, and the launch that each would be."""
+
+    def __init__(self, space: Space, **arithmetic: Any) -> None:
+        self._space, self._common = space, {"rank": len(space.axes), "out": OUT, **arithmetic}
+        width = space.width
+        #: Whether vectors can serve: rows are contiguous, and `a` meets its boundaries where `out` does.
+        self._in_step = all(space.alignment(k, width, ragged=True) for k in (A, OUT))
+        #: Whether every row is a whole number of aligned vectors.
+        self._aligned = space.axes[0].size % width == 0 and all(space.alignment(k, width) for k in (A, OUT))
+        self._dense = self._in_step and self._is_run(A) and self._is_run(OUT)
+
+    def _is_run(self, k: int) -> bool:
+        """Whether an element's number is its offset in this operand."""
+        axes = self._space.axes
+        return all(n == 1 or strides[k] == math.prod(a.size for a in axes[:d]) for d, (n, strides) in enumerate(axes))
+
+    def ranked(self, threads: int, unroll: int) -> list[str]:
+        """The walks, best guess first."""
+        variant, geometry = self.tiles(threads, unroll)
+        # A flat walk would read a long y from memory again for every row.
+        long_rows = self._space.axes[0].size * self._space.itemsize >= PANEL_BYTES // 16
+        enough = POOR_FILL if variant.packed and not (self._aligned or self._dense) else GOOD_FILL
+        return ["tiles", "flat"] if long_rows or self._fill(variant, geometry) >= enough else ["flat", "tiles"]
+
+    def _fill(self, variant: Variant, geometry: Geometry) -> float:
+        lanes = geometry.blocks * variant.threads * variant.unroll * variant.vector
+        return math.prod(axis.size for axis in self._space.axes) / lanes
+
+    def flat(self, threads: int, unroll: int) -> tuple[Variant, Geometry]:
+        space = self._space
+        vector = space.width if self._aligned or self._dense else 1
+        ragged = vector > 1 and not self._aligned
+        if vector * space.itemsize < VECTOR_BYTES // 2:
+            unroll *= 2  # single narrow elements: keep more of them in flight
+
+        def slot(k: int, dtype: str) -> Slot:
+            axes = tuple(d for d, axis in enumerate(space.axes) if axis.strides[k] or k in (A, OUT))
+            whole = vector > 1 and (not ragged or self._is_run(k))
+            alignment = space.alignment(k, vector, ragged) if whole else 0
+            return Slot(dtype, axes, bool(axes) if ragged else 0 in axes, bool(axes), alignment)
+
+        slots = tuple(slot(k, operand.dtype) if operand else Slot() for k, operand in enumerate(space.operands))
+        shape = {"across": threads, "unroll": unroll, "vector": vector, "ragged": ragged}
+        count = math.prod(axis.size for axis in space.axes)
+        blocks = max(1, ceil_div(count // vector, threads * unroll))
+        return (
+            Variant(walk="flat", packed=True, slots=slots, **shape, **self._common),
+            Geometry(blocks, (count,), tuple(divisor(axis.size) for axis in space.axes), space.strides),
+        )
+
+    def tiles(self, threads: int, unroll: int) -> tuple[Variant, Geometry]:
+        space, packed = self._space, self._in_step
+        columns, rows, *batch = space.axes
+        vector = space.width if packed else min(space.width, 4)
+        ragged = packed and not self._aligned
+        period = min(rows.size, vector // math.gcd(vector, rows.strides[A])) if ragged else 1
+        slots = tuple(space.tiled_slots(vector, packed, ragged))
+        shape = {"across": threads, "unroll": unroll, "vector": vector, "packed": packed, "ragged": ragged}
+        wide = Variant(walk="tiles", slots=slots, **shape, **self._common)
+
+        def launch(variant: Variant) -> tuple[Variant, Geometry]:
+            tile = variant.across * vector
+            across = max(1, ceil_div(columns.size // vector * vector if packed else columns.size, tile))
+            down = ceil_div(ceil_div(rows.size, period), variant.down * unroll)
+            panels = ceil_div(across * tile * space.itemsize, PANEL_BYTES)
+            grid = (ceil_div(across, panels), period, down, panels, *(axis.size for axis in batch))
+            bounds = columns.size, rows.size
+            return variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)
+
+        # Two shapes of block are enough, and keep the number of kernels small: one row of threads, or one
+        # warp per row. The second also suits an `a` that runs the other way, as its rows share cache lines.
+        one_row, by_warps = launch(wide), launch(replace(wide, across=WARP, down=threads // WARP))
+        crosswise = 0 < abs(rows.strides[A]) < abs(columns.strides[A])
+        return by_warps if crosswise or self._fill(*one_row) < 0.9 * self._fill(*by_warps) else one_row
