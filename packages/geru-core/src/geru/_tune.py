@@ -14,7 +14,7 @@ from geru._dispatch import bind, shared_calls
 from geru._errors import Error, Unsupported
 from geru._log import log
 from geru._plan import Plan, Request
-from geru._problem import Operand, Problem
+from geru._problem import Problem
 from geru._protocol import Adapter, Config
 from geru._recipe import OUT, A
 from geru._registry import Installed
@@ -40,10 +40,20 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
         raise ValueError("a call that autograd records has nothing to tune; use torch.no_grad() or detach()")
     default = choose(problem, request.backend)
     if 0 not in problem.shape:
+        problem = _with_small_pool(problem)
         rivals = _registry.working() if request.backend is None else (default.installed,)
         _store(problem, _race(problem, _candidates(rivals, problem), request.numbers, progress))
         shared_calls.clear()
     return request.plan()
+
+
+def _with_small_pool(problem: Problem) -> Problem:
+    """The caller's pool may fill the card. This one has just the slots that a scratch index counts through."""
+    index = problem.extras[-1] if problem.roles[-1].spans == "index" else None
+    if index is None:
+        return problem
+    pool = replace(problem.a, shape=(min(*index.shape, problem.a.shape[0]), *problem.a.shape[1:]))
+    return replace(problem, a=pool, out=pool, extras=(*problem.extras[:-1], replace(index, strides=(1,), misalignment=0)))
 
 
 def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[Installed, Config]]:
@@ -58,15 +68,7 @@ def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[I
 
 def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> list[tuple[list[Any], list[Any]]]:
     """Arguments for a prepared call: the operands, and their addresses."""
-    operands = list(problem.operands)
-    pool = problem.a
-    if problem.roles[-1].spans == "index":
-        # The caller's pool may fill the card. This one ends after the slots that are used: 0, 1, 2 and so on.
-        count, index = problem.shape[0], operands[-1]
-        assert index is not None
-        operands[A] = pool = replace(pool, shape=(min(count, pool.shape[0]), *pool.shape[1:]))
-        operands[-1] = replace(index, shape=(count,), strides=(1,), misalignment=0)
-    low, high = pool.span
+    operands, (low, high) = problem.operands, problem.a.span
     sets = []
     for _ in range(max(1, min(_MAX_SETS, _WORKING_SET_BYTES // max(1, (high - low) * problem.a.itemsize)))):
         values = list(numbers)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 import geru
-from geru.layout import Kernel, KernelBackend, Variant
-from geru.plugin import Config, Device, Problem
+from geru.plugin import Config, Problem
+from geru.toolkit import Kernel, KernelBackend, Variant
 
 
 class TritonBackend(KernelBackend):
@@ -30,11 +30,11 @@ class TritonBackend(KernelBackend):
         return f"triton {triton.__version__}"
 
     def configs(self, problem: Problem) -> Sequence[Config]:
-        if self._interpreted and any(o and o.dtype == "bfloat16" for o in problem.operands):
-            raise geru.Unsupported("Triton's interpreter rounds bfloat16 wrongly")
+        if self._interpreted and any(o and o.dtype.startswith(("bfloat16", "float8")) for o in problem.operands):
+            raise geru.Unsupported("Triton's interpreter rounds bfloat16 and float8 wrongly")
         return super().configs(problem)
 
-    def kernel(self, variant: Variant, device: Device) -> Kernel:
+    def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_triton._launch import CompiledKernel, InterpretedKernel
 
-        return InterpretedKernel(variant) if self._interpreted else CompiledKernel(variant)
+        return InterpretedKernel(variant) if self._interpreted else CompiledKernel(variant, architecture)

@@ -1,89 +1,47 @@
-"""The two kernels. `geru.layout.Variant` describes their walks, and `Geometry` their arguments.
-
-`operands` holds a, x, y, alpha, beta and out, and `strides` their strides in the same order. Offsets are
-int32: core cuts larger updates into pieces.
-"""
-
-from typing import TypeAlias
+"""The three kernels. `geru.toolkit.Variant` describes their walks, and `Geometry` their arguments."""
 
 import triton
 import triton.language as tl
 
-from geru_triton._elements import combine, load, needs_a, scalar, store
-
-Tuple: TypeAlias = tuple[tl.tensor, ...]
-A, X, Y, ALPHA, BETA, OUT = (tl.constexpr(k) for k in range(6))
+from geru_triton._memory import fetch, slot, store
+from geru_triton._primitives import evaluate
+from geru_triton._sums import accumulate, combine_lines, identities
 
 
 @triton.jit
-def unravel(index: tl.tensor, divisors: Tuple) -> Tuple:
+def unravel(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
     """Coordinates, finest first. A multiply and a shift stand for each division, which would take twenty."""
     coordinates = ()
     for k in tl.static_range(len(divisors) - 1):
         size, multiplier, shift = divisors[k]
-        quotient = ((index.to(tl.int64) * multiplier) >> shift).to(tl.int32)
-        coordinates += (index - quotient * size,)
-        index = quotient
-    return coordinates + (index,)  # noqa: RUF005 (Triton cannot compile a starred tuple)
+        quotient = ((number.to(tl.int64) * multiplier) >> shift).to(tl.int32)
+        coordinates += (number - quotient * size,)
+        number = quotient
+    return coordinates + (number,)
 
 
 @triton.jit
-def offset(coordinates: Tuple, strides: Tuple) -> tl.tensor:
-    total = coordinates[0] * strides[0]
-    for k in tl.static_range(1, len(coordinates)):
-        total += coordinates[k] * strides[k]
-    return total
+def update(slots: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> None:
+    """Load, compute, store. `V.program.main` is `beta*a + alpha*x*y`, and then any epilogue."""
+    result = evaluate(tl.constexpr(V.program.main), fetch(slots, strides, patch, V, WIDE), (), V)
+    store(slots[V.out], strides[V.out], patch, result, slot(V, V.out), WIDE)
 
 
 @triton.jit
 def head_of(pointer: tl.tensor, length: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """How many of `length` elements lie before the first 16-byte boundary."""
-    return tl.minimum((-pointer.to(tl.int64) & 15).to(tl.int32) // V.a.itemsize, length)
+    return tl.minimum((-pointer.to(tl.int64) & 15).to(tl.int32) // slot(V, 0).itemsize, length)
 
 
 @triton.jit
-def rim(head: tl.tensor, body: tl.tensor, length: tl.tensor, V: tl.constexpr) -> Tuple:
-    """The places before and after an aligned body, as one row, and which of them exist."""
-    lane = tl.arange(0, 2 * V.vector)[None, :]
-    place = tl.where(lane < head, lane, lane + body)
-    return place, place < length
+def rim(head: tl.tensor, body: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The places before and after an aligned body, and some past the end."""
+    lane = tl.arange(0, 2 * V.vector)
+    return tl.where(lane < head, lane, lane + body)
 
 
 @triton.jit
-def update_tile(
-    operands: Tuple,
-    strides: Tuple,
-    batch: Tuple,
-    i: tl.tensor,  # a column of row numbers
-    j: tl.tensor,  # a row of column numbers
-    i_inside: tl.tensor,
-    j_inside: tl.tensor,
-    V: tl.constexpr,
-    WIDE: tl.constexpr,  # whether j consists of aligned vectors
-) -> None:
-    a, x, y, alpha, beta, out = operands
-    inside = i_inside & j_inside
-    origin = tl.zeros((1, 1), tl.int32)
-    # Triton must see that neighbouring columns are neighbours in memory, so a stride of 1 is left out.
-    at_a = offset((origin, i) + batch, strides[A]) + (j if WIDE else j * strides[A][0])  # noqa: RUF005
-    at_out = offset((origin, i) + batch, strides[OUT]) + (j if WIDE else j * strides[OUT][0])  # noqa: RUF005
-    at_x = offset((origin, i) + batch, strides[X])  # noqa: RUF005
-    corner = (origin, origin) + batch  # noqa: RUF005
-    at_y = offset(corner, strides[Y]) + (j if V.y_alignment else j * strides[Y][0])
-
-    result = combine(
-        load(a, at_a, inside & needs_a(beta, V), V.a, V, 16 * WIDE),
-        load(x, at_x, i_inside, V.x, V, 0),
-        load(y, at_y, j_inside, V.y, V, V.y_alignment),
-        scalar(alpha, offset(corner, strides[ALPHA]), origin == 0, V.alpha, V),
-        scalar(beta, offset(corner, strides[BETA]), origin == 0, V.beta, V),
-        V,
-    )
-    store(out, at_out, result, inside, V.out, 16 * WIDE)
-
-
-@triton.jit
-def tiles(operands: Tuple, bounds: Tuple, divisors: Tuple, strides: Tuple, V: tl.constexpr) -> None:
+def tiles(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
     """One program updates one tile. It reads each `x` and `y` once, and broadcasts them."""
     HEIGHT: tl.constexpr = V.down * V.unroll
     WIDTH: tl.constexpr = V.across * V.vector
@@ -91,64 +49,126 @@ def tiles(operands: Tuple, bounds: Tuple, divisors: Tuple, strides: Tuple, V: tl
     block = unravel(tl.program_id(0), divisors)
     phase, row_tile, batch = block[1], block[2], block[4:]
     column_tile = block[3] * divisors[0][0] + block[0]
-
     i = phase + (row_tile * HEIGHT + tl.arange(0, HEIGHT)[:, None]) * divisors[1][0]
     j = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
-    head = 0
+
+    head, body = 0, columns
     if V.ragged:
-        head = head_of(operands[A] + offset((0, phase) + batch, strides[A]), columns, V)  # noqa: RUF005
-    # Written as a multiple, this also tells Triton that the mask is constant within a vector.
-    body = (columns - head) // V.vector * V.vector
-    update_tile(operands, strides, batch, i, head + j, i < rows, j < body, V, V.vector > 1)
-    if V.ragged:  # noqa: SIM102 (this condition is static, and the next is not)
+        first = slots[0] + phase * strides[0][1]
+        for axis in tl.static_range(len(batch)):
+            first += batch[axis] * strides[0][axis + 2]
+        head = head_of(first, columns, V)
+    if V.packed:  # written as a multiple, this also tells Triton that the mask is constant within a vector
+        body = (columns - head) // V.vector * V.vector
+    update(slots, strides, ((head + j, i) + batch, j < body, i < rows, ()), V, True)
+    if V.ragged:
         if column_tile == 0:
-            edge, exists = rim(head, body, columns, V)
-            update_tile(operands, strides, batch, i, edge, i < rows, exists, V, False)
+            edge = rim(head, body, V)[None, :]
+            update(slots, strides, ((edge, i) + batch, edge < columns, i < rows, ()), V, False)
 
 
 @triton.jit
-def update_run(
-    operands: Tuple,
-    divisors: Tuple,
-    strides: Tuple,
-    first: tl.tensor,  # a column: the number of each vector's first element
-    inside: tl.tensor,
-    V: tl.constexpr,
-    LENGTH: tl.constexpr,  # of a vector
-) -> None:
-    a, x, y, alpha, beta, out = operands
-    lane = tl.arange(0, LENGTH)[None, :]
-    if V.ragged:  # a vector may straddle rows, so each element needs coordinates of its own
-        where = unravel(first + lane, divisors)
-        at_a, at_out, at_y = first + lane, first + lane, offset(where, strides[Y])
-    else:
-        where = unravel(first, divisors)
-        at_a, at_out = offset(where, strides[A]) + lane, offset(where, strides[OUT]) + lane
-        at_y = offset(where, strides[Y]) + (lane if V.y_alignment else lane * strides[Y][0])
-
-    result = combine(
-        load(a, at_a, inside & needs_a(beta, V), V.a, V, LENGTH * V.a.itemsize),
-        load(x, offset(where, strides[X]), inside, V.x, V, 0),
-        load(y, at_y, inside, V.y, V, V.y_alignment),
-        scalar(alpha, offset(where, strides[ALPHA]), inside, V.alpha, V),
-        scalar(beta, offset(where, strides[BETA]), inside, V.beta, V),
-        V,
-    )
-    store(out, at_out, result, inside, V.out, LENGTH * V.a.itemsize)
-
-
-@triton.jit
-def flat(operands: Tuple, bounds: Tuple, divisors: Tuple, strides: Tuple, V: tl.constexpr) -> None:
+def flat(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
     """One program updates the next run of vectors in memory, and gathers the `x` and `y` of each."""
     VECTORS: tl.constexpr = V.across * V.unroll
     count = bounds[0]
     first = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]) * V.vector
-    head = 0
-    if V.ragged:
-        head = head_of(operands[A], count, V)
-    body = (count - head) // V.vector * V.vector
-    update_run(operands, divisors, strides, head + first, first < body, V, V.vector)
-    if V.ragged:  # noqa: SIM102 (this condition is static, and the next is not)
+    lane = tl.arange(0, V.vector)[None, :]
+    if V.ragged:  # a vector may straddle rows, so each element needs coordinates of its own
+        head = head_of(slots[0], count, V)
+        body = (count - head) // V.vector * V.vector
+        run = head + first + lane
+        update(slots, strides, (unravel(run, divisors), lane >= 0, first < body, (run,)), V, True)
         if tl.program_id(0) == 0:
-            edge, exists = rim(head, body, count, V)
-            update_run(operands, divisors, strides, tl.trans(edge), tl.trans(exists), V, 1)
+            edge = rim(head, body, V)[:, None]
+            update(slots, strides, (unravel(edge, divisors), edge < count, edge < count, ()), V, False)
+    else:
+        at = unravel(first, divisors)
+        update(slots, strides, ((at[0] + lane,) + at[1:], lane >= 0, first < count, ()), V, True)
+
+
+@triton.jit
+def _tile_of_lines(block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
+    HEIGHT: tl.constexpr = V.down * V.unroll
+    WIDTH: tl.constexpr = V.across * V.vector
+    j = (block[0] if V.reduced else chunk).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    i = (chunk if V.reduced else block[0]).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    columns = sizes[0] // V.vector * V.vector if V.packed else sizes[0]
+    return (j, i) + block[2:], j < columns, i < sizes[1], ()
+
+
+@triton.jit
+def _visit(
+    slots: tl.tuple,
+    strides: tl.tuple,
+    patch: tl.tuple,
+    inputs: tl.tuple,
+    probed: tl.tuple,
+    totals: tl.tuple,
+    V: tl.constexpr,
+    PROBING: tl.constexpr,
+) -> tl.tuple:
+    """Evaluate one tile, store it unless probing, and add its terms to the totals."""
+    results = evaluate(tl.constexpr(V.program.probe if PROBING else V.program.main), inputs, probed, V)
+    if not PROBING and V.out is not None:
+        store(slots[V.out], strides[V.out], patch, results, slot(V, V.out), True)
+    return accumulate(totals, results, patch[1] & patch[2], V, PROBING)
+
+
+@triton.jit
+def _sweep(
+    slots: tl.tuple,
+    strides: tl.tuple,
+    block: tl.tuple,
+    sizes: tl.tuple,
+    chunks: tl.tensor,
+    held: tl.tuple,
+    probed: tl.tuple,
+    V: tl.constexpr,
+    PROBING: tl.constexpr,
+) -> tl.tuple:
+    """One pass along the block's lines. Returns their totals."""
+    totals = identities(V, PROBING)
+    if V.looped:
+        chunk = block[1] * chunks
+        while chunk < (block[1] + 1) * chunks:
+            patch = _tile_of_lines(block, chunk, sizes, V)
+            totals = _visit(slots, strides, patch, fetch(slots, strides, patch, V, True), probed, totals, V, PROBING)
+            chunk += 1
+    else:
+        totals = _visit(slots, strides, held[0], held[1], probed, totals, V, PROBING)
+    return combine_lines(totals, V, PROBING)
+
+
+@triton.jit
+def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
+    """One program owns some lines: it can sum along them, use the sums, and sum again."""
+    columns, rows, chunks, pool, pool_stride = bounds
+    block = unravel(tl.program_id(0), divisors)
+    if V.index is not None:
+        picked = tl.load(slots[V.index] + block[V.rank - 1] * strides[V.index][V.rank - 1]).to(tl.int64)
+        # The lines of a padding entry are empty: it touches no state, and its sums are zero.
+        used = (picked >= 0) & (picked < pool)
+        columns, rows = (columns, rows * used) if V.reduced else (columns * used, rows)
+        state = slots[0] + picked * pool_stride
+        slots = (state,) + slots[1 : V.out] + (state,) + slots[V.out + 1 :]
+
+    # A short line is loaded once and stays in registers for both passes.
+    patch = _tile_of_lines(block, tl.full((), 0, tl.int32), (columns, rows), V)
+    held = () if V.looped else (patch, fetch(slots, strides, patch, V, True))
+    probed = ()
+    if len(V.program.probe.results):
+        probed = _sweep(slots, strides, block, (columns, rows), chunks, held, probed, V, True)
+    totals = _sweep(slots, strides, block, (columns, rows), chunks, held, probed, V, False)
+
+    numbers = ()
+    for k in tl.static_range(len(slots)):
+        numbers += ((slots[k],),)
+    results = evaluate(tl.constexpr(V.program.finish), numbers, totals, V)
+    at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)
+    if V.reduced:
+        ends = (at[0], segment) + at[2:], patch[1], always, ()
+    else:
+        ends = (segment, at[1]) + at[2:], always, patch[2], ()
+    for k in tl.static_range(len(V.line_outputs)):
+        store(slots[V.line_outputs[k]], strides[V.line_outputs[k]], ends, results[k:], slot(V, V.line_outputs[k]), False)

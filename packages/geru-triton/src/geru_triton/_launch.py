@@ -1,75 +1,86 @@
 """Compiling a variant, and launching it without Triton's per-call specialisation."""
 
+import hashlib
 import inspect
 from typing import Any
 
 import numpy as np
 import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from geru.layout import Element, Geometry, Kernel, Variant
 from geru.plugin import Launch
-from geru_triton import _elements, _kernels
+from geru.toolkit import Geometry, Kernel, Variant
+from geru_triton import _kernels
 
-# What a pointer points at. See `_elements.load` for the complex types.
+# What a pointer points at. See `_memory` for the complex types.
 _STORAGE = {
+    "float8_e4m3fn": "fp8e4nv",
+    "float8_e5m2": "fp8e5",
     "float16": "fp16",
     "bfloat16": "bf16",
     "float32": "fp32",
     "float64": "fp64",
     "complex64": "i64",
     "complex128": "fp64",
+    "int8": "i8",
+    "int32": "i32",
+    "int64": "i64",
 }
 
 
-def _operand_types(variant: Variant) -> tuple[Any, ...]:
-    def pointer(element: Element) -> str:
-        return f"*{_STORAGE[element.dtype]}"
-
-    def scalar(element: Element | None) -> tuple[str, ...]:
-        return (pointer(element),) if element else (_STORAGE[variant.real],) * 2
-
-    a, x, y, out = map(pointer, (variant.a, variant.x, variant.y, variant.out))
-    return a, x, y, scalar(variant.alpha), scalar(variant.beta), out
-
-
-def compile_variant(variant: Variant, target: Any = None) -> Any:
-    """Compile for `target`, which needs no GPU, or else for the current one.
-
-    Stating the signature ourselves keeps a float64 `alpha` from being narrowed, and sizes that happen to
-    be 1 or multiples of 16 from making new kernels.
-    """
-    tiles = variant.walk == "tiles"
-    signature = {
-        "operands": _operand_types(variant),
-        "bounds": ("i32",) * (2 if tiles else 1),
-        "divisors": (("i32",) * 3,) * (variant.rank + 2 if tiles else variant.rank),
-        "strides": (("i32",) * variant.rank,) * 6,
-        "V": "constexpr",
+def _signature(variant: Variant) -> dict[str, Any]:
+    """Stating the types keeps a float64 `alpha` from being narrowed, and lucky sizes from making new kernels."""
+    bounds, divisors = variant.counts
+    integer = "i64" if variant.walk == "lines" else "i32"
+    return {
+        "slots": tuple(f"*{_STORAGE[s.dtype]}" if s.dtype else _STORAGE[variant.real] for s in variant.slots),
+        "bounds": (integer,) * bounds,
+        "divisors": (("i32",) * 3,) * divisors,
+        "strides": ((integer,) * variant.rank,) * len(variant.slots),
     }
-    target = target or triton.runtime.driver.active.get_current_target()
-    source = ASTSource(getattr(_kernels, variant.walk), signature, {"V": variant})
-    return triton.compile(source, target, {"num_warps": variant.threads // target.warp_size})
+
+
+class _Static:
+    """A variant as a constexpr. Triton keys its cache on the text of one, and names functions by it."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant = variant
+        self._name = hashlib.sha256(repr(variant).encode()).hexdigest()[:32]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._variant, name)
+
+    def bits_of(self, number: float) -> int:
+        return np.array(number, self.real).view(self.real.replace("float", "int")).item()
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+def compile_variant(variant: Variant, architecture: str) -> Any:
+    """This needs no GPU. Products are fused into sums only where the program says so."""
+    family, _, number = architecture.partition("_")
+    lanes = 64 if architecture.startswith("gfx9") else 32
+    target = GPUTarget("cuda", int(number), lanes) if family == "sm" else GPUTarget("hip", architecture, lanes)
+    signature = _signature(variant) | {"V": "constexpr"}
+    source = ASTSource(getattr(_kernels, variant.walk), signature, {"V": _Static(variant)})
+    return triton.compile(source, target, {"num_warps": max(1, variant.threads // lanes), "enable_fp_fusion": False})
 
 
 class CompiledKernel(Kernel):
-    def __init__(self, variant: Variant) -> None:
-        self._variant = variant
-        self._kernel = compile_variant(variant)
+    def __init__(self, variant: Variant, architecture: str) -> None:
+        self._kernel = compile_variant(variant, architecture)
         self._run = self._kernel.run  # reading it loads the code on the current device
 
     def bind(self, geometry: Geometry) -> Launch:
         run, function, metadata = self._run, self._kernel.function, self._kernel.packed_metadata
         blocks, bounds, divisors, strides = geometry.blocks, geometry.bounds, geometry.divisors, geometry.strides
-        alpha_in_memory, beta_in_memory = bool(self._variant.alpha), bool(self._variant.beta)
 
-        def launch(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, out: int) -> None:
-            alpha = (alpha,) if alpha_in_memory else (alpha.real, alpha.imag)
-            beta = (beta,) if beta_in_memory else (beta.real, beta.imag)
-            operands = a, x, y, alpha, beta, out
+        def launch(stream: int, *slots: Any) -> None:
             # The three Nones turn off Triton's launch hooks; the last stands for the constexpr.
-            run(blocks, 1, 1, stream, function, metadata, None, None, None, operands, bounds, divisors, strides, None)
+            run(blocks, 1, 1, stream, function, metadata, None, None, None, slots, bounds, divisors, strides, None)
 
         return launch
 
@@ -88,17 +99,15 @@ class InterpretedKernel(Kernel):
         variant = self._variant
         kernel = getattr(_kernels, variant.walk)[(geometry.blocks,)]
 
-        def launch(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, out: int) -> None:
-            alpha = (alpha,) if variant.alpha else (alpha.real, alpha.imag)
-            beta = (beta,) if variant.beta else (beta.real, beta.imag)
+        def launch(stream: int, *slots: Any) -> None:
+            arguments = slots, geometry.bounds, geometry.divisors, geometry.strides
             with np.errstate(all="ignore"):
-                operands = _typed((a, x, y, alpha, beta, out), _operand_types(variant))
-                kernel(operands, geometry.bounds, geometry.divisors, geometry.strides, variant)
+                kernel(*map(_typed, arguments, _signature(variant).values()), _Static(variant))
 
         return launch
 
     def source(self) -> str:
-        return inspect.getsource(_kernels) + inspect.getsource(_elements)
+        return inspect.getsource(_kernels)
 
 
 def _typed(value: Any, kind: Any) -> Any:
@@ -108,5 +117,5 @@ def _typed(value: Any, kind: Any) -> Any:
     if isinstance(kind, tuple):
         return tuple(map(_typed, value, kind))
     dtype = tl.str_to_ty(kind, None)
-    held_as = {"fp32": np.float32, "fp64": np.float64}.get(kind, np.uint64)
+    held_as = {"fp32": np.float32, "fp64": np.float64, "i32": np.int32, "i64": np.int64}.get(kind, np.uint64)
     return tl.tensor(TensorHandle(np.array([value], held_as), dtype), dtype)

@@ -75,18 +75,26 @@ def tanh(v: Value) -> Value:
     return apply("fma", sigmoid(v * 2), 2, -1).unless(square <= 1, near)
 
 
+@derived
+def rint(v: Value) -> Value:
+    """The nearest integer, ties to even, for |v| below 2²². The sum has no room for a fraction."""
+    shift = 1.5 * 2.0 ** (52 if v.tape.is_double else 23)
+    rounded = (v + shift) - shift
+    return rounded.unless(rounded.equals(0), v * 0)  # keeps the sign of a zero
+
+
 def storable(v: Value, dtype: str) -> Value:
     """A value that a plain cast to `dtype` rounds as `v` should be: once.
 
     Casts from float64 to the narrow types go by way of float32, so there the rounding is done here.
     """
     if dtype == "int8":
-        return apply("where", v.equals(v), apply("rint", v), 0)
+        return apply("where", v.equals(v), rint(v), 0)
     if not v.tape.is_double or np.dtype(dtype).itemsize > 2:
         return v
     limits = ml_dtypes.finfo(dtype)
     spacing = clamped(apply("binade", v), float(limits.smallest_normal), 2.0**128) * float(limits.eps)
-    return apply("rint", apply("div", v, spacing)) * spacing
+    return rint(apply("div", v, spacing)) * spacing
 
 
 def saturated(v: Value, dtype: str) -> Value:

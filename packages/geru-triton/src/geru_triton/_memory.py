@@ -1,0 +1,107 @@
+"""Loading and storing a patch: a 2-D block of elements, with turns down axis 0 and lanes along axis 1.
+
+`V` is the `geru.toolkit.Variant`, and `S` one of its `Slot`s. A patch is given as `(at, lanes, turns, run)`:
+a coordinate for each axis of the space, which of its lanes and which of its turns exist, and, in a ragged
+flat walk, each element's number. All of these broadcast against each other.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def slot(V: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
+    return V.slots[k]
+
+
+@triton.constexpr_function
+def _is_among(number: tl.constexpr, owner: tl.constexpr, field: tl.constexpr) -> tl.constexpr:
+    return number in getattr(owner, field)
+
+
+@triton.jit
+def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """Pointers and a mask, which have length 1 along any axis where the slot is constant."""
+    at, lanes, turns, run = patch
+    ALIGNMENT: tl.constexpr = S.alignment if WIDE else 0
+    offsets, mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)
+    if ALIGNMENT and len(run):
+        offsets = run[0]
+    else:
+        for axis in tl.static_range(len(at)):
+            # Triton makes wide accesses only where it sees that neighbouring lanes are neighbours in memory...
+            if axis == 0 and ALIGNMENT:
+                offsets = offsets + at[0]
+            elif _is_among(axis, S, "axes"):
+                offsets = offsets + at[axis] * strides[axis]
+    if S.by_lane:
+        mask = mask & lanes
+    if S.by_turn:
+        mask = mask & turns
+
+    # ...and knows where they start. It has no complex type: complex64 travels as an int64, and complex128
+    # gets a third axis for its parts.
+    if S.dtype == "complex128":
+        pointers = tl.multiple_of(base + (2 * offsets[:, :, None] + tl.arange(0, 2)[None, None, :]), [16, 16, 16])
+        mask = mask[:, :, None]
+    elif ALIGNMENT:
+        pointers = tl.multiple_of(base + offsets, [ALIGNMENT, ALIGNMENT])
+    else:
+        pointers = base + offsets
+    return pointers, mask
+
+
+@triton.jit
+def fetch(slots: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """For each slot, the parts of its values in the arithmetic type. `WIDE` says that the patch is of vectors."""
+    inputs = ()
+    # Backwards, because Triton computes in the layout of the last load, which should be that of the matrix.
+    for k in tl.static_range(len(slots) - 1, -1, -1):
+        if not _is_among(k, V, "inputs") or slot(V, k).dtype is None:
+            inputs = ((slots[k],),) + inputs
+        else:
+            inputs = (_load(slots, k, strides[k], patch, slot(V, k), V, WIDE),) + inputs
+    return inputs
+
+
+@triton.jit
+def _load(
+    slots: tl.tuple,
+    k: tl.constexpr,
+    strides: tl.tuple,
+    patch: tl.tuple,
+    S: tl.constexpr,
+    V: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
+    real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
+    pointers, mask = _locate(slots[k], strides, patch, S, WIDE)
+    if len(S.scaled_by):
+        mask = mask & ((slots[S.scaled_by[0]] != 0) | (slots[S.scaled_by[len(S.scaled_by) - 1]] != 0))
+    stored = tl.load(pointers, mask)
+    if S.dtype == "complex128":
+        re, im = tl.split(stored)
+        parts = re.to(real), im.to(real)
+    elif S.dtype == "complex64":
+        re, im = stored.to(tl.int32), (stored >> 32).to(tl.int32)
+        parts = re.to(tl.float32, bitcast=True).to(real), im.to(tl.float32, bitcast=True).to(real)
+    else:
+        parts = (stored.to(real),)
+    return parts
+
+
+@triton.jit
+def store(
+    base: tl.tensor, strides: tl.tuple, patch: tl.tuple, parts: tl.tuple, S: tl.constexpr, WIDE: tl.constexpr
+) -> None:
+    pointers, mask = _locate(base, strides, patch, S, WIDE)
+    if S.dtype == "complex128":
+        stored = tl.join(parts[0].to(tl.float64), parts[1].to(tl.float64))
+    elif S.dtype == "complex64":
+        re, im = parts[0].to(tl.float32).to(tl.uint32, bitcast=True), parts[1].to(tl.float32).to(tl.int32, bitcast=True)
+        stored = re.to(tl.int64) | (im.to(tl.int64) << 32)
+    elif S.itemsize <= 2:
+        stored = parts[0].to(tl.float32).to(base.dtype.element_ty)
+    else:
+        stored = parts[0].to(base.dtype.element_ty)
+    tl.store(pointers, stored, mask)

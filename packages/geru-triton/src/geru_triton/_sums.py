@@ -1,0 +1,97 @@
+"""Totals along the lines of a tile. Each pass has a tuple of them: sums while probing, then the program's."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from geru_triton._primitives import primitive
+
+
+@triton.constexpr_function
+def _count(V: tl.constexpr, PROBING: tl.constexpr) -> tl.constexpr:
+    return len(V.program.probe.results if PROBING else V.program.reductions)
+
+
+@triton.constexpr_function
+def _op(V: tl.constexpr, PROBING: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
+    return "sum" if PROBING else V.program.reductions[k]
+
+
+@triton.constexpr_function
+def _identity(OP: tl.constexpr) -> tl.constexpr:
+    return {"sum": 0.0, "max": -math.inf, "min": math.inf}[OP]
+
+
+@triton.constexpr_function
+def _log2(size: tl.constexpr) -> tl.constexpr:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def identities(V: tl.constexpr, PROBING: tl.constexpr) -> tl.tuple:
+    real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
+    totals = ()
+    for k in tl.static_range(_count(V, PROBING)):
+        totals += (tl.full((V.down * V.unroll, V.across * V.vector), _identity(_op(V, PROBING, k)), real),)
+    return totals
+
+
+@triton.jit
+def accumulate(
+    totals: tl.tuple, results: tl.tuple, inside: tl.tensor, V: tl.constexpr, PROBING: tl.constexpr
+) -> tl.tuple:
+    """Take in the terms, which are the last of the results. Lanes past an edge change nothing."""
+    updated = ()
+    for k in tl.static_range(len(totals)):
+        term = results[len(results) - len(totals) + k]
+        if V.looped:
+            term = primitive(_op(V, PROBING, k), totals[k], term, term)
+        updated += (tl.where(inside, term, totals[k]),)
+    return updated
+
+
+@triton.jit
+def _larger(p: tl.tensor, q: tl.tensor) -> tl.tensor:
+    return primitive("max", p, q, q)
+
+
+@triton.jit
+def _smaller(p: tl.tensor, q: tl.tensor) -> tl.tensor:
+    return primitive("min", p, q, q)
+
+
+@triton.jit
+def _pairwise(terms: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr, AFTER: tl.constexpr) -> tl.tensor:
+    """The sum along the middle axis of that shape, neighbours first."""
+    for level in tl.static_range(1, _log2(LENGTH) + 1):
+        terms = tl.sum(tl.reshape(terms, (BEFORE * LENGTH >> level, 2, AFTER)), 1)
+    return terms
+
+
+@triton.jit
+def _sum(terms: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not."""
+    HEIGHT: tl.constexpr = V.down * V.unroll
+    WIDTH: tl.constexpr = V.across * V.vector
+    if not V.packed:
+        total = tl.sum(terms, 1 - V.reduced, keep_dims=True)
+    elif V.reduced:  # a thread's own turns first, which costs no shuffle
+        total = tl.reshape(_pairwise(_pairwise(terms, 1, V.unroll, V.down * WIDTH), 1, V.down, WIDTH), (1, WIDTH))
+    else:
+        total = tl.reshape(_pairwise(terms, HEIGHT, WIDTH, 1), (HEIGHT, 1))
+    return total
+
+
+@triton.jit
+def combine_lines(totals: tl.tuple, V: tl.constexpr, PROBING: tl.constexpr) -> tl.tuple:
+    """From a total for each element of the tile to one for each line."""
+    combined = ()
+    for k in tl.static_range(len(totals)):
+        if _op(V, PROBING, k) == "sum":
+            combined += (_sum(totals[k], V),)
+        elif _op(V, PROBING, k) == "max":
+            combined += (tl.reduce(totals[k], 1 - V.reduced, _larger, keep_dims=True),)
+        else:
+            combined += (tl.reduce(totals[k], 1 - V.reduced, _smaller, keep_dims=True),)
+    return combined

@@ -1,0 +1,70 @@
+"""The kernels that typical calls need, found without a GPU. The backends' tests compile them."""
+
+import ml_dtypes
+import numpy as np
+
+import geru
+from geru._plan import Request
+from geru.toolkit._schedule import Schedule
+
+
+def array(*shape, dtype="float32"):
+    """Never touched, so it takes no memory."""
+    memory = np.empty(np.prod(shape, dtype=int) * np.dtype(dtype).itemsize + 16, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 16)
+
+
+def launches(op, *args, **kwargs):
+    """The variant and geometry of each launch of the default config."""
+    schedule, found = Schedule(Request(op, args, kwargs).problem), []
+    schedule.launch(schedule.configs()[0], lambda *launch: found.append(launch))
+    return found
+
+
+def update(a, **kwargs):
+    x, y = array(*a.shape[:-1], dtype=a.dtype), array(*a.shape[:-2], a.shape[-1], dtype=a.dtype)
+    return [variant for variant, _ in launches(geru.geru, a, x, y, 0.5, **kwargs)]
+
+
+def step(state):
+    batch, dtype = state.shape[:-2], "bfloat16"
+    x, (y, query) = array(*state.shape[:-1], dtype=dtype), array(2, *batch, state.shape[-1], dtype=dtype)
+    rest = {"decay": array(*batch, 1, 1), "probe": y, "query": query, "index": array(len(state), dtype="int32")}
+    return [variant for variant, _ in launches(geru.step, state, x, y, array(*batch), **rest)]
+
+
+def fused(a, dtype):
+    chain = geru.Epilogue().bias(array(a.shape[1], dtype=a.dtype)).gelu("tanh")
+    return update(a, epilogue=chain.reduce("max", array(len(a))).quantize(0.25), out=array(*a.shape, dtype=dtype))
+
+
+def every_step(a):
+    chain = geru.Epilogue().scale(array(len(a), 1)).residual(array(*a.shape)).gelu().silu().tanh().relu()
+    chain = chain.clamp(0, 1).reduce("mean", array(len(a), dtype="bfloat16")).reduce("min", array(len(a)))
+    return update(a, epilogue=chain.quantize(), out=array(*a.shape, dtype="int8"))
+
+
+TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+#: Those that must move the matrix 16 bytes at a time.
+WIDE = {
+    **{dtype: update(array(2048, 2048, dtype=dtype)) for dtype in TYPES},
+    "column-major": update(array(2048, 2048).T),
+    "odd": update(array(2047, 2049, dtype="bfloat16")),
+    "view": update(array(2048, 2048)[1:, 1:]),
+    "narrow": update(array(1 << 16, 7)),
+    "tiny batch": update(array(1 << 12, 8, 8)),
+    "step": step(array(4, 8, 128, 128)),
+    "transposed step": step(array(4, 8, 128, 128, dtype="bfloat16").mT),
+}
+OTHERS = {
+    "strided": update(array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
+    "narrow strided": update(array(512, 6)[:, ::2]),
+    "long complex step": step(array(2, 5, 2001, dtype="complex128")),
+    "every step": every_step(array(3, 1 << 16)),
+    "every step in float64": every_step(array(2048, 36, dtype="float64").T),
+}
+FLOAT8 = {
+    "e4m3": fused(array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
+    "e5m2": fused(array(33, 77), ml_dtypes.float8_e5m2),
+}
