@@ -29,14 +29,23 @@ class CupyAdapter(Adapter):
             address=array.data.ptr,
         )
 
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
     def copy(self, array: Any) -> Any:
+        copied = self.empty(array, array.shape, temporary=True)
         with array.device:
-            if not cupy.cuda.get_current_stream().is_capturing():
-                return array.copy()
+            copied[...] = array
+        return copied
+
+    def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
+        with like.device:
+            if not (temporary and cupy.cuda.get_current_stream().is_capturing()):
+                return cupy.empty(shape, like.dtype)
             # The pool would hand this memory out again while the graph still writes to it on every replay.
             # A stream-ordered allocation is captured too, and so belongs to the graph.
             with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
-                return array.copy()
+                return cupy.empty(shape, like.dtype)
 
     def current_device(self) -> int:
         return cupy.cuda.runtime.getDevice()
@@ -50,13 +59,18 @@ class CupyAdapter(Adapter):
     def device_name(self, device: Device) -> str:
         return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode()
 
+    def architecture(self, device: Device) -> str:
+        return f"sm_{cupy.cuda.Device(device.ordinal).compute_capability}"
+
     def scratch(self, operand: Operand, device: Device) -> Any:
         low, high = operand.span
         size = operand.itemsize
         first = -low + (operand.misalignment // size + low) % (16 // size)
         run = cupy.empty(first + high, operand.dtype)
-        # Values as scattered as random ones, without cuRAND or the user's generator.
-        cupy.ElementwiseKernel("", "T v", "v = T(sinf(float(i % 1000003)))", "geru_scratch")(run)
+        if size > 1:  # the one-byte types are only ever written
+            # The sines are as scattered as random values, and need neither cuRAND nor the user's generator.
+            value = "i" if operand.dtype in ("int32", "int64") else "sinf(float(i % 1000003))"
+            cupy.ElementwiseKernel("", "T v", f"v = T({value})", "geru_scratch")(run)
         return cupy.ndarray(operand.shape, run.dtype, run.data + first * size, [s * size for s in operand.strides])
 
     def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:

@@ -2,8 +2,7 @@
 
 import importlib.util
 
-from geru.layout import Kernel, KernelBackend, Variant
-from geru.plugin import Device
+from geru.toolkit import Kernel, KernelBackend, Variant
 
 
 class CupyBackend(KernelBackend):
@@ -23,7 +22,7 @@ class CupyBackend(KernelBackend):
 
         return "cupy {} nvrtc {}.{}".format(cupy.__version__, *cupy.cuda.nvrtc.getVersion())
 
-    def kernel(self, variant: Variant, device: Device) -> Kernel:
+    def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_cupy._launch import CupyKernel
 
         return CupyKernel(variant)

@@ -6,8 +6,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from geru.layout import Geometry, Kernel, Variant
 from geru.plugin import Launch
+from geru.toolkit import Geometry, Kernel, Variant
 from geru_cupy._source import OPTIONS, source
 
 
@@ -30,13 +30,11 @@ class CupyKernel(Kernel):
         variant, function = self._variant, self._function
         grid, block = (geometry.blocks, 1, 1), (variant.threads, 1, 1)
         # CuPy passes a NumPy array of one element by value, here as the Geometry struct.
-        numbers = np.array([*geometry.bounds, *chain(*geometry.divisors, *geometry.strides)], np.int32)
-        sizes = numbers.view([("fields", np.int32, numbers.size)])
-        # It passes an int as 8 bytes, which make an Array, and a complex as two doubles, which make a Number.
-        alpha_type, beta_type = (int if element else complex for element in (variant.alpha, variant.beta))
+        fields = [*geometry.bounds, *chain(*geometry.divisors, *geometry.strides)]
+        sizes = np.array([(fields,)], [("fields", np.int64 if variant.walk == "lines" else np.int32, (len(fields),))])
 
-        def launch(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, out: int) -> None:
-            function(grid, block, (a, x, y, alpha_type(alpha), beta_type(beta), out, sizes), 0, _Stream(stream))
+        def launch(stream: int, *slots: Any) -> None:
+            function(grid, block, (*slots, sizes), 0, _Stream(stream))
 
         return launch
 

@@ -1,37 +1,114 @@
-"""The CUDA C++ of one variant: the shared templates, the variant's constants, and one walk."""
+"""The CUDA C++ of one variant: the templates in the `.cu` files, with its facts and formulas between them."""
 
+import math
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
+from typing import Any
 
-from geru.layout import Element, Variant
+import numpy as np
 
-OPTIONS = ("--std=c++17",)
+from geru.toolkit import Formula, Variant
+
+OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
 _TYPES = {
+    "float8_e4m3fn": "E4M3",
+    "float8_e5m2": "E5M2",
     "float16": "Half",
     "bfloat16": "BFloat16",
     "float32": "float",
     "float64": "double",
-    "complex64": "Complex<float>",
-    "complex128": "Complex<double>",
+    "complex64": "float",
+    "complex128": "double",
+    "int8": "signed char",
+    "int32": "int",
+    "int64": "long long",
 }
+_IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def _operand(element: Element | None) -> str:
-    if element is None:
-        return "Number"
-    return f"Array<{_TYPES[element.dtype]}, {str(element.conj).lower()}, {str(element.neg).lower()}>"
-
-
-def _constants(variant: Variant) -> str:
-    real = _TYPES[variant.real]
-    names = ("A", "X", "Y", "Alpha", "Beta", "Out")
-    sizes = ("rank", "vector", "y_alignment", "across", "down", "unroll")
+def _constants(v: Variant) -> str:
+    bounds, divisors = v.counts
+    sizes = {name: getattr(v, name) for name in ("rank", "across", "down", "unroll", "vector", "reduced")}
+    sizes |= {"slots": len(v.slots), "bounds": bounds, "divisors": divisors, "out": -1 if v.out is None else v.out}
     lines = [
-        "// The variant: all that is known at compile time.",
-        f"using Value = {f'Complex<{real}>' if variant.a.is_complex else real};",
-        *(f"using {name} = {_operand(e)};" for name, e in zip(names, variant.elements, strict=True)),
-        *(f"constexpr int {size.upper()} = {getattr(variant, size)};" for size in sizes),
-        f"constexpr bool RAGGED = {str(variant.ragged).lower()};",
+        f"// The variant: {v}.".replace("×", "x"),
+        f"using Real = {_TYPES[v.real]};",
+        f"using Offset = {'long long' if v.walk == 'lines' else 'int'};",
+        *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
+        *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped")),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _slots(v: Variant) -> str:
+    def declared(number: int) -> str:
+        s = v.slots[number]
+        if s.dtype is None:
+            return f"Number<{number}>"
+        facts = (s.parts, sum(1 << axis for axis in s.axes), s.by_lane, s.by_turn, s.alignment, *s.scaled_by)
+        return f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
+
+    def listed(numbers: Iterable[int]) -> str:
+        return f"List<{', '.join(f'Slot{number}' for number in numbers)}>"
+
+    lines = [
+        *(f"using Slot{number} = {declared(number)};" for number in range(len(v.slots))),
+        "using Matrix = Slot0;",
+        f"using Inputs = {listed(v.inputs)};",
+        f"using Numbers = {listed(k for k in v.inputs if v.slots[k].dtype is None)};",
+        f"using Out = {listed([] if v.out is None else [v.out])};",
+        f"using LineOutputs = {listed(v.line_outputs)};",
+        *([] if v.index is None else ["#define INDEXED", f"using Picker = Slot{v.index};"]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _literal(number: float, real: str) -> str:
+    value = np.array(number, real)
+    if real == "float32":
+        return f"__uint_as_float({value.view(np.uint32).item():#x} /* {number:.9g} */)"
+    return f"__longlong_as_double({value.view(np.uint64).item():#x}ULL /* {number:.17g} */)"
+
+
+def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) -> str:
+    def expression(primitive: str, *arguments: Any) -> str:
+        leaves = {"input": "held.template input<Slot{}>({})", "total": "totals[{}]"}
+        if primitive == "const":
+            return f"uniform({_literal(arguments[0], real)})"
+        if primitive in leaves:
+            return leaves[primitive].format(*arguments)
+        return f"EACH({'both' if primitive == 'and' else primitive}, {', '.join(f'v{k}' for k in arguments)})"
+
+    def by_term(values: Iterable[str]) -> str:
+        return "".join(f"k == {k} ? {value} : " for k, value in enumerate(values)) + "0"
+
+    combined = (f"op::{'add' if op == 'sum' else op}(p, q)" for op in reductions)
+    identities = (_literal(_IDENTITIES[op], real) for op in reductions)
+    lines = [
+        f"struct {name} {{",
+        f"    static constexpr int RESULTS = {max(1, len(formula.results))}, TERMS = {len(reductions)};",
+        "    template <class Held, class Totals, class Values>",
+        "    static __device__ void evaluate(const Held& held, Totals totals, Values* results) {",
+        *(f"        const auto v{n} = {expression(*i)};" for n, i in enumerate(formula.instructions)),
+        *(f"        results[{k}] = v{n};" for k, n in enumerate(formula.results)),
+        "    }",
+        f"    static __device__ Real combine(int k, Real p, Real q) {{ return {by_term(combined)}; }}",
+        f"    static __device__ Real identity(int k) {{ return {by_term(identities)}; }}",
+        "};",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _entry(v: Variant) -> str:
+    """CuPy passes an int as 8 bytes and a float as a double, which is what these parameters are."""
+    parameters = "".join(f"{'void*' if s.dtype else 'double'} s{k}, " for k, s in enumerate(v.slots))
+    lines = [
+        f'extern "C" __global__ void __launch_bounds__(ACROSS * DOWN) {v.walk}({parameters}const Geometry g) {{',
+        "    Arguments args;",
+        *(f"    args.slots[{k}].{'address' if s.dtype else 'number'} = s{k};" for k, s in enumerate(v.slots)),
+        "    walk(args, g);",
+        "}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -40,4 +117,13 @@ def source(variant: Variant) -> str:
     def read(name: str) -> str:
         return files("geru_cupy").joinpath(f"{name}.cu").read_text(encoding="utf-8")
 
-    return "\n".join([read("numbers"), read("memory"), _constants(variant), read("indexing"), read(variant.walk)])
+    program, real = variant.program, variant.real
+    parts = [*map(read, ("primitives", "access", "grid")), _constants(variant)]
+    parts += [read("indexing"), read("memory"), _slots(variant)]
+    parts.append(_formula("Main", program.main, program.reductions, real))
+    if variant.walk == "lines":
+        parts.append(_formula("Probe", program.probe, ["sum"] * len(program.probe.results), real))
+        parts.append(_formula("Finish", program.finish, (), real))
+    else:
+        parts.append(read("update"))
+    return "\n".join([*parts, read(variant.walk), _entry(variant)])

@@ -1,46 +1,25 @@
 // The "flat" walk. A block takes the next vectors in memory, whatever rows and matrices they fall in.
 
-using Geometry = GeometryOf<1, RANK>;
+struct Stretch {
+    static constexpr int TURNS = UNROLL, LANES = VECTOR;
+    const Geometry& g;
+    Run run;
 
-extern "C" __global__ void __launch_bounds__(ACROSS)
-flat(A a, X x, Y y, Alpha alpha, Beta beta, Out out, const Geometry g) {
-    const Operands operands{a, x, y, alpha, beta, out};
-    const Run run(a.data, g.bounds[0]);
-    const int start = (blockIdx.x * UNROLL * ACROSS + threadIdx.x) * VECTOR, step = ACROSS * VECTOR;
+    // Counted from the start of the body. In each turn a warp reads one run.
+    __device__ int start(int turn) const { return ((blockIdx.x * UNROLL + turn) * ACROSS + threadIdx.x) * VECTOR; }
 
-    // Every load of a is issued before the first store: bytes in flight are what fill the memory bus.
-    Vector held[UNROLL] = {};
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u) {
-        const int first = run.head + start + u * step;
-        if (start + u * step < run.body && !beta.known_zero<Value>())
-            held[u] = a.pack<VECTOR>(RAGGED ? first : g.unravel(first).dot(g.a));
+    template <class Slot> __device__ int offset(int turn, int lane) const {
+        const int number = run.head + start(turn);
+        // A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
+        if (RAGGED) return Slot::ALIGNMENT ? number + lane : g.offset<Slot>(g.unravel(number + lane));
+        return g.offset<Slot>(g.unravel(number)) + lane * g.strides[Slot::NUMBER][0];
     }
+    template <class Slot> __device__ bool has(int turn, int) const { return !Slot::BY_TURN || start(turn) < run.body; }
+};
 
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u) {
-        // A thread past the end gathers for element 0 and stores nothing, so that no branch holds loads back.
-        const int first = start + u * step < run.body ? run.head + start + u * step : 0;
-        if (RAGGED && run.body == 0) break;
-        Value ys[VECTOR];
-        if (!RAGGED) operands.load_y(ys, g.unravel(first).dot(g.y), g.y.at[0]);
-#pragma unroll
-        for (int k = 0; k < VECTOR; ++k) {
-            // A ragged vector may straddle rows, so each element needs coordinates of its own.
-            const auto at = g.unravel(RAGGED ? first + k : first);
-            held[u].items[k] = Out::encode(combine(
-                A::decode<Value>(held[u].items[k]), x.at<Value>(at.dot(g.x)),
-                RAGGED ? y.at<Value>(at.dot(g.y)) : ys[k],
-                alpha.at<Value>(at.dot(g.alpha)), beta.at<Value>(at.dot(g.beta))));
-        }
-    }
-
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u) {
-        const int first = run.head + start + u * step;
-        if (start + u * step < run.body) out.pack<VECTOR>(RAGGED ? first : g.unravel(first).dot(g.out)) = held[u];
-    }
-
-    if (RAGGED && blockIdx.x == 0 && run.rim(threadIdx.x) < run.length)
-        operands.update_one(g, g.unravel(run.rim(threadIdx.x)));
+__device__ void walk(const Arguments& args, const Geometry& g) {
+    const int count = g.bounds[0];
+    const Run run(Matrix::data(args), count);
+    update(args, Stretch{g, run});
+    if (RAGGED && blockIdx.x == 0 && run.rim(threadIdx.x) < count) update(args, Single{g, g.unravel(run.rim(threadIdx.x))});
 }

@@ -1,71 +1,81 @@
-// From a thread's number to offsets. They are all int32: core cuts larger updates into pieces.
+// From a thread's number to the places of its elements.
 
-struct Divisor { int size, multiplier, shift; };
+struct Divisor { Offset size, multiplier, shift; };
 
-template <int N> struct Index {
-    int at[N];
+template <int N> struct Index { Offset at[N]; };
 
-    __device__ int dot(const Index& strides) const {
-        int total = 0;
+// The run-time sizes, laid out as geru.toolkit.Geometry lists them.
+struct Geometry {
+    Offset bounds[BOUNDS];
+    Divisor divisors[DIVISORS];
+    Offset strides[SLOTS][RANK];
+
+    // Coordinates, finest first. A multiply and a shift stand for each division, which would take twenty.
+    __device__ Index<DIVISORS> unravel(int number) const {
+        Index<DIVISORS> coordinates;
 #pragma unroll
-        for (int k = 0; k < N; ++k) total += at[k] * strides.at[k];
+        for (int k = 0; k < DIVISORS - 1; ++k) {
+            const int quotient = (long long)number * int(divisors[k].multiplier) >> int(divisors[k].shift);
+            coordinates.at[k] = number - quotient * int(divisors[k].size);
+            number = quotient;
+        }
+        coordinates.at[DIVISORS - 1] = number;
+        return coordinates;
+    }
+
+    // Axes on which the slot is known to be constant cost nothing.
+    template <class Slot, int N> __device__ Offset offset(const Index<N>& index) const {
+        Offset total = 0;
+#pragma unroll
+        for (int k = 0; k < RANK; ++k)
+            if (Slot::AXES >> k & 1) total += index.at[k] * (k == 0 && Slot::ALIGNMENT ? 1 : strides[Slot::NUMBER][k]);
         return total;
     }
 };
 
-// The run-time sizes, laid out as geru.layout.Geometry lists them.
-template <int BOUNDS, int DIVISORS> struct GeometryOf {
-    int bounds[BOUNDS];
-    Divisor divisors[DIVISORS];
-    Index<RANK> a, x, y, alpha, beta, out;  // strides
+// A patch is the elements that one thread holds: TURNS vectors of LANES each. It says where each one lies
+// in a slot, and whether it exists there. This one is a single element.
+struct Single {
+    static constexpr int TURNS = 1, LANES = 1;
+    const Geometry& g;
+    Index<RANK> place;
 
-    // Coordinates, finest first. A multiply and a shift stand for each division, which would take twenty.
-    __device__ Index<DIVISORS> unravel(int index) const {
-        Index<DIVISORS> coordinates;
-#pragma unroll
-        for (int k = 0; k < DIVISORS - 1; ++k) {
-            const int quotient = (long long)index * divisors[k].multiplier >> divisors[k].shift;
-            coordinates.at[k] = index - quotient * divisors[k].size;
-            index = quotient;
-        }
-        coordinates.at[DIVISORS - 1] = index;
-        return coordinates;
+    template <class Slot> __device__ Offset offset(int, int) const { return g.offset<Slot>(place); }
+    template <class Slot> __device__ bool has(int, int) const { return true; }
+};
+
+// A thread's part of a tile. Neighbouring threads hold neighbouring vectors, so a warp reads one run.
+struct Tile {
+    static constexpr int TURNS = UNROLL, LANES = VECTOR, SPACING = PACKED ? 1 : ACROSS;
+    const Geometry& g;
+    Index<RANK> first;
+    Offset step, columns, rows;  // the distance between turns, and where the two axes end
+
+    static __device__ int across() { return threadIdx.x % ACROSS; }
+    static __device__ int down() { return threadIdx.x / ACROSS; }
+    static __device__ Offset column_in(Offset tile) { return tile * ACROSS * VECTOR + across() * (PACKED ? VECTOR : 1); }
+    static __device__ Offset row_in(Offset tile) { return tile * DOWN * UNROLL + down(); }
+
+    __device__ bool has_lane(int lane) const { return first.at[0] + (PACKED ? 0 : lane * SPACING) < columns; }
+    __device__ bool has_turn(int turn) const { return first.at[1] + turn * step < rows; }
+
+    template <class Slot> __device__ Offset offset(int turn, int lane) const {
+        const Offset* strides = g.strides[Slot::NUMBER];
+        return g.offset<Slot>(first) + turn * (step * strides[1]) + lane * (SPACING * strides[0]);
+    }
+    template <class Slot> __device__ bool has(int turn, int lane) const {
+        return (!Slot::BY_LANE || has_lane(lane)) && (!Slot::BY_TURN || has_turn(turn));
     }
 };
 
 // A run of elements, cut into a head before the first 16-byte boundary, a body of whole vectors, and a tail.
 struct Run {
-    int head, body, length;
+    int head, body;
 
-    __device__ Run(const A::Stored* first, int length) : length(length) {
-        head = RAGGED ? min(int(-(unsigned long long)first & 15) / int(sizeof(*first)), length) : 0;
-        body = (length - head) & -VECTOR;
+    template <class T> __device__ Run(const T* first, int length) {
+        head = RAGGED ? min(int(-(unsigned long long)first & 15) / int(sizeof(T)), length) : 0;
+        body = PACKED ? (length - head) & -VECTOR : length;
     }
     // Head and tail together are the rim, of fewer than 2 * VECTOR elements. This is the place of one.
-    __device__ int rim(int lane) const { return lane < head ? lane : lane + body; }
+    __device__ int rim(int k) const { return k < head ? k : k + body; }
 };
-
-struct Operands {
-    A a; X x; Y y; Alpha alpha; Beta beta; Out out;
-
-    // The values of y for one vector.
-    __device__ void load_y(Value (&values)[VECTOR], int offset, int stride) const {
-        if constexpr (Y_ALIGNMENT > 0) {
-            const auto stored = y.pack<VECTOR, Y_ALIGNMENT ? Y_ALIGNMENT : 16>(offset);
-#pragma unroll
-            for (int k = 0; k < VECTOR; ++k) values[k] = Y::decode<Value>(stored.items[k]);
-        } else {
-#pragma unroll
-            for (int k = 0; k < VECTOR; ++k) values[k] = y.at<Value>(offset + k * stride);
-        }
-    }
-
-    // The whole update for one element: the simplest kernel there is, and what the rims use.
-    template <class Geometry> __device__ void update_one(const Geometry& g, Index<RANK> at) const {
-        out.data[at.dot(g.out)] = Out::encode(combine(
-            a.at<Value>(at.dot(g.a)), x.at<Value>(at.dot(g.x)), y.at<Value>(at.dot(g.y)),
-            alpha.at<Value>(at.dot(g.alpha)), beta.at<Value>(at.dot(g.beta))));
-    }
-};
-
-using Vector = Pack<A::Stored, VECTOR>;

@@ -1,33 +1,72 @@
-// Operands as kernel arguments, and how to read and write them.
+// Moving a patch between memory and registers.
 
-// N elements that move together. With ALIGNMENT = 16 the compiler makes that one 16-byte instruction.
-template <class T, int N, int ALIGNMENT = N * sizeof(T)> struct alignas(ALIGNMENT) Pack { T items[N]; };
-
-// An array in device memory. CONJ and NEG are applied after every load and before every store.
-template <class T, bool CONJ, bool NEG> struct Array {
-    using Stored = T;
-    T* data;  // not __restrict__: a and out are usually the same
-
-    template <class V> static __device__ V lazy_bits(V v) {
-        if constexpr (CONJ) v = conjugated(v);
-        if constexpr (NEG) v = negated(v);
-        return v;
-    }
-    template <class V> static __device__ V decode(T stored) { return lazy_bits(Cast<V>::of(stored)); }
-    template <class V> static __device__ T encode(V value) { return Cast<T>::of(lazy_bits(value)); }
-
-    template <class V> __device__ V at(int offset) const { return decode<V>(data[offset]); }
-    template <int N, int ALIGNMENT = N * sizeof(T)> __device__ Pack<T, N, ALIGNMENT>& pack(int offset) const {
-        return *reinterpret_cast<Pack<T, N, ALIGNMENT>*>(data + offset);
-    }
-    // Waiting for a beta from memory before loading a would delay every call, so a is always read.
-    template <class V> __device__ bool known_zero() const { return false; }
+// The kernel's arguments: each is the address of an array, or a number.
+struct Arguments {
+    union { void* address; double number; } slots[SLOTS];
 };
 
-// alpha or beta, passed by value.
-struct Number {
-    Complex<double> value;
+template <int NUMBER> struct Number {
+    template <class Patch> struct Fetched {
+        Grid<Real> parts[1];
+        __device__ Fetched(const Arguments& args, const Patch&) : parts{uniform(cast<Real>(args.slots[NUMBER].number))} {}
+    };
+};
 
-    template <class V> __device__ V at(int) const { return Cast<V>::of(value); }
-    template <class V> __device__ bool known_zero() const { return is_zero(at<V>(0)); }
+// An array of elements that each have PARTS values of type T. See geru.toolkit.Slot for the rest.
+template <int NUMBER_, class T, int PARTS_, int AXES_, bool BY_LANE_, bool BY_TURN_, int ALIGNMENT_, int... SCALED_BY>
+struct Array {
+    static constexpr int NUMBER = NUMBER_, PARTS = PARTS_, AXES = AXES_, ALIGNMENT = ALIGNMENT_;
+    static constexpr bool BY_LANE = BY_LANE_, BY_TURN = BY_TURN_;
+    using Element = Pack<T, PARTS>;
+
+    // How many lanes move together: a whole vector if it is aligned, which makes 16-byte instructions.
+    template <class Patch> static constexpr int WIDTH = ALIGNMENT ? Patch::LANES : 1;
+
+    static __device__ Element* data(const Arguments& args) { return static_cast<Element*>(args.slots[NUMBER].address); }
+
+    template <class Patch> struct Fetched {
+        static constexpr int TURNS = BY_TURN ? Patch::TURNS : 1, LANES = BY_LANE ? Patch::LANES : 1, N = WIDTH<Patch>;
+        Grid<Real, TURNS, LANES> parts[PARTS];
+
+        __device__ Fetched(const Arguments& args, const Patch& patch) {
+            const bool wanted = sizeof...(SCALED_BY) == 0 || (... || (args.slots[SCALED_BY].number != 0));
+            Grid<Real, TURNS, LANES / N>::for_each([&](int turn, int access) {
+                const int lane = access * N;
+                const auto stored = load<Pack<T, N * PARTS, (N > 1 ? ALIGNMENT : sizeof(Element))>>(
+                    data(args) + patch.template offset<Array>(turn, lane), wanted & patch.template has<Array>(turn, lane));
+#pragma unroll
+                for (int k = 0; k < N * PARTS; ++k) parts[k % PARTS](turn, lane + k / PARTS) = cast<Real>(stored.items[k]);
+            });
+        }
+    };
+
+    template <class Patch, class Values>
+    static __device__ void write(const Arguments& args, const Patch& patch, const Values* parts) {
+        constexpr int N = WIDTH<Patch>;
+        Grid<Real, Patch::TURNS, Patch::LANES / N>::for_each([&](int turn, int access) {
+            const int lane = access * N;
+            Real values[N * PARTS];
+#pragma unroll
+            for (int k = 0; k < N * PARTS; ++k) values[k] = parts[k % PARTS](turn, lane + k / PARTS);
+            store<N * sizeof(Element)>(
+                data(args) + patch.template offset<Array>(turn, lane), rounded<T>(values), patch.template has<Array>(turn, lane));
+        });
+    }
+};
+
+template <class... Slots> struct List {
+    // Constructing this loads the patch of every slot.
+    template <class Patch> struct Held : Slots::template Fetched<Patch>... {
+        __device__ Held(const Arguments& args, const Patch& patch) : Slots::template Fetched<Patch>(args, patch)... {}
+
+        template <class Slot> __device__ const auto& input(int part) const {
+            return static_cast<const typename Slot::template Fetched<Patch>&>(*this).parts[part];
+        }
+    };
+
+    // Each slot takes as many of the results as it has parts.
+    template <class Patch, class Values>
+    static __device__ void write(const Arguments& args, const Patch& patch, const Values* results) {
+        ((Slots::write(args, patch, results), results += Slots::PARTS), ...);
+    }
 };

@@ -42,7 +42,8 @@ def quotient(v: Value, divisor: Value) -> Value:
     exact residual (Markstein, 1990) give the same rounding, except close to underflow.
     """
     one = v.tape.record("const", 1.0)
-    boost = one.unless(apply("abs", divisor) <= 2.0**-100, 2.0**64)  # or the reciprocal could overflow
+    size = apply("abs", divisor)
+    boost = one.unless(size <= 2.0**-100, 2.0**64).unless(apply("le", 2.0**100, size), 2.0**-64)  # keeps 1/x normal
     v, divisor = v * boost, divisor * boost
     reciprocal = apply("div", one, divisor)
     guess = v * reciprocal

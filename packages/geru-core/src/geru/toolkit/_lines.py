@@ -13,7 +13,7 @@ from geru._math.program import Program, only_finish, without_finish
 from geru._problem import Operand
 from geru._recipe import OUT, A
 from geru.toolkit._space import REACH_LIMIT, VECTOR_BYTES, WARP, Axis, Space, ceil_div, divisor
-from geru.toolkit._variant import Geometry, Variant
+from geru.toolkit._variant import Geometry, Slot, Variant
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
@@ -89,14 +89,16 @@ class Lines:
             space, finishing, workspace = self._segmented(grid[1])
             fields = fields | {"program": without_finish(fields["program"])}
             second = finishing.launches(threads, unroll)[0]
-        slots = tuple(space.tiled_slots(block["vector"], block["packed"], ragged=False))
+        slots = space.tiled_slots(block["vector"], block["packed"], ragged=False)
+        for k in fields["line_outputs"]:  # written an element at a time, and always masked
+            slots[k] = Slot(slots[k].dtype, tuple(range(len(space.axes))), by_lane=True, by_turn=True)
         pool_stride = space.axes[-1].strides[A]
         if fields.get("index") is not None:
             size, strides = space.axes[-1]
             unpooled = Axis(size, tuple(0 if k in (A, OUT) else stride for k, stride in enumerate(strides)))
             space = space.with_axes([*space.axes[:-1], unpooled])
         bounds = space.axes[0].size, space.axes[1].size, chunks, pool, pool_stride
-        variant = Variant(walk="lines", rank=len(space.axes), reduced=reduced, slots=slots, **block, **fields)
+        variant = Variant(walk="lines", rank=len(space.axes), reduced=reduced, slots=tuple(slots), **block, **fields)
         return [(variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)), *second], workspace
 
     def _segmented(self, segments: int) -> tuple[Space, "Lines", int]:

@@ -1,0 +1,46 @@
+// Loads and stores of 1 to 16 bytes under a predicate. An `if` would do, but the compiler makes a branch of
+// it, moves the address arithmetic inside, and at times splits a wide store into narrow ones.
+
+#define WHEN(flag, instruction) "{ .reg .pred go; setp.ne.b32 go, " flag ", 0; @go " instruction "; }"
+
+template <int BYTES> struct Word;
+#define WORD(BYTES, Type, constraint, kind)                                                                  \
+    template <> struct Word<BYTES> {                                                                         \
+        Type bits;                                                                                           \
+        __device__ void load(const void* from, int go) {                                                     \
+            asm volatile(WHEN("%2", "ld.global." kind " %0, [%1]") : "+" constraint(bits) : "l"(from), "r"(go)); \
+        }                                                                                                    \
+        __device__ void store(void* to, int go) const {                                                      \
+            asm volatile(WHEN("%2", "st.global." kind " [%1], %0") :: constraint(bits), "l"(to), "r"(go));   \
+        }                                                                                                    \
+    };
+WORD(1, unsigned short, "h", "u8")
+WORD(2, unsigned short, "h", "b16")
+WORD(4, unsigned, "r", "b32")
+WORD(8, unsigned long long, "l", "b64")
+
+template <> struct Word<16> {
+    unsigned a, b, c, d;
+    __device__ void load(const void* from, int go) {
+        asm volatile(WHEN("%5", "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+                     : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "l"(from), "r"(go));
+    }
+    __device__ void store(void* to, int go) const {
+        asm volatile(WHEN("%5", "st.global.v4.b32 [%4], {%0, %1, %2, %3}")
+                     :: "r"(a), "r"(b), "r"(c), "r"(d), "l"(to), "r"(go));
+    }
+};
+
+// Where `go` is false the result is zeros.
+template <class P> __device__ P load(const void* from, bool go) {
+    constexpr int SIZE = alignof(P);
+    Word<SIZE> words[sizeof(P) / SIZE] = {};
+#pragma unroll
+    for (int k = 0; k < sizeof(P) / SIZE; ++k) words[k].load(static_cast<const char*>(from) + k * SIZE, go);
+    return bit_cast<P>(words);
+}
+
+// A store is one word, of the first BYTES of the value.
+template <int BYTES, class P> __device__ void store(void* to, const P& value, bool go) {
+    bit_cast<Word<BYTES>>(value).store(to, go);
+}

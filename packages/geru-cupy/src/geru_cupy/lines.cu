@@ -1,0 +1,102 @@
+// The "lines" walk. A block owns some lines of the matrix: it can sum along them, use the sums, and sum again.
+
+// A value for each line that a thread has a part in.
+using Line = Grid<Real, REDUCED ? 1 : UNROLL, REDUCED ? VECTOR : 1>;
+template <class Formula> struct Totals { Line of[Formula::TERMS + 1]; };  // C++ has no empty array
+
+// The threads that share those lines differ in the bits of their numbers from FIRST_BIT up to END_BIT.
+constexpr int FIRST_BIT = REDUCED ? ACROSS : 1, END_BIT = REDUCED ? ACROSS * DOWN : ACROSS;
+
+__shared__ Pack<Line, 1, (sizeof(Line) < 16 ? sizeof(Line) : 16)> board[ACROSS * DOWN];
+
+// Leave a line's total in all the threads that share it. They add in the same order, and so agree.
+template <class Combine> __device__ void share(Line& total, Combine combine) {
+#pragma unroll
+    for (int bit = FIRST_BIT; bit < min(END_BIT, 32); bit *= 2)
+        total = each([&](Real mine) { return combine(mine, __shfl_xor_sync(~0u, mine, bit)); }, total);
+
+    // Warps meet in shared memory.
+    constexpr int STEP = FIRST_BIT > 32 ? FIRST_BIT : 32;
+    if constexpr (END_BIT > STEP) {
+        __syncthreads();  // the last total may still be in use
+        board[threadIdx.x].items[0] = total;
+        __syncthreads();
+        const int leader = threadIdx.x & ~(END_BIT - STEP);
+        total = board[leader].items[0];
+#pragma unroll
+        for (int other = STEP; other < END_BIT; other += STEP) total = each(combine, total, Line(board[leader + other].items[0]));
+    }
+}
+
+// Evaluate one tile, store it if this pass does, and add its terms, which are the last results, to the totals.
+template <class Formula>
+__device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Held<Tile>& held, const Line* probed, Line* totals) {
+    using Values = Grid<Real, UNROLL, VECTOR>;
+    Values results[Formula::RESULTS];
+    Formula::evaluate(held, probed, results);
+    if constexpr (Formula::RESULTS > Formula::TERMS) Out::write(args, tile, results);
+#pragma unroll
+    for (int k = 0; k < Formula::TERMS; ++k)
+        Values::for_each([&](int turn, int lane) {
+            Real& total = totals[k](turn, lane);
+            const Real more = Formula::combine(k, total, results[Formula::RESULTS - Formula::TERMS + k](turn, lane));
+            total = (REDUCED ? tile.has_turn(turn) : tile.has_lane(lane)) ? more : total;  // not past the end
+        });
+}
+
+// One pass along the block's lines. `fetch` gives the inputs of a tile.
+template <class Formula, class Fetch>
+__device__ Totals<Formula> sweep(const Arguments& args, Tile tile, Fetch fetch, const Line* probed) {
+    Totals<Formula> totals;
+#pragma unroll
+    for (int k = 0; k < Formula::TERMS; ++k) totals.of[k] = uniform(Formula::identity(k));
+#pragma unroll 1
+    for (int chunk = 0; chunk < (LOOPED ? int(tile.g.bounds[2]) : 1); ++chunk) {
+        visit<Formula>(args, tile, fetch(tile), probed, totals.of);
+        tile.first.at[REDUCED] += REDUCED ? DOWN * UNROLL : ACROSS * VECTOR;
+    }
+#pragma unroll
+    for (int k = 0; k < Formula::TERMS; ++k) share(totals.of[k], [k](Real p, Real q) { return Formula::combine(k, p, q); });
+    return totals;
+}
+
+// Where a thread's lines end up in the line outputs. Only the first thread of each line writes.
+struct Ends : Tile {
+    static constexpr int TURNS = Line::TURNS, LANES = Line::LANES;
+
+    template <class Slot> __device__ bool has(int turn, int lane) const {
+        return !(threadIdx.x & (END_BIT - FIRST_BIT)) && (REDUCED ? has_lane(lane) : has_turn(turn));
+    }
+};
+
+template <class Fetch> __device__ void both_passes(const Arguments& args, Tile tile, Offset segment, Fetch fetch) {
+    Totals<Probe> probed;
+    if constexpr (Probe::TERMS > 0) probed = sweep<Probe>(args, tile, fetch, probed.of);
+    const auto totals = sweep<Main>(args, tile, fetch, probed.of);
+
+    tile.first.at[REDUCED] = segment;
+    Line results[Finish::RESULTS];
+    Finish::evaluate(Numbers::Held<Tile>(args, tile), totals.of, results);
+    LineOutputs::write(args, Ends{tile}, results);
+}
+
+__device__ void walk(Arguments args, const Geometry& g) {
+    const auto block = g.unravel(blockIdx.x);
+    const Offset segment = block.at[1], chunk = segment * g.bounds[2];
+    Tile tile{g, block, DOWN, g.bounds[0], g.bounds[1]};
+    tile.first.at[0] = Tile::column_in(REDUCED ? block.at[0] : chunk);
+    tile.first.at[1] = Tile::row_in(REDUCED ? chunk : block.at[0]);
+#ifdef INDEXED
+    const Offset picked = Picker::data(args)[g.offset<Picker>(tile.first)].items[0];
+    args.slots[OUT].address = args.slots[0].address = Matrix::data(args) + picked * g.bounds[4];
+    // The lines of a padding entry are empty: it touches no state, and its sums are zero.
+    if (picked < 0 || picked >= g.bounds[3]) (REDUCED ? tile.rows : tile.columns) = 0;
+#endif
+
+    if constexpr (LOOPED) {
+        both_passes(args, tile, segment, [&](const Tile& next) { return Inputs::Held<Tile>(args, next); });
+    } else {  // a short line is loaded once, and stays in registers
+        const Inputs::Held<Tile> held(args, tile);
+        both_passes(args, tile, segment, [&](const Tile&) -> const auto& { return held; });
+    }
+}
