@@ -3,8 +3,7 @@
 import importlib.metadata
 import importlib.util
 
-from geru.layout import Kernel, KernelBackend, Variant
-from geru.plugin import Device
+from geru.toolkit import Kernel, KernelBackend, Variant
 
 
 class CuteBackend(KernelBackend):
@@ -20,7 +19,7 @@ class CuteBackend(KernelBackend):
         names = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
         return " ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
 
-    def kernel(self, variant: Variant, device: Device) -> Kernel:
+    def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_cute._launch import CuteKernel
 
-        return CuteKernel(variant, device, self.fingerprint())
+        return CuteKernel(variant, architecture, self.fingerprint())

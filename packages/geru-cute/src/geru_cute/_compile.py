@@ -2,48 +2,57 @@
 
 import tempfile
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
-from geru.layout import Element, Variant
-from geru_cute._elements import GLOBAL, PART_TYPES
+from geru.toolkit import Slot, Variant
 from geru_cute._flat import Flat
+from geru_cute._lines import Lines
+from geru_cute._memory import GLOBAL
+from geru_cute._primitives import PART_TYPES
 from geru_cute._tiles import Tiles
 
 
 def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:
-    """A function `(a, x, y, alpha, beta, out, geometry, stream)` with tvm-ffi's calling convention.
+    """A function `(slots, geometry, stream)` with tvm-ffi's calling convention.
 
-    Its operands are fake pointers rather than fake tensors. At run time they are then bare addresses, which
+    Its arrays are fake pointers rather than fake tensors. At run time they are then bare addresses, which
     serve every array library, allow negative strides, and cost no DLPack export.
     """
 
-    def pointer(element: Element) -> Any:
-        return cute.runtime.make_ptr(PART_TYPES[element.dtype], 0, GLOBAL, assumed_align=element.itemsize)
+    def placeholder(slot: Slot) -> Any:
+        if slot.dtype is None:
+            return PART_TYPES[variant.real](0)
+        return cute.runtime.make_ptr(PART_TYPES[slot.dtype], 0, GLOBAL, assumed_align=slot.itemsize)
 
-    def scalar(element: Element | None) -> tuple[Any, ...]:
-        return (pointer(element),) if element else (PART_TYPES[variant.real](0), PART_TYPES[variant.real](0))
+    def integers(count: int, kind: Any) -> tuple[Any, ...]:
+        return tuple(kind(1) for _ in range(count))
 
-    def integers(count: int) -> tuple[Int32, ...]:
-        return tuple(Int32(1) for _ in range(count))
-
-    tiles = variant.walk == "tiles"
+    (bounds, divisors), offset = variant.counts, Int64 if variant.walk == "lines" else Int32
     geometry = (
         Int32(1),
-        integers(2 if tiles else 1),
-        tuple(integers(3) for _ in range(variant.rank + 2 if tiles else variant.rank)),
-        tuple(integers(variant.rank) for _ in range(6)),
+        integers(bounds, offset),
+        tuple(integers(3, Int32) for _ in range(divisors)),
+        tuple(integers(variant.rank, offset) for _ in variant.slots),
     )
-    return cute.compile(
-        (Tiles if tiles else Flat)(variant),
-        *map(pointer, (variant.a, variant.x, variant.y)),
-        *map(scalar, (variant.alpha, variant.beta)),
-        pointer(variant.out),
-        geometry,
-        cute.runtime.make_fake_stream(),
-        options=f"--enable-tvm-ffi --gpu-arch {architecture} {options}",
-    )
+    slots = tuple(map(placeholder, variant.slots))
+    walk = {"tiles": Tiles, "flat": Flat, "lines": Lines}[variant.walk](variant)
+
+    def run(slots: Any, geometry: Any, stream: Any) -> None:
+        walk.launch(slots, geometry, stream)
+
+    # The DSL derives the calling convention from annotations, which must spell out every tuple.
+    run.__annotations__ |= {"slots": _annotation(slots), "geometry": _annotation(geometry)}
+    options = f"--enable-tvm-ffi --gpu-arch {architecture} {options}"
+    return cute.compile(cute.jit(run), slots, geometry, cute.runtime.make_fake_stream(), options=options)
+
+
+def _annotation(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return GenericAlias(tuple, tuple(map(_annotation, value)))
+    return cute.Pointer if isinstance(value, cute.Pointer) else type(value)
 
 
 def ptx(variant: Variant, architecture: str) -> str:

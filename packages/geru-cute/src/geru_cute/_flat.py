@@ -1,60 +1,51 @@
 """The "flat" walk. A block takes the next vectors in memory, whatever rows and matrices they fall in."""
 
+import functools
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, cute
 
-from geru_cute._elements import Value, combine, decode, load, needs_a, parts, read, run_at, scalar, store
-from geru_cute._walk import Operands, Walk, rim, unravel
+from geru.toolkit import Slot, Variant
+from geru_cute._memory import Patch, Place, Single
+from geru_cute._walk import Walk, rim, unravel
+
+
+class Stretch(Patch):
+    def __init__(self, v: Variant, tensors: Any, divisors: Any, head: Int32, body: Int32) -> None:
+        super().__init__(v, tensors)
+        self.lanes, self.turns = v.vector, v.unroll
+        thread, block, blocks = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        # (thread, turn, block) -> how far into the body a vector starts. In each turn a warp copies one run.
+        step = v.across * v.vector
+        numbering = cute.make_layout((v.across, v.unroll, blocks), stride=(v.vector, step, step * v.unroll))
+        starts = [numbering((thread, turn, block)) for turn in range(v.unroll)]
+        self._firsts, self._inside = [head + start for start in starts], [start < body for start in starts]
+        self._coordinates = functools.cache(lambda lane, turn: unravel(self._firsts[turn] + lane, divisors))
+
+    def pointer(self, k: int, place: Place) -> cute.Pointer:
+        (lane, turn), tensor, slot = place, self.arguments[k], self.variant.slots[k]
+        if not self.variant.ragged:
+            column, *others = self._coordinates(0, turn)
+            return cute.domain_offset((column + lane, *others), tensor).iterator
+        if slot.alignment:
+            return tensor.iterator + (self._firsts[turn] + lane) * slot.parts
+        # A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
+        return cute.domain_offset(self._coordinates(lane, turn), tensor).iterator
+
+    def has(self, slot: Slot, place: Place) -> Boolean:
+        return self._inside[place[1]] if slot.by_turn else Boolean(True)
 
 
 class Flat(Walk):
     @cute.kernel
-    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        v, count = self.variant, bounds[0]
-        thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        operands = self.tensors(arguments, tuple(size for size, _, _ in divisors), strides)
-        head, body = self.split(operands.a.iterator, count)
-        self.update_body(operands, divisors, head, body, block, thread)
-        if cutlass.const_expr(v.ragged):  # noqa: SIM102 (this condition is static, and the next is not)
-            if block == 0:
-                place = rim(thread, head, body)
-                self.update_one(operands, unravel(place, divisors), place < count)
+    def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        tensors = self.tensors(slots, tuple(size for size, _, _ in divisors), strides)
+        head, body = self.split(tensors[0].iterator, bounds[0])
+        Stretch(self.variant, tensors, divisors, head, body).update()
+        if cutlass.const_expr(self.variant.ragged):  # noqa: SIM102 (this condition is static, and the next is not)
+            if cute.arch.block_idx()[0] == 0:
+                self.update_rim(tensors, divisors, rim(cute.arch.thread_idx()[0], head, body), bounds[0])
 
-    def update_body(self, operands: Operands, divisors: Any, head: Int32, body: Int32, block: Int32, thread: Int32) -> None:
-        v, (a, x, y, alpha, beta, out) = self.variant, operands
-        # (thread, turn, block) -> the number of a vector's first element. In each turn a warp copies one run.
-        step = v.across * v.vector
-        numbering = cute.make_layout((v.across, v.unroll, cute.arch.grid_dim()[0]), stride=(v.vector, step, step * v.unroll))
-        starts = [numbering((thread, turn, block)) for turn in range(v.unroll)]
-        vectors = [(head + start, start < body) for start in starts]
-
-        def vector_of(tensor: cute.Tensor, first: Int32) -> cute.Tensor:
-            if v.ragged:  # one dense run, where an element's number is its offset
-                return cute.make_tensor(tensor.iterator + first * parts(v.a), v.vector)
-            return run_at(tensor, unravel(first, divisors), v.vector)
-
-        def factors(first: Int32, inside: cutlass.Boolean) -> list[tuple[Value, ...]]:
-            """`(x, y, alpha, beta)` for each element of a vector."""
-
-            def at(place: Any, ys: list[Value]) -> list[tuple[Value, ...]]:
-                x_value = read(x, place, inside, v.x, v)
-                scalars = scalar(alpha, place, inside, v.alpha, v), scalar(beta, place, inside, v.beta, v)
-                return [(x_value, y_value, *scalars) for y_value in ys]
-
-            if v.ragged:  # a vector may straddle rows, so each element needs coordinates of its own
-                places = [unravel(first + k, divisors) for k in range(v.vector)]
-                return [at(place, [read(y, place, inside, v.y, v)])[0] for place in places]
-            ys = load(vector_of(y, first), inside, v.y, v.y_alignment)
-            return at(unravel(first, divisors), decode(ys, v.y, v))
-
-        # Every load is issued before the first store: bytes in flight are what fill the memory bus.
-        size = v.vector * v.a.itemsize
-        old = [load(vector_of(a, first), inside & needs_a(beta, v), v.a, size) for first, inside in vectors]
-        new = [
-            [combine(p, *rest) for p, rest in zip(decode(held, v.a, v), factors(*vector), strict=True)]
-            for held, vector in zip(old, vectors, strict=True)
-        ]
-        for values, (first, inside) in zip(new, vectors, strict=True):
-            store(values, vector_of(out, first), inside, v.out)
+    def update_rim(self, tensors: Any, divisors: Any, number: Int32, count: Int32) -> None:
+        Single(self.variant, tensors, unravel(number, divisors), number < count).update()

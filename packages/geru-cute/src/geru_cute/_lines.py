@@ -1,0 +1,156 @@
+"""The "lines" walk. A block owns some lines of the matrix: it can sum along them, use the sums, and sum again."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from geru.toolkit import Formula, Slot, Variant
+from geru_cute._memory import Place
+from geru_cute._primitives import PART_TYPES, TABLE, Evaluator
+from geru_cute._tile import Tile
+from geru_cute._walk import Walk, unravel
+
+WARP = 32
+COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
+IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
+
+
+def sharers(v: Variant) -> tuple[int, int]:
+    """The threads that share a line differ in the bits of their numbers from the first up to the second."""
+    return (v.across, v.threads) if v.reduced else (1, v.across)
+
+
+class Pass:
+    """One pass along a block's lines, with a total for each line that the thread has a part in."""
+
+    def __init__(self, v: Variant, formula: Formula, reductions: Sequence[str], probed: Any = None) -> None:
+        self.v, self.formula, self.reductions, self.probed = v, formula, reductions, probed
+        self.lines = range(v.vector if v.reduced else v.unroll)
+        self.totals = cute.make_rmem_tensor((len(self.lines), max(1, len(reductions))), PART_TYPES[v.real])
+        for k, op in enumerate(reductions):
+            self.totals[None, k].fill(IDENTITY[op])
+
+    def of_line(self, line: int) -> list[Any]:
+        return [self.totals[line, k] for k in range(len(self.reductions))]
+
+    def visit(self, tile: Tile, read: Any) -> None:
+        """Evaluate one tile, store it if this pass does, and add its terms, the last results, to the totals."""
+        v, evaluate = self.v, Evaluator(self.v.real)
+        probed = [self.probed.of_line(line) if self.probed else () for line in self.lines]
+        results = {p: evaluate(self.formula, functools.partial(read, p), probed[p[1 - v.reduced]]) for p in tile.places}
+        stored = len(self.formula.results) - len(self.reductions)
+        if stored and v.out is not None:
+            tile.store(v.out, results)
+        for place, values in results.items():
+            line, inside = place[1 - v.reduced], (tile.has_lane, tile.has_turn)[v.reduced][place[v.reduced]]
+            for k, op in enumerate(self.reductions):
+                total = self.totals[line, k]
+                self.totals[line, k] = TABLE["where"](inside, COMBINE[op](total, values[stored + k]), total)
+
+    def share(self, board: Any, thread: Int32) -> None:
+        """Leave each total in all the threads that share its line. They add in the same order, and so agree."""
+        first, end = sharers(self.v)
+        step = max(first, WARP)
+        for k, op in enumerate(self.reductions):
+            totals = self.totals[None, k]
+            for bit in (1 << level for level in range(5) if first <= 1 << level < end):
+                for line in self.lines:
+                    totals[line] = COMBINE[op](totals[line], cute.arch.shuffle_sync_bfly(totals[line], bit))
+            if end > step:  # warps meet in shared memory
+                cute.arch.sync_threads()  # the last totals may still be in use
+                cute.autovec_copy(totals, board[None, thread])
+                cute.arch.sync_threads()
+                leader = thread & ~(end - step)
+                for line in self.lines:
+                    totals[line] = functools.reduce(COMBINE[op], (board[line, leader + w] for w in range(0, end, step)))
+
+
+class Ends(Tile):
+    """Where a thread's lines end up in the line outputs. Only the first thread of each line writes."""
+
+    def __init__(self, v: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32) -> None:
+        super().__init__(v, matrices, size, tile, thread)
+        self.lanes, self.turns = (v.vector, 1) if v.reduced else (1, v.unroll)
+        first, end = sharers(v)
+        self._leads = thread & (end - first) == 0
+
+    def has(self, slot: Slot, place: Place) -> Boolean:
+        return self._leads & (self.has_lane[place[0]] if self.variant.reduced else self.has_turn[place[1]])
+
+
+class Band:
+    """The lines of one block: a strip of one matrix, one tile thick."""
+
+    def __init__(self, walk: Walk, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        v = self.v = walk.variant
+        self.thread, block = cute.arch.thread_idx()[0], unravel(cute.arch.block_idx()[0], divisors)
+        self.strip, self.segment, *batch = map(Int64, block)
+        *self.size, self.chunks, pool, pool_stride = bounds
+        tensors = walk.tensors(slots, (*self.size, *(Int64(size) for size, _, _ in divisors[2:])), strides)
+
+        def matrix(tensor: cute.Tensor) -> cute.Tensor:
+            return tensor[(None, None, *batch)] if batch else tensor
+
+        self.matrices = [matrix(t) if slot.dtype else t for t, slot in zip(tensors, v.slots, strict=True)]
+        if v.index is not None and v.out is not None:
+            picked, state = Int64(self.matrices[v.index][0, 0]), self.matrices[0]
+            start = state.iterator + picked * pool_stride * v.slots[0].parts
+            self.matrices[0] = self.matrices[v.out] = cute.make_tensor(start, state.layout)
+            # The lines of a padding entry are empty: it touches no state, and its sums are zero.
+            self.size[v.reduced] = TABLE["where"]((picked >= 0) & (picked < pool), self.size[v.reduced], Int64(0))
+
+        lines, real = v.vector if v.reduced else v.unroll, PART_TYPES[v.real]
+        memory = cute.arch.alloc_smem(real, lines * v.threads, alignment=16)
+        self.board = cute.make_tensor(memory, cute.make_layout((lines, v.threads)))
+
+    def position(self, chunk: Any) -> tuple[Any, Any]:
+        return (self.strip, chunk) if self.v.reduced else (chunk, self.strip)
+
+    def load(self, chunk: Any) -> tuple[Tile, Any]:
+        tile = Tile(self.v, self.matrices, self.size, self.position(self.segment * self.chunks + chunk), self.thread)
+        return tile, tile.fetch()
+
+    def finish(self, last: Pass) -> None:
+        v, evaluate = self.v, Evaluator(self.v.real)
+        at = (0, self.segment) if v.reduced else (self.segment, 0)
+        matrices = [cute.domain_offset(at, m) if k in v.line_outputs else m for k, m in enumerate(self.matrices)]
+        ends = Ends(v, matrices, self.size, self.position(Int64(0)), self.thread)
+        results = {
+            place: evaluate(v.program.finish, lambda k, part: matrices[k], last.of_line(place[1 - v.reduced]))
+            for place in ends.places
+        }
+        for first, k in enumerate(v.line_outputs):
+            ends.store(k, results, first)
+
+
+@cute.jit
+def repeat(count: Int32, body: cutlass.Constexpr) -> None:
+    """A loop in the kernel, not unrolled."""
+    for k in cutlass.range(count, unroll=1):
+        body(k)
+
+
+class Lines(Walk):
+    @cute.kernel
+    def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        self.both_passes(Band(self, slots, bounds, divisors, strides))
+
+    def both_passes(self, band: Band) -> None:
+        v, program = self.variant, self.variant.program
+        held = None if v.looped else band.load(0)  # a short line is loaded once, and stays in registers
+
+        def run(sweep: Pass) -> Pass:
+            if held:
+                sweep.visit(*held)
+            else:
+                repeat(Int32(band.chunks), lambda chunk: sweep.visit(*band.load(Int64(chunk))))
+            sweep.share(band.board, band.thread)
+            return sweep
+
+        sums = ["sum"] * len(program.probe.results)
+        probed = run(Pass(v, program.probe, sums)) if sums else None
+        band.finish(run(Pass(v, program.main, program.reductions, probed)))

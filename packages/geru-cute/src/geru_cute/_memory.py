@@ -1,0 +1,131 @@
+"""Moving a patch between memory and registers. A patch is one thread's elements: `turns` vectors of `lanes`."""
+
+import functools
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, cute
+
+from geru.toolkit import Slot, Variant
+from geru_cute._primitives import PART_TYPES, Evaluator
+
+GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
+
+Place = tuple[int, int]  # (lane, turn)
+#: The values that a formula gave, for each place.
+Results = dict[Place, list[Any]]
+
+
+def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
+    """Copy `((values of one instruction, 1), instructions)` under a predicate."""
+    dtype = source.element_type
+    bits = cute.size(source, mode=[0]) * dtype.width
+    predicate = cute.make_rmem_tensor((1, cute.size(source, mode=[1])), Boolean)
+    for k in range(cute.size(predicate)):
+        predicate[k] = inside
+    cute.copy(cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=bits), source, destination, pred=predicate)
+
+
+class Patch(ABC):
+    lanes = turns = 1
+
+    def __init__(self, variant: Variant, arguments: Sequence[Any]) -> None:
+        #: For each slot a number, or a tensor over the whole space that points at real parts.
+        self.variant, self.arguments = variant, arguments
+
+    @abstractmethod
+    def pointer(self, k: int, place: Place) -> cute.Pointer:
+        """Where an element of slot `k` lies."""
+
+    @abstractmethod
+    def has(self, slot: Slot, place: Place) -> Boolean:
+        """Whether it exists."""
+
+    @property
+    def places(self) -> list[Place]:
+        return [(lane, turn) for turn in range(self.turns) for lane in range(self.lanes)]
+
+    def _width(self, slot: Slot) -> int:
+        """How many lanes move together: a whole vector if it is aligned, which makes 16-byte copies."""
+        return self.lanes if slot.alignment else 1
+
+    def _memory(self, k: int, place: Place) -> cute.Tensor:
+        slot = self.variant.slots[k]
+        dtype, width = PART_TYPES[str(slot.dtype)], self._width(slot)
+        size = slot.alignment if width > 1 else slot.itemsize
+        # The DSL cannot derive the alignment from strides that it only learns at run time. Core checked it.
+        start = cute.make_ptr(dtype, self.pointer(k, place).toint(), GLOBAL, assumed_align=size)
+        return cute.make_tensor(start, cute.make_layout(((8 * size // dtype.width, 1), width * slot.itemsize // size)))
+
+    def _load(self, k: int) -> dict[Place, cute.Tensor]:
+        slot = self.variant.slots[k]
+        lanes = range(0, self.lanes if slot.by_lane else 1, self._width(slot))
+        wanted = [self.arguments[number] != 0 for number in slot.scaled_by] or [Boolean(True)]
+        loaded = {}
+        for turn, lane in itertools.product(range(self.turns if slot.by_turn else 1), lanes):
+            memory = self._memory(k, (lane, turn))
+            registers = loaded[lane, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
+            _copy(memory, registers, self.has(slot, (lane, turn)) & functools.reduce(operator.or_, wanted))
+        return loaded
+
+    def fetch(self) -> Callable[[Place, int, int], Any]:
+        """Load every input. Returns what reads `(place, slot, part)` from the registers, in the arithmetic type."""
+        v = self.variant
+        loaded = {k: self._load(k) for k in v.inputs if v.slots[k].dtype}
+
+        @functools.cache
+        def widened(k: int, place: Place, position: int) -> Any:
+            return loaded[k][place][position].to(PART_TYPES[v.real])
+
+        def read(place: Place, k: int, part: int) -> Any:
+            slot = v.slots[k]
+            if slot.dtype is None:
+                return self.arguments[k]
+            lane, turn = place[0] * slot.by_lane, place[1] * slot.by_turn
+            within = lane % self._width(slot)
+            return widened(k, (lane - within, turn), within * slot.parts + part)
+
+        return read
+
+    def store(self, k: int, results: Results, first: int = 0) -> None:
+        """Round and write the results from number `first` on."""
+        slot = self.variant.slots[k]
+        width = self._width(slot)
+        through = PART_TYPES["float32" if slot.itemsize < 4 else self.variant.real]
+        for turn, start in itertools.product(range(self.turns), range(0, self.lanes, width)):
+            values = [part for lane in range(width) for part in results[start + lane, turn][first : first + slot.parts]]
+            memory = self._memory(k, (start, turn))
+            # Whole fragments convert with packed instructions, and float8 only by fours.
+            exact = cute.make_rmem_tensor(max(len(values), 4 if slot.itemsize == 1 else 1), through)
+            for position in range(cute.size(exact)):
+                exact[position] = values[position % len(values)].to(through)
+            rounded = cute.make_rmem_tensor(exact.layout, memory.element_type)
+            rounded.store(exact.load().to(memory.element_type))
+            _copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(slot, (start, turn)))
+
+    def update(self) -> None:
+        """Load, compute, store. `program.main` is `beta*a + alpha*x*y`, and then any epilogue.
+
+        Every load is issued before the first store: bytes in flight are what fill the memory bus.
+        """
+        v, read, evaluate = self.variant, self.fetch(), Evaluator(self.variant.real)
+        assert v.out is not None
+        self.store(v.out, {place: evaluate(v.program.main, functools.partial(read, place)) for place in self.places})
+
+
+class Single(Patch):
+    """One element, which is what a rim is made of."""
+
+    def __init__(self, variant: Variant, arguments: Sequence[Any], at: Any, inside: Boolean) -> None:
+        super().__init__(variant, arguments)
+        self.at, self.inside = at, inside
+
+    def pointer(self, k: int, place: Place) -> cute.Pointer:
+        return cute.domain_offset(self.at, self.arguments[k]).iterator
+
+    def has(self, slot: Slot, place: Place) -> Boolean:
+        return self.inside
