@@ -1,1 +1,1 @@
-"""x"""
+"""The suite that judges every geru backend: `python -m geru_conformance NAME`. Nothing here is public."""

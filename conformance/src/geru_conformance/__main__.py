@@ -1,0 +1,95 @@
+"""python -m geru_conformance NAME"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import geru
+from geru_conformance._places import PLACES, places_of
+from geru_conformance._report import Report
+from geru_conformance._rig import SETTINGS
+
+#: These may refuse nothing in the spec, autograd aside.
+OWN_BACKENDS = ("cupy", "cute", "numpy", "torch", "triton")
+#: The exit status when the backend cannot run on this machine, so that nothing was tested.
+UNAVAILABLE = 77
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m geru_conformance",
+        description="Judge an installed geru backend against the spec. Unknown options go to pytest.",
+        epilog=f"Exit status: 0 if it conforms, {UNAVAILABLE} if it is unavailable here, and otherwise 1 to 5.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("backend", metavar="NAME")
+    add("--on", action="append", choices=PLACES, help="arrays to test on (default: all that it serves here)")
+    add("--clause", action="append", default=[], help="test only this clause; may be repeated")
+    add("--quick", action="store_true", help="skip cases that need gigabytes, new processes or torch.compile")
+    add("--strict", action=argparse.BooleanOptionalAction, help="count a refusal as a failure (default: own backends)")
+    add("--expected-failures", type=Path, metavar="FILE", help="tests that must fail, one name to a line")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--jobs", type=int, metavar="N", help="worker processes (default: one per core on a GPU, else none)")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
+    options, for_pytest = parser.parse_known_args()
+    name = options.backend
+    try:
+        with geru.use(name):
+            places = options.on or places_of(name)
+        listed = options.expected_failures.read_text().splitlines() if options.expected_failures else []
+    except geru.BackendUnavailable as reason:
+        print(f"nothing was tested: {reason}", file=sys.stderr)
+        return UNAVAILABLE
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    if not places:
+        print(f"nothing was tested: no installed array library has a device that {name!r} serves", file=sys.stderr)
+        return UNAVAILABLE
+
+    os.environ[SETTINGS] = json.dumps(
+        {
+            "backend": name,
+            "places": places,
+            "clauses": options.clause,
+            "quick": options.quick,
+            "strict": name in OWN_BACKENDS if options.strict is None else options.strict,
+            "expected_failures": [test for line in listed if (test := line.partition("#")[0].strip())],
+        }
+    )
+    jobs = options.jobs
+    if jobs is None:  # on a GPU the time goes into compiling
+        jobs = min(16, os.cpu_count() or 1) if any(PLACES[place][1] == "cuda" for place in places) else 1
+    if jobs > 1:
+        for_pytest += [f"--numprocesses={jobs}", "--dist=loadgroup"]
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+    suite, report = Path(__file__).with_name("suite"), Report(name, places)
+    with tempfile.TemporaryDirectory() as cache:
+        # The verdict must not depend on the user's tuning or settings, nor change them.
+        os.environ["GERU_CACHE_DIR"] = cache
+        os.environ.pop("GERU_BACKEND", None)
+        isolated = ["-c", os.devnull, f"--rootdir={suite}", f"--confcutdir={suite}", "-p", "no:cacheprovider"]
+        style = ["-q", "--tb=short", "--import-mode=importlib", "-p", "geru_conformance._hooks"]
+        status = int(pytest.main([str(suite), *isolated, *style, *for_pytest], plugins=[report]))
+    print(report.table())
+    if options.json:
+        report.write(options.json)
+    if status == 0 and not report.total["passed"]:
+        print("nothing was exercised, so the run fails", file=sys.stderr)
+        return 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,144 @@
+"""What a test works with: arrays in one place, and calls on one backend that are checked as they are made."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pytest
+
+import geru
+from geru_conformance._arrays import LAYOUTS, Array, Layout, native, wide
+from geru_conformance._bounds import Arithmetic, Bounded, Steps
+from geru_conformance._places import Place
+
+TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+REAL_TYPES = TYPES[:4]
+#: How a skip begins when the place cannot express the case. The report leaves those out.
+NOT_APPLICABLE = "not applicable"
+#: The environment variable that carries the command line to the tests.
+SETTINGS = "GERU_CONFORMANCE_SETTINGS"
+
+
+def chain(steps: Steps) -> geru.Epilogue:
+    epilogue = geru.Epilogue()
+    for method, *arguments in steps:
+        epilogue = getattr(epilogue, method)(*map(native, arguments))
+    return epilogue
+
+
+class Rig:
+    def __init__(self, backend: str, place: Place, may_refuse: bool) -> None:
+        self.backend, self.place, self.may_refuse = backend, place, may_refuse
+        self.generator = np.random.default_rng(0)
+        self.refusals: list[str] = []
+
+    def only(self, condition: bool, what: str) -> None:
+        if not condition:
+            pytest.skip(f"{NOT_APPLICABLE}: needs {what}")
+
+    def array(self, values: Any, dtype: Any = "float32", layout: str | Layout = "row", guard: float | None = None) -> Array:
+        """Around a vector lies NaN, which spoils whatever reads it; around the rest a number, which a write changes."""
+        self.only(self.place.has(dtype), f"a library with {dtype}")
+        with np.errstate(all="ignore"):
+            typed = np.asarray(values).astype(dtype)
+        if guard is None:
+            guard = np.nan if typed.ndim == 1 and typed.dtype.kind != "i" else 24
+        return Array.of(self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard)
+
+    def random(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
+        re, im = self.generator.standard_normal((2, *np.atleast_1d(shape).astype(int)))
+        return self.array(re + 1j * im if np.dtype(dtype).kind == "c" else re, dtype, layout)
+
+    def output(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
+        """Filled with what no test expects, so that an element left unwritten shows."""
+        return self.array(np.full(shape, -96), dtype, layout, guard=24)
+
+    def operands(self, shape: tuple[int, ...], dtype: Any = "float32", layout: str | Layout = "row") -> list[Array]:
+        """`A`, `x` and `y`."""
+        vectors = self.random(shape[:-1], dtype), self.random((*shape[:-2], shape[-1]), dtype)
+        return [self.random(shape, dtype, layout), *vectors]
+
+    def call(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Unchecked. `op` is a call, or `geru.plan` or `geru.tune`."""
+        return op(*map(native, args), **{name: native(value) for name, value in kwargs.items()}, backend=self.backend)
+
+    def update(
+        self,
+        A: Array,
+        x: Array,
+        y: Array,
+        alpha: Any = 1.0,
+        *,
+        beta: Any = 1.0,
+        out: Array | None = None,
+        steps: Steps | None = None,
+        op: str = "geru",
+        via: Callable[..., Any] | None = None,
+    ) -> None:
+        """Make the call, or have `via` make it, and check every byte of every argument's memory."""
+        target, bounds, operands = out or A, Arithmetic(A.host.dtype), [v for step in steps or () for v in step]
+        matrix = bounds.update(op, *map(wide, (A, x, y, alpha, beta)))
+        matrix, reductions = bounds.epilogue(matrix, [tuple(map(wide, s)) for s in steps or ()], target.host.dtype)
+        outputs = [("the matrix", target, matrix)]
+        reduced = [step for step in steps or () if step[0] == "reduce"]
+        outputs += [(f"the {s[1]}", s[2], bounded) for s, bounded in zip(reduced, reductions, strict=True)]
+        kwargs = {"beta": native(beta), "out": native(out), "epilogue": None if steps is None else chain(steps)}
+        with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
+            run = via or (lambda *args, **kwargs: getattr(geru, op)(*args, **kwargs, backend=self.backend))
+            assert run(*map(native, (A, x, y, alpha)), **kwargs) is target.native, "another array was returned"
+
+    def step(
+        self,
+        S: Array,
+        x: Array,
+        y: Array,
+        alpha: Any = 1.0,
+        *,
+        out: Array | None = None,
+        via: Callable[..., Any] | None = None,
+        **others: Any,
+    ) -> None:
+        """Likewise for the recurrent step."""
+        others = {name: value for name, value in others.items() if value is not None}
+        values = {name: value.host if name == "index" else wide(value) for name, value in others.items()}
+        state, o = Arithmetic(S.host.dtype).step(*map(wide, (S, x, y, alpha)), **values)
+        outputs = [("the state", S, state), *([("out", out, o)] if out and o else [])]
+        before = S.host.copy()
+        with self.checking([S, x, y, alpha, out, *others.values()], outputs):
+            run = via or (lambda *args, **kwargs: geru.step(*args, **kwargs, backend=self.backend))
+            got = run(*map(native, (S, x, y, alpha)), out=native(out), **{k: native(v) for k, v in others.items()})
+            if o is None or out:
+                assert got is native(out)
+            else:
+                got = self.place.download(got)
+                assert got.dtype == (S if S.host.dtype.kind == "c" else x).host.dtype
+                o.check(got, "the output")
+        if "index" in others:
+            idle = np.setdiff1d(np.arange(len(before)), values["index"])
+            assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that the index does not name"
+
+    @contextmanager
+    def checking(self, arguments: Iterable[Any], outputs: Iterable[tuple[str, Array, Bounded]] = ()) -> Iterator[None]:
+        """The outputs must come within their bounds, and nothing else may change. After a refusal, nothing at all."""
+        memories = {value.memory for value in arguments if isinstance(value, Array)}
+        try:
+            yield
+        except geru.Unsupported as refusal:
+            if not self.may_refuse:
+                raise
+            self.refusals.append(str(refusal))
+            outputs = ()
+        actual = {memory: self.place.download(memory.device) for memory in memories}
+        for name, array, bounded in outputs:
+            got = array.within(actual[array.memory])
+            bounded.check(got, name)
+            array.host[...] = got
+        for memory, data in actual.items():
+            changed = np.flatnonzero(data != memory.expected)
+            assert not changed.size, f"{changed.size} bytes outside the outputs changed, first at {changed[0]}"
+
+    @contextmanager
+    def raises(self, error: Any, match: str, *arguments: Any) -> Iterator[None]:
+        with self.checking(arguments), pytest.raises(error, match=match):
+            yield

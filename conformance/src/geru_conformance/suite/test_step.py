@@ -1,0 +1,143 @@
+"""The recurrent step."""
+
+import itertools
+
+import numpy as np
+from pytest import mark
+
+import geru
+from geru_conformance._arrays import Layout
+from geru_conformance._rig import TYPES
+
+pytestmark = mark.clause("step")
+
+
+def everything(rig, shape, dtype="float32"):
+    """All but the state, for a call of this shape."""
+    *batch, m, n = shape
+    sizes = {"x": (*batch, m), "alpha": batch, "decay": (*batch, 1, 1)}
+    vectors = {name: rig.random((*batch, n), dtype) for name in ("y", "probe", "query")}
+    scalars = "complex64" if dtype.startswith("complex") else "float32"
+    return vectors | {name: rig.random(size, dtype if name == "x" else scalars) for name, size in sizes.items()}
+
+
+def test_known_result(rig):
+    S, k = rig.array([[1, 2], [3, 4]]), rig.array([1, 1])
+    o = rig.call(geru.step, S, rig.array([10, 20]), k, 2.0, decay=0.5, probe=rig.array([2, 0]), query=rig.array([1, -2]))
+    assert S.read().tolist() == [[18.5, 19], [35.5, 36]]
+    assert rig.place.download(o).tolist() == [-19.5, -36.5]
+
+
+@mark.parametrize("parts", list(itertools.product([False, True], repeat=3)), ids=str)
+def test_each_part_is_optional(rig, parts):
+    arguments = everything(rig, (3, 16, 32))
+    absent = {name: None for name, present in zip(("decay", "probe", "query"), parts, strict=True) if not present}
+    rig.step(rig.random((3, 16, 32)), **arguments | absent)
+
+
+@mark.ragged
+@mark.parametrize("layout", ["row", "column", "view"])
+@mark.parametrize(
+    "matrix", [(1, 1), (0, 4), (4, 0), (5, 3), (64, 64), (40, 200), (12, 1024), (9, 1025), (8, 2600)], ids=str
+)
+def test_sizes_and_layouts(rig, matrix, layout):
+    rig.step(rig.random((2, *matrix), layout=layout), **everything(rig, (2, *matrix)))
+
+
+@mark.parametrize("layout", ["row", "column"])
+@mark.parametrize(("dtype", "of_vectors"), [*((t, t) for t in TYPES), ("float32", "bfloat16"), ("complex64", "float32")])
+def test_types(rig, dtype, of_vectors, layout):
+    for shape in [(2, 24, 128), (8, 1000)]:
+        rig.step(rig.random(shape, dtype, layout), **everything(rig, shape, of_vectors))
+
+
+@mark.parametrize("layout", ["row", "column", "reversed"])
+def test_each_kind_of_decay_and_out(rig, layout):
+    for decay in [0.5, rig.random(()), rig.random((2, 24, 1)), rig.random((1, 40))]:
+        arguments = everything(rig, (2, 24, 40)) | {"decay": decay, "out": rig.output((2, 24), layout="stepped")}
+        rig.step(rig.random((2, 24, 40), layout=layout), **arguments)
+
+
+def test_grouped_heads(rig):
+    shared = everything(rig, (2, 3, 1, 16, 32))
+    rig.step(rig.random((2, 3, 4, 16, 32)), **shared | {"x": rig.random((2, 3, 4, 16))})
+
+
+def test_zeros_drop_their_terms(rig):
+    arguments, nans = everything(rig, (2, 4, 8)), np.full((2, 4, 8), np.nan)
+    for decay in (0.0, rig.array(np.zeros((2, 1, 1)))):
+        rig.step(rig.array(nans), **arguments | {"decay": decay})
+    rig.step(rig.random((2, 4, 8)), **arguments | {"alpha": 0.0, "probe": rig.array(nans[:, 0])})
+
+
+@mark.slow
+def test_a_thousand_steps_each_against_the_stored_state(rig):
+    S = rig.random((2, 8, 16), "float16")
+    for _ in range(1000):
+        key = rig.generator.standard_normal((2, 16))
+        key = rig.array(key / np.linalg.norm(key, axis=-1, keepdims=True))
+        rig.step(S, rig.random((2, 8)), key, 0.8, decay=0.97, probe=key, query=rig.random((2, 16)))
+
+
+@mark.parametrize("layout", ["row", "column"])
+@mark.parametrize("n", [128, 1024])
+def test_every_config_that_tuning_can_pick(rig, n, layout):
+    S, arguments = rig.random((2, 72, n), "float16", layout), everything(rig, (2, 72, n))
+    for config in rig.call(geru.plan, S, op=geru.step, **arguments).configs:
+        S = rig.random((2, 72, n), "float16", layout)
+        small = arguments | {"alpha": rig.array([0.01, -0.02])}
+        rig.step(S, **small, via=rig.call(geru.plan, S, op=geru.step, config=config, **arguments))
+
+
+@mark.clause("index")
+@mark.ragged
+@mark.parametrize("dtype", ["int32", "int64"])
+@mark.parametrize("layout", ["row", "column", "view"])
+def test_slots_and_padding(rig, layout, dtype):
+    limits = np.iinfo(dtype)
+    wraps = 2**32 + 1 if dtype == "int64" else -5
+    for slots in ([1, -1], [4, 0, 5, limits.max, 2, limits.min, wraps], [-1, 7], []):
+        arguments = everything(rig, (len(slots), 2, 12, 32))
+        padding = [k for k, slot in enumerate(slots) if not 0 <= slot < 5]
+        for name in ("x", "query", "decay"):
+            arguments[name].host[padding] = np.nan
+            arguments[name].memory.push()
+        rig.step(rig.random((5, 2, 12, 32), layout=layout), **arguments, index=rig.array(slots, dtype, "stepped"))
+
+
+@mark.clause("index")
+def test_other_pools(rig):
+    index = rig.array([1, -1, 0], "int32")
+    rig.step(rig.random((0, 4, 8)), **everything(rig, (3, 4, 8)), index=index)
+    rig.step(rig.random((1, 4, 8)), **everything(rig, (3, 4, 8)), index=index)
+    rig.step(rig.random((2, 4, 1500), "complex64"), **everything(rig, (3, 4, 1500)), index=index)
+    rig.step(rig.random((4, 4, 8)), rig.random(4), rig.random(8), index=index)
+
+
+@mark.clause("index")
+def test_over_65535_entries(rig):
+    index = rig.array(rig.generator.permutation(70_000), "int32")
+    rig.step(rig.random((69_000, 2, 4)), **everything(rig, (70_000, 2, 4)), index=index)
+
+
+@mark.clause("index")
+def test_a_repeated_slot_spoils_nothing_else(rig):
+    S, x, y = rig.random((3, 4, 8)), rig.random((3, 4)), rig.random((3, 8))
+    rig.call(geru.step, S, x, y, index=rig.array([0, 2, 0], "int64"))
+    assert (S.read()[1] == S.host[1]).all()
+    np.testing.assert_allclose(S.read()[2], geru.reference.geru(S.host[2], x.host[1], y.host[1]), atol=1e-5)
+
+
+@mark.clause("batch-invariance")
+@mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
+@mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
+def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
+    rig.only(rig.backend not in ("numpy", "torch"), "a kernel backend")
+    S, arguments = rig.random((9, *matrix), layout=Layout(order)), everything(rig, (9, *matrix))
+    o = rig.place.download(rig.call(geru.step, S, **arguments))
+    # At another offset the entry stands as it would further on in a pool whose slots are not aligned.
+    for cut, offset in [(slice(5, 6), 0), (slice(2, 5), 0), (slice(5, 6), 1)]:
+        part = rig.array(S.host[cut], layout=Layout(order, offset=offset))
+        own = {name: rig.array(value.host[cut], layout=Layout(offset=offset)) for name, value in arguments.items()}
+        assert rig.place.download(rig.call(geru.step, part, **own)).tobytes() == o[cut].tobytes()
+        assert part.read().tobytes() == S.read()[cut].tobytes()
