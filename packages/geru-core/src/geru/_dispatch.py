@@ -10,7 +10,7 @@ from geru._overlap import Aliasing
 from geru._problem import Problem
 from geru._protocol import Adapter
 from geru._recipe import OUT, A, X, roles_of, written_by
-from geru._registry import adapter_for, adapter_named, named
+from geru._registry import adapter_named, adapters, library_of, named
 from geru._validate import FRESH, as_number, validate
 
 #: Runs a call, given its operands and their addresses. A number stands for its own address.
@@ -35,7 +35,7 @@ def update(
     calls: Calls, op: str, a: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, backend: str | None
 ) -> None:
     """`run`, with its loop written out for the commonest call: in place, with floats as scalars."""
-    adapter = adapter_for(type(a))
+    adapter = adapters.get(library_of(type(a)))
     plain = out is None and type(alpha) is float and type(beta) is float
     if not plain or adapter is None or (mode := adapter.mode()) is None:
         return run(calls, op, [a, x, y, alpha, beta, out], backend)
@@ -57,7 +57,7 @@ def update(
 
 def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> None:
     """Any call. `operands` is in launch order, with None as `out` in place; a FRESH output is filled in."""
-    adapter = adapter_for(type(operands[A]))
+    adapter = adapters.get(library_of(type(operands[A])))
     if adapter is None:
         raise _explain(TypeError("the matrix is not an array"), recipe, operands, backend)
     mode = adapter.mode()

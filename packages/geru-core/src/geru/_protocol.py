@@ -153,6 +153,10 @@ class Adapter(ABC):
         """
         raise TypeError(f"{type(self).__name__} does not support tracing")
 
+    def has(self, device: Device) -> bool:
+        """Whether this build of the library can make arrays there."""
+        return device.kind == "cpu"
+
     def current_device(self) -> int:
         return 0
 

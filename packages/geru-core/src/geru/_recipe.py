@@ -62,7 +62,7 @@ def written_by(recipe: str) -> tuple[int, ...]:
     return tuple(position for position, role in enumerate(roles_of(recipe)) if role.written)
 
 
-# Dynamo must call this rather than trace it. See `_registry.adapter_for`.
+# Dynamo must call this rather than trace it. See `_registry.library_of`.
 written_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

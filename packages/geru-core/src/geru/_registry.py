@@ -2,10 +2,10 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from geru._bounded import Bounded
 from geru._cards import missing_gpu
 from geru._errors import BackendUnavailable
 from geru._protocol import API_VERSION, Adapter, Backend
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 P = TypeVar("P", Backend, Adapter)
 
 # Names that deserve an install command when they are absent, not "unknown".
-_INSTALL = {
+INSTALL = {
     "cupy": "pip install 'geru-cupy[cu12]' (or [cu13], for CUDA 13)",
     "cute": "pip install geru-cute",
     "torch": "pip install geru-torch",
@@ -135,47 +135,46 @@ def named(name: object, device_kind: str | None = None) -> Installed:
             break
     if name in _entry_points("geru.backends"):
         raise BackendUnavailable(f"backend {name!r} is unavailable: {_reason(name)}")
-    if name in _INSTALL:
-        raise BackendUnavailable(f"backend {name!r} is not installed: {_INSTALL[name]}")
+    if name in INSTALL:
+        raise BackendUnavailable(f"backend {name!r} is not installed: {INSTALL[name]}")
     raise ValueError(f"unknown backend {name!r}; the installed ones are {', '.join(backends())}")
 
 
-def _libraries(cls: type) -> Iterator[str]:
-    return (base.__module__.partition(".")[0] for base in cls.__mro__)
+#: The adapters loaded so far, by library.
+adapters: dict[str, Adapter] = {}
+_libraries_by_class: Bounded[type, str] = Bounded(256)
 
 
-@functools.cache
+def has_adapter(library: str) -> bool:
+    return library in _entry_points("geru.arrays")
+
+
 def adapter_named(library: str) -> Adapter:
-    point = _entry_points("geru.arrays").get(library)
-    if point is None:
-        raise BackendUnavailable(f"{library} arrays need a plugin: {_INSTALL.get(library, 'none is known')}")
-    adapter = _construct(point, Adapter)  # type: ignore[type-abstract]
-    if isinstance(adapter, str):
-        raise BackendUnavailable(f"{library} arrays cannot be used: {adapter}")
-    return adapter
+    if library not in adapters:
+        point = _entry_points("geru.arrays").get(library)
+        if point is None:
+            raise BackendUnavailable(f"{library} arrays need a plugin: {INSTALL.get(library, 'none is known')}")
+        adapter = _construct(point, Adapter)  # type: ignore[type-abstract]
+        if isinstance(adapter, str):
+            raise BackendUnavailable(f"{library} arrays cannot be used: {adapter}")
+        adapters.setdefault(library, adapter)
+    return adapters[library]
 
 
-@functools.lru_cache(maxsize=256)
-def library_of(cls: type) -> str | None:
-    """The library whose arrays have this class, or None if it is no array class."""
-    for library in _libraries(cls):
-        known = library in _entry_points("geru.arrays") or library in ("torch", "cupy")
+def _find_library(cls: type) -> str:
+    for library in (base.__module__.partition(".")[0] for base in cls.__mro__):
+        known = has_adapter(library) or library in ("torch", "cupy")
         if known and issubclass(cls, adapter_named(library).array_type):
             return library
-    return None
+    return ""
 
 
-_adapters: dict[type, Adapter] = {}
-
-
-def adapter_for(cls: Any) -> Adapter | None:
-    """The adapter for arrays of this class."""
-    adapter = _adapters.get(cls)
-    if adapter is None and (library := library_of(cls)) is not None:
-        adapter = _adapters[cls] = adapter_named(library)
-    return adapter
+def library_of(cls: type) -> str:
+    """The key in `adapters` for arrays of this class, or "" if it is no array class."""
+    library = _libraries_by_class.get(cls)
+    return _libraries_by_class.put(cls, _find_library(cls)) if library is None else library
 
 
 # What torch.compiler.assume_constant_result does, without importing torch: Dynamo cannot trace discovery,
 # so it must call this function instead of looking inside.
-adapter_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
+library_of._dynamo_marked_constant = True  # type: ignore[attr-defined]

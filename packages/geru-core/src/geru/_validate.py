@@ -12,7 +12,7 @@ from geru._cards import GPU_KINDS
 from geru._problem import ITEMSIZES, Operand, Problem
 from geru._protocol import ArrayInfo
 from geru._recipe import ALPHA, BETA, OUT, A, Role, X, Y, roles_of
-from geru._registry import adapter_for, adapter_named, library_of
+from geru._registry import adapters, library_of
 
 _ARRAY = "a NumPy array, a torch tensor or a CuPy array"
 
@@ -22,8 +22,8 @@ FRESH: Any = type("Fresh", (), {})()
 
 def as_number(name: str, value: Any) -> float | complex | None:
     """A scalar argument as a float or a complex, or None if it is not a number."""
-    if (adapter := adapter_for(type(value))) is not None:
-        value = adapter.number(value)
+    if library := library_of(type(value)):
+        value = adapters[library].number(value)
         if value is None:
             return None
     elif isinstance(value, np.generic):
@@ -89,14 +89,14 @@ def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dic
     for k, array in arrays.items():
         name, scalar = roles[k].name, roles[k].may_be_number
         library = library_of(type(array))
-        if library is None:
+        if not library:
             wanted = f"a number or {_ARRAY}" if scalar else _ARRAY
             raise TypeError(f"{name} must be {wanted}, not {type(array).__name__}")
         first = first or library
         if library != first:
             raise TypeError(f"{name} is a {library} array but {matrix} is a {first} array; convert it to {first}")
         try:
-            info = infos[k] = adapter_named(library).describe(array)
+            info = infos[k] = adapters[library].describe(array)
         except TypeError as error:
             raise TypeError(f"{name} is {error}") from None
         # A 0-d host array is a number anywhere. It gets this far when its gradient is wanted.

@@ -47,6 +47,9 @@ class CupyAdapter(Adapter):
             with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
                 return cupy.empty(shape, like.dtype)
 
+    def has(self, device: Device) -> bool:
+        return device.kind == _GPU and cupy.cuda.is_available()
+
     def current_device(self) -> int:
         return cupy.cuda.runtime.getDevice()
 

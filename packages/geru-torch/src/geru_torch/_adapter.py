@@ -40,6 +40,9 @@ class TorchAdapter(Adapter):
         }
         vars(self).update({name: function for name, function in hot.items() if function})
 
+    def has(self, device: Device) -> bool:
+        return torch.cuda.is_available() if device.kind == _GPU else device.kind == "cpu"
+
     def current_device(self) -> int:
         return torch.cuda.current_device()
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from geru_triton._memory import fetch, slot, store
-from geru_triton._primitives import evaluate
+from geru_triton._primitives import evaluate, formula
 from geru_triton._sums import accumulate, combine_lines, identities
 
 
@@ -23,7 +23,7 @@ def unravel(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
 @triton.jit
 def update(slots: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> None:
     """Load, compute, store. `V.program.main` is `beta*a + alpha*x*y`, and then any epilogue."""
-    result = evaluate(tl.constexpr(V.program.main), fetch(slots, strides, patch, V, WIDE), (), V)
+    result = evaluate(formula(V, "main"), fetch(slots, strides, patch, V, WIDE), (), V)
     store(slots[V.out], strides[V.out], patch, result, slot(V, V.out), WIDE)
 
 
@@ -109,7 +109,7 @@ def _visit(
     PROBING: tl.constexpr,
 ) -> tl.tuple:
     """Evaluate one tile, store it unless probing, and add its terms to the totals."""
-    results = evaluate(tl.constexpr(V.program.probe if PROBING else V.program.main), inputs, probed, V)
+    results = evaluate(formula(V, "probe") if PROBING else formula(V, "main"), inputs, probed, V)
     if not PROBING and V.out is not None:
         store(slots[V.out], strides[V.out], patch, results, slot(V, V.out), True)
     return accumulate(totals, results, patch[1] & patch[2], V, PROBING)
@@ -164,7 +164,7 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
     numbers = ()
     for k in tl.static_range(len(slots)):
         numbers += ((slots[k],),)
-    results = evaluate(tl.constexpr(V.program.finish), numbers, totals, V)
+    results = evaluate(formula(V, "finish"), numbers, totals, V)
     at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)
     if V.reduced:
         ends = (at[0], segment) + at[2:], patch[1], always, ()

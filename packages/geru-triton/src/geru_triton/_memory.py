@@ -57,7 +57,9 @@ def fetch(slots: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, 
     inputs = ()
     # Backwards, because Triton computes in the layout of the last load, which should be that of the matrix.
     for k in tl.static_range(len(slots) - 1, -1, -1):
-        if not _is_among(k, V, "inputs") or slot(V, k).dtype is None:
+        if slot(V, k).dtype is None:
+            inputs = ((tl.broadcast_to(slots[k], (1, 1)),),) + inputs
+        elif not _is_among(k, V, "inputs"):
             inputs = ((slots[k],),) + inputs
         else:
             inputs = (_load(slots, k, strides[k], patch, slot(V, k), V, WIDE),) + inputs
@@ -77,7 +79,8 @@ def _load(
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
     pointers, mask = _locate(slots[k], strides, patch, S, WIDE)
     if len(S.scaled_by):
-        mask = mask & ((slots[S.scaled_by[0]] != 0) | (slots[S.scaled_by[len(S.scaled_by) - 1]] != 0))
+        re, im = slots[S.scaled_by[0]], slots[S.scaled_by[len(S.scaled_by) - 1]]
+        mask = mask & ((tl.broadcast_to(re, (1, 1)) != 0) | (tl.broadcast_to(im, (1, 1)) != 0))
     stored = tl.load(pointers, mask)
     if S.dtype == "complex128":
         re, im = tl.split(stored)

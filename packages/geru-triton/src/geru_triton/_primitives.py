@@ -5,6 +5,11 @@ import triton.language as tl
 
 
 @triton.constexpr_function
+def formula(V: tl.constexpr, name: tl.constexpr) -> tl.constexpr:
+    return getattr(V.program, name)
+
+
+@triton.constexpr_function
 def _field(F: tl.constexpr, number: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
     instruction = F.instructions[number]
     return instruction[min(k, len(instruction) - 1)]
@@ -43,7 +48,7 @@ def _bits(F: tl.constexpr, number: tl.constexpr, V: tl.constexpr) -> tl.constexp
 @triton.jit
 def _constant(BITS: tl.constexpr, real: tl.constexpr) -> tl.tensor:
     """Made from its bits, since Triton would read -0.0 as 0."""
-    return tl.full((), BITS, tl.int64 if real == tl.float64 else tl.int32).to(real, bitcast=True)
+    return tl.full((1, 1), BITS, tl.int64 if real == tl.float64 else tl.int32).to(real, bitcast=True)
 
 
 @triton.jit

@@ -52,16 +52,6 @@ def accumulate(
 
 
 @triton.jit
-def _larger(p: tl.tensor, q: tl.tensor) -> tl.tensor:
-    return primitive("max", p, q, q)
-
-
-@triton.jit
-def _smaller(p: tl.tensor, q: tl.tensor) -> tl.tensor:
-    return primitive("min", p, q, q)
-
-
-@triton.jit
 def _pairwise(terms: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr, AFTER: tl.constexpr) -> tl.tensor:
     """The sum along the middle axis of that shape, neighbours first."""
     for level in tl.static_range(1, _log2(LENGTH) + 1):
@@ -90,8 +80,10 @@ def combine_lines(totals: tl.tuple, V: tl.constexpr, PROBING: tl.constexpr) -> t
     for k in tl.static_range(len(totals)):
         if _op(V, PROBING, k) == "sum":
             combined += (_sum(totals[k], V),)
-        elif _op(V, PROBING, k) == "max":
-            combined += (tl.reduce(totals[k], 1 - V.reduced, _larger, keep_dims=True),)
-        else:
-            combined += (tl.reduce(totals[k], 1 - V.reduced, _smaller, keep_dims=True),)
+        else:  # tl.max and tl.min pass over a NaN, so it is carried separately
+            nan = tl.sum(tl.where(totals[k] != totals[k], totals[k], 0), 1 - V.reduced, keep_dims=True)
+            if _op(V, PROBING, k) == "max":
+                combined += (tl.max(totals[k], 1 - V.reduced, keep_dims=True) - nan,)
+            else:
+                combined += (tl.min(totals[k], 1 - V.reduced, keep_dims=True) - nan,)
     return combined

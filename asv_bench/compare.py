@@ -1,0 +1,98 @@
+"""geru against cuBLAS, torch and fla, and against the card's memory roof, all in one run."""
+
+import argparse
+import functools
+import importlib.metadata
+import json
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch._inductor.config
+from tqdm import tqdm
+
+from asv_bench import peers, report
+from asv_bench.suite import host, startup
+from asv_bench.suite.cases import CASES, Arrays, Case, Update, on_host
+from asv_bench.suite.gpu import available
+from asv_bench.suite.timing import device_seconds, host_seconds, roof, sets_of
+
+# The warm-up shares the card among processes. torch.compile must not keep what it would tune under that load.
+torch._inductor.config.autotune_local_cache = False
+
+
+def contestants(case: Case) -> dict[str, peers.Peer]:
+    ours = {name: functools.partial(case.run, None if name == "auto" else name) for name in ["auto", *available()]}
+    return ours | peers.peers_of(case)
+
+
+def warm_up(case: Case) -> None:
+    """Fill the compilers' disk caches."""
+    arrays = case.arrays()
+    for call in contestants(case).values():
+        call(**arrays)
+    del arrays
+    torch.cuda.empty_cache()
+
+
+def check(name: str, call: peers.Peer, case: Case, arrays: Arrays) -> None:
+    """The first, middle and last rows or entries, loosely: some peers round intermediates to 16 bits."""
+    picks = sorted({0, case.shape[0] // 2, case.shape[0] - 1})
+    expected = case.expected(arrays, picks)
+    for output, wanted in zip(call(**arrays), expected, strict=True):
+        got = np.stack([on_host(output[pick]) for pick in picks])
+        tolerance = 5e-2 if output.element_size() == 1 else 2e-2 if "16" in f"{case.dtype} {output.dtype}" else 1e-3
+        if not (error := np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) < tolerance:
+            raise SystemExit(f"{name} is wrong on {case.name}: its relative error is {error:.3g}")
+
+
+def measure(case: Case) -> dict[str, Any]:
+    calls, sets = contestants(case), sets_of(case)
+    for name, call in calls.items():
+        check(name, call, case, case.arrays())
+    seconds = {name: device_seconds(call, sets) for name, call in calls.items()}
+    return {"case": case.name, "kind": type(case).__name__, "bytes": case.traffic(sets[0]), "seconds": seconds}
+
+
+def versions() -> dict[str, str]:
+    wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core")
+    found = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
+    return {name: found[name] for name in wanted if name in found}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names contain this")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that compile")
+    options = parser.parse_args()
+    cases = [case for case in CASES if options.only in case.name]
+    if not cases:
+        parser.error(f"no case's name contains {options.only!r}")
+    if not available():
+        sys.exit("nothing was compared: no kernel backend is available; `geru info` says why")
+
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with ProcessPoolExecutor(min(options.jobs, len(cases)), get_context("spawn")) as pool:
+        list(tqdm(pool.map(warm_up, cases), "compiling", len(cases), mininterval=2))
+    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
+    results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
+    calls = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
+    results["host"] = host_seconds(calls, torch.cuda.synchronize)
+    results["startup"] = {} if options.only else {b: startup.first_calls(b) for b in tqdm(available(), "first calls")}
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
+    text = "\n\n".join(report.tables(results).values())
+    (options.out / "compare.md").write_text(text + "\n")
+    print(text)
+    report.plot(results, options.out / "compare.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""An asv environment with one commit of geru in it, and all else borrowed from the Python that runs asv.
+
+Nothing is downloaded, and every commit meets the same toolchains. It overrides private hooks, so asv is pinned.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from asv.machine import Machine, MachineCollection
+from asv.plugins.virtualenv import Virtualenv
+
+from .borrow import OFFLINE, lend_packages
+
+
+def setup() -> None:
+    """asv calls this on loading the plugin. Without a machine file it would stop to ask questions."""
+    name = Machine.get_unique_machine_name()
+    try:
+        MachineCollection.load(name)
+    except Exception:  # a missing file and a missing entry raise different errors
+        MachineCollection.save(name, Machine.get_defaults())
+
+
+class Overlay(Virtualenv):
+    tool_name = "overlay"
+
+    def create(self) -> None:
+        super().create()
+        lend_packages(Path(self._path))
+
+    def _install_requirements(self) -> None:
+        """They are all borrowed."""
+
+    def _install_project(self, repo: Any, commit_hash: str, build_dir: str) -> None:
+        self._run_pip(["install", *OFFLINE, *(str(f.parent) for f in Path(build_dir).glob("packages/*/pyproject.toml"))])

@@ -1,0 +1,85 @@
+"""The results of `compare` as Markdown tables and a plot."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, Any]
+
+OURS = ("auto", "cute", "triton", "cupy", "torch")
+PEERS = ("cuBLAS", "addr_", "torch.compile", "fla")
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---", *["--:"] * (len(header) - 1)], *rows])
+
+
+def shares(results: Results, case: Results) -> dict[str, float]:
+    return {name: case["bytes"] / results["roof"] / seconds for name, seconds in case["seconds"].items()}
+
+
+def _device(results: Results, kind: str) -> str:
+    cases = [case for case in results["cases"] if case["kind"] == kind]
+    names = [name for name in OURS + PEERS if any(name in case["seconds"] for case in cases)]
+
+    def row(case: Results) -> list[str]:
+        found, seconds = shares(results, case), case["seconds"]
+        lead = min(seconds[name] for name in PEERS if name in seconds) / seconds["auto"]
+        cells = [f"{found[name]:.2f}" if name in found else "" for name in names]
+        return [case["case"], f"{seconds['auto'] * 1e6:.1f}", *cells, f"{lead:.2f}×"]
+
+    return markdown(["Case", "µs", *names, "auto ÷ best peer"], map(row, cases))
+
+
+def _host(results: Results) -> str:
+    times = results["host"]
+    names = [name for name in OURS if f"geru {name}" in times]
+
+    def cell(key: str) -> str:
+        return f"{times[key] * 1e6:.1f} ({times[key] / times['addr_']:.2f}×)"
+
+    titles = {"geru": "`geru.geru`", "plan": "a plan", "step": "`geru.step`"}
+    table = markdown(["µs per call", *names], ([t, *(cell(f"{kind} {n}") for n in names)] for kind, t in titles.items()))
+    others = ", ".join(f"`{name}` {times[name] * 1e6:.1f} µs" for name in times if " " not in name)
+    return f"{table}\n\nIn the same loop: {others}. The ratios are to `addr_`."
+
+
+def tables(results: Results) -> dict[str, str]:
+    toolchains = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {toolchains}."}
+    found |= {kind.lower(): _device(results, kind) for kind in dict.fromkeys(c["kind"] for c in results["cases"])}
+    found["host"] = _host(results)
+    if first := results["startup"]:
+        rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in ("cold", "from disk"))
+        found["startup"] = markdown(["First call, seconds", *first], rows)
+    return found
+
+
+def plot(results: Results, path: Path) -> None:
+    """A row of dots for each case that is large enough for memory to be its limit."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    cases = [case for case in results["cases"] if case["bytes"] > 1e8] or results["cases"]
+    styles = {
+        "auto": ("geru", "o", "#0b57d0"),
+        "cuBLAS": ("cuBLAS", "s", "#3d8b40"),
+        "addr_": ("torch addr_", "^", "#d9730d"),
+        "torch.compile": ("torch.compile", "x", "#555555"),
+        "fla": ("fla", "D", "#a142f4"),
+    }
+    figure = Figure((8.5, 1.2 + 0.22 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    for name, (label, marker, colour) in styles.items():
+        points = [(shares(results, case)[name], k) for k, case in enumerate(cases) if name in case["seconds"]]
+        if points:
+            across, down = zip(*points, strict=True)
+            axes.scatter(across, down, 44 if name == "auto" else 24, colour, marker=marker, label=label, zorder=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(cases)), [case["case"] for case in cases], fontsize=8)
+    axes.set(xlim=(0, 1.1), ylim=(len(cases) - 0.4, -0.6), xlabel=f"Share of the memory roof, {results['card']}")
+    axes.grid(color="#e6e6e6")
+    axes.spines[:].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=len(styles), frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "geru"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,0 +1,1 @@
+"""What asv tracks. Lower is better, so every figure is in seconds."""

@@ -1,0 +1,72 @@
+"""Benchmarks on a GPU. Without one they are skipped.
+
+asv gives each figure a process of its own, and starting CUDA in each would take longer than measuring.
+So `setup_cache` measures all of a class's figures at once, and the `track_` methods look them up.
+"""
+
+import functools
+
+import geru
+
+from . import host, startup
+from .cases import CASES
+from .timing import device_seconds, host_seconds, sets_of
+
+BACKENDS = ["cute", "triton", "cupy", "torch"]
+Figures = dict[str, float]
+
+
+def available() -> list[str]:
+    found = [name for name, info in geru.backends().items() if name in BACKENDS and info.available]
+    return found if set(found) - {"torch"} else []  # torch alone says nothing of a GPU
+
+
+class _Measured:
+    unit = "seconds"
+    timeout = 600
+
+    def setup(self, figures: Figures, *parameters: str) -> None:
+        if " ".join(parameters) not in figures:
+            raise NotImplementedError("no GPU, or the backend is unavailable")
+
+
+class Device(_Measured):
+    params = ([case.name for case in CASES], BACKENDS)
+    param_names = ("case", "backend")
+
+    def setup_cache(self) -> Figures:
+        figures = {}
+        for case in CASES if available() else ():
+            sets = sets_of(case)
+            for backend in available():
+                figures[f"{case.name} {backend}"] = device_seconds(functools.partial(case.run, backend), sets)
+        return figures
+
+    def track_call(self, figures: Figures, case: str, backend: str) -> float:
+        return figures[f"{case} {backend}"]
+
+
+class Host(_Measured):
+    params = (host.KINDS, BACKENDS)
+    param_names = ("call", "backend")
+
+    def setup_cache(self) -> Figures:
+        if not available():
+            return {}
+        import torch
+
+        return host_seconds(host.geru_calls(available()), torch.cuda.synchronize)
+
+    def track_call(self, figures: Figures, call: str, backend: str) -> float:
+        return figures[f"{call} {backend}"]
+
+
+class Startup(_Measured):
+    params = (startup.KINDS, BACKENDS)
+    param_names = ("caches", "backend")
+
+    def setup_cache(self) -> Figures:
+        return {f"{kind} {name}": time for name in available() for kind, time in startup.first_calls(name).items()}
+
+    def track_first_call(self, figures: Figures, caches: str, backend: str) -> float:
+        return figures[f"{caches} {backend}"]

@@ -1,0 +1,55 @@
+"""How device time, host time and the roof are measured."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .cases import Arrays, Case, random
+
+#: Arrays take turns until they fill this much, or the L2 cache would be timed instead of memory.
+WORKING_SET_BYTES = 256 << 20
+MAX_SETS = 256
+MIN_LAUNCHES = 6
+ROUNDS = 9
+
+
+def sets_of(case: Case) -> list[Arrays]:
+    return [case.arrays() for _ in range(max(1, min(MAX_SETS, WORKING_SET_BYTES // case.size)))]
+
+
+def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays]) -> float:
+    """The median time of one call, from replays of a CUDA graph of several."""
+    import torch
+
+    for arrays in sets[:2]:
+        call(**arrays)
+    graph, launches = torch.cuda.CUDAGraph(), max(len(sets), MIN_LAUNCHES)
+    with torch.cuda.graph(graph):
+        for k in range(launches):
+            call(**sets[k % len(sets)])
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
+    for event in events:  # the first replay is not counted, and keeps the card busy while the next is queued
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / launches / 1e3
+
+
+def roof() -> float:
+    """Bytes per second, read and written, of an in-place scale of 2 GiB."""
+    data = random(1 << 29)
+    return 2 * data.nbytes / device_seconds(lambda: data.mul_(1.0001), [{}])
+
+
+def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any] = lambda: None) -> dict[str, float]:
+    """The time per call of an eager loop. The calls take turns, and each one's fastest round counts."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(30):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(300):  # few enough to fit in the launch queue
+                call()
+            best[name] = min(best[name], (time.perf_counter() - start) / 300)
+            wait()
+    return best

@@ -1,0 +1,5 @@
+import sys
+
+from geru._cli import main
+
+sys.exit(main())
