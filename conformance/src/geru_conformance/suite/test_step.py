@@ -115,6 +115,7 @@ def test_other_pools(rig):
 
 
 @mark.clause("index")
+@mark.slow
 def test_over_65535_entries(rig):
     index = rig.array(rig.generator.permutation(70_000), "int32")
     rig.step(rig.random((69_000, 2, 4)), **everything(rig, (70_000, 2, 4)), index=index)

@@ -89,6 +89,7 @@ def test_sizes_around_every_edge(rig, m, dtype):
 
 @mark.clause("shapes")
 @mark.parametrize("shape", [(70_000, 3), (3, 70_001), (2, 300_000), (70_000, 2, 3)], ids=str)
+@mark.slow
 def test_any_axis_over_65535(rig, shape):
     rig.update(*rig.operands(shape), 0.5)
 

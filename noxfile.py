@@ -1,0 +1,62 @@
+"""Every task of the project. `nox --list` names them, and `./dev NAME` runs one where nox is not installed."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tools.environment import PACKAGES, cuda_version, provide, python
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+KERNEL_BACKENDS = ("cute", "triton", "cupy")
+
+
+def needs_gpu(session: nox.Session) -> None:
+    if cuda_version() is None:
+        session.skip("it needs an NVIDIA GPU, and `nvidia-smi` finds none")
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Run the update, on the GPU if there is one, and print the backend, the error and the speed."""
+    provide(session, "geru-cute" if cuda_version() else "geru-core")
+    python(session, "-m", "geru", "run", *session.posargs)
+
+
+def add_conformance(backend: str) -> None:
+    def conformance(session: nox.Session) -> None:
+        packages = ["geru-core" if backend == "numpy" else f"geru-{backend}"]
+        if backend in KERNEL_BACKENDS:
+            needs_gpu(session)
+            packages += ["geru-torch", "geru-cupy"]  # both kinds of arrays
+        provide(session, "geru-conformance", *packages)
+        python(session, "-m", "geru_conformance", backend, *session.posargs)
+
+    conformance.__doc__ = f"Judge the {backend} backend. Options go to `python -m geru_conformance`."
+    nox.session(name=f"conformance-{backend}")(conformance)
+
+
+for name in (*KERNEL_BACKENDS, "torch", "numpy"):
+    add_conformance(name)
+
+
+@nox.session
+def sanitize(session: nox.Session) -> None:
+    """Run the ragged and view cases of the kernel backends under compute-sanitizer."""
+    needs_gpu(session)
+    if not shutil.which("compute-sanitizer"):
+        session.error("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
+    provide(session, *PACKAGES)
+    python(session, "-m", "tools.sanitize", *(session.posargs or KERNEL_BACKENDS))
+
+
+@nox.session
+def compare(session: nox.Session) -> None:
+    """Time geru against cuBLAS, torch and the memory roof, and write a table, JSON and a plot."""
+    needs_gpu(session)
+    provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0")
+    python(session, "-m", "asv_bench.compare", *session.posargs)

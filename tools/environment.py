@@ -1,0 +1,73 @@
+"""The one virtual environment that the nox sessions share.
+
+It borrows the packages of the Python that runs nox and downloads only what that lacks, so sessions also
+work on a GPU host with no network. `nox -s install` is what proves the declared dependencies.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+import nox
+
+from asv_bench.borrow import OFFLINE, lend_packages
+
+ROOT = Path(__file__).parent.parent
+FOLDER = ROOT / ".nox" / f"shared-{sys.version_info.major}.{sys.version_info.minor}"
+PYTHON = str(FOLDER / "bin" / "python")
+PACKAGES = {f.parent.name: f.parent for f in sorted(ROOT.glob("packages/*/pyproject.toml"))}
+PACKAGES["geru-conformance"] = ROOT / "conformance"
+#: What development installs where a package allows a range.
+TESTED = {"torch": "torch==2.13.0"}
+
+_LIST = "import importlib.metadata as m, json; print(json.dumps([d.name for d in m.distributions()]))"
+
+
+def cuda_version() -> int | None:
+    """The major version that the driver supports, or None without a GPU."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    found = re.search(r"CUDA (?:UMD )?Version\s*: (\d+)", subprocess.run(["nvidia-smi"], capture_output=True, text=True).stdout)
+    return int(found[1]) if found else None
+
+
+def _name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
+
+
+def _closure(wanted: list[str], present: set[str]) -> list[str]:
+    """With the dependencies of the project's own packages."""
+    found = dict.fromkeys(wanted)
+    for name in (name for name in map(_name, wanted) if name in PACKAGES):
+        project = tomllib.loads((PACKAGES[name] / "pyproject.toml").read_text())["project"]
+        needs = project["dependencies"]
+        if name == "geru-cupy" and not any(other.startswith("cupy") for other in present):
+            needs = needs + project["optional-dependencies"]["cu12" if cuda_version() == 12 else "cu13"]
+        found |= dict.fromkeys(_closure(needs, present))
+    return list(found)
+
+
+def provide(session: nox.Session, *wanted: str) -> None:
+    """Make sure of these requirements. The project's own packages are installed as editable."""
+    if not Path(PYTHON).exists():
+        venv.create(FOLDER, symlinks=True, with_pip=True)
+    lend_packages(FOLDER)
+    present = set(map(_name, filter(None, json.loads(subprocess.check_output([PYTHON, "-c", _LIST])))))
+    needed = _closure(["hatchling", *wanted], present)
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    if missing := [TESTED.get(_name(r), r) for r in needed if _name(r) not in present | PACKAGES.keys()]:
+        session.run(*pip, *dict.fromkeys(missing), silent=True)
+    for name in sorted(PACKAGES.keys() & map(_name, needed)):
+        stamp, settings = FOLDER / f"{name}.installed", (PACKAGES[name] / "pyproject.toml").read_text()
+        if not stamp.exists() or stamp.read_text() != settings:
+            session.run(*pip, *OFFLINE, "--editable", str(PACKAGES[name]), silent=True)
+            stamp.write_text(settings)
+
+
+def python(session: nox.Session, *arguments: str, **env: str) -> None:
+    session.run(PYTHON, *arguments, env=env)
