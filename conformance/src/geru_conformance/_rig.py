@@ -37,6 +37,11 @@ class Rig:
         if not condition:
             pytest.skip(f"{NOT_APPLICABLE}: needs {what}")
 
+    def share(self, configs: list[Any], number: int) -> list[Any]:
+        """A third of the configs, so that several workers can compile them."""
+        self.only(number < len(configs), "more configs")
+        return configs[number::3]
+
     def array(self, values: Any, dtype: Any = "float32", layout: str | Layout = "row", guard: float | None = None) -> Array:
         """Around a vector lies NaN, which spoils whatever reads it; around the rest a number, which a write changes."""
         self.only(self.place.has(dtype), f"a library with {dtype}")

@@ -64,7 +64,7 @@ def test_the_longest_chain(rig):
 @mark.ragged
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize(
-    "shape", [(1, 1), (300, 1), (35, 7), (2, 3, 16, 128), (21, 1000), (40, 1032), (3, 9001), (8, 20_000)], ids=str
+    "shape", [(1, 1), (300, 1), (35, 7), (2, 3, 16, 128), (21, 1000), (40, 1032), (3, 9001), (8, 20_000), (16, 8192), (512, 2048)], ids=str
 )
 def test_reductions(rig, shape, layout):
     # Lanes past an edge would hold the bias, or 0: either would show in one of these.
@@ -114,10 +114,11 @@ def test_reductions_repeat_bit_for_bit(rig):
 
 @mark.clause("reduce")
 @mark.parametrize("case", [((24, 5000), "row"), ((72, 1100), "column"), ((33, 200), "column")], ids=str)
-def test_every_config_that_tuning_can_pick(rig, case):
+@mark.parametrize("share", range(3))
+def test_every_config_that_tuning_can_pick(rig, case, share):
     A, x, y = rig.operands(case[0], layout=case[1])
     steps = [("relu",), ("reduce", "sum", rig.output(case[0][0]))]
-    for config in rig.call(geru.plan, A, x, y, epilogue=chain(steps)).configs:
+    for config in rig.share(rig.call(geru.plan, A, x, y, epilogue=chain(steps)).configs, share):
         rig.update(A, x, y, steps=steps, via=rig.call(geru.plan, A, x, y, epilogue=chain(steps), config=config))
 
 

@@ -79,12 +79,13 @@ def test_a_thousand_steps_each_against_the_stored_state(rig):
         rig.step(S, rig.random((2, 8)), key, 0.8, decay=0.97, probe=key, query=rig.random((2, 16)))
 
 
+@mark.parametrize("share", range(3))
 @mark.parametrize("layout", ["row", "column"])
 @mark.parametrize("n", [128, 1024])
-def test_every_config_that_tuning_can_pick(rig, n, layout):
-    S, arguments = rig.random((2, 72, n), "float16", layout), everything(rig, (2, 72, n))
-    for config in rig.call(geru.plan, S, op=geru.step, **arguments).configs:
-        S = rig.random((2, 72, n), "float16", layout)
+def test_every_config_that_tuning_can_pick(rig, n, layout, share):
+    S, arguments = rig.random((2, 128, n), "float16", layout), everything(rig, (2, 128, n))
+    for config in rig.share(rig.call(geru.plan, S, op=geru.step, **arguments).configs, share):
+        S = rig.random((2, 128, n), "float16", layout)
         small = arguments | {"alpha": rig.array([0.01, -0.02])}
         rig.step(S, **small, via=rig.call(geru.plan, S, op=geru.step, config=config, **arguments))
 
@@ -103,6 +104,13 @@ def test_slots_and_padding(rig, layout, dtype):
             arguments[name].host[padding] = np.nan
             arguments[name].memory.push()
         rig.step(rig.random((5, 2, 12, 32), layout=layout), **arguments, index=rig.array(slots, dtype, "stepped"))
+
+
+@mark.clause("index")
+@mark.parametrize("layout", ["row", "column"])
+def test_padding_where_tiles_fit_exactly(rig, layout):
+    for shape in [(3, 128, 128), (3, 128, 2048)]:
+        rig.step(rig.random(shape, layout=layout), **everything(rig, shape), index=rig.array([2, -1, 0], "int32"))
 
 
 @mark.clause("index")

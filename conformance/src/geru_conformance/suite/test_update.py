@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-import pytest
 from pytest import mark
 
 import geru
@@ -210,8 +209,5 @@ def test_calls_that_differ_in_one_thing_share_no_stale_plan(rig):
 @mark.parametrize("share", range(3))
 def test_every_config_that_tuning_can_pick(rig, case, share):
     A, x, y = rig.operands(*case)
-    configs = rig.call(geru.plan, A, x, y).configs[share::3]
-    if not configs:
-        pytest.skip("not applicable: the backend has few configs")
-    for config in configs:
+    for config in rig.share(rig.call(geru.plan, A, x, y).configs, share):
         rig.update(A, x, y, 0.5, via=rig.call(geru.plan, A, x, y, config=config))

@@ -2,11 +2,18 @@
 
 from typing import Any, TypeVar
 
-from geru._calls import step_call, step_result, update_call
-from geru._dispatch import run, shared_calls, update
+from geru._calls import step_call, update_call
+from geru._dispatch import call
 from geru._epilogue import Epilogue
+from geru._recipe import OUT
 
 Array = TypeVar("Array")
+
+
+def _fused(op: str, backend: str | None, *arguments: Any) -> Any:
+    recipe, operands = update_call(op, *arguments)
+    call(recipe, backend, operands)
+    return operands[0] if operands[OUT] is None else operands[OUT]
 
 
 def geru(
@@ -39,10 +46,8 @@ def geru(
         Unsupported, BackendUnavailable: The named backend cannot run the call.
     """
     if epilogue is None:
-        update(shared_calls, "geru", A, x, y, alpha, beta, out, backend)
-    else:
-        run(shared_calls, *update_call("geru", A, x, y, alpha, beta, out, epilogue), backend)
-    return A if out is None else out
+        return call("geru", backend, (A, x, y, alpha, beta, out))
+    return _fused("geru", backend, A, x, y, alpha, beta, out, epilogue)
 
 
 def gerc(
@@ -58,10 +63,8 @@ def gerc(
 ) -> Array:
     """`geru` with `y` conjugated: `beta*A + alpha * x yᴴ`."""
     if epilogue is None:
-        update(shared_calls, "gerc", A, x, y, alpha, beta, out, backend)
-    else:
-        run(shared_calls, *update_call("gerc", A, x, y, alpha, beta, out, epilogue), backend)
-    return A if out is None else out
+        return call("gerc", backend, (A, x, y, alpha, beta, out))
+    return _fused("gerc", backend, A, x, y, alpha, beta, out, epilogue)
 
 
 def ger(
@@ -77,10 +80,8 @@ def ger(
 ) -> Array:
     """`geru` under its BLAS name for real types. Complex input is a TypeError."""
     if epilogue is None:
-        update(shared_calls, "ger", A, x, y, alpha, beta, out, backend)
-    else:
-        run(shared_calls, *update_call("ger", A, x, y, alpha, beta, out, epilogue), backend)
-    return A if out is None else out
+        return call("ger", backend, (A, x, y, alpha, beta, out))
+    return _fused("ger", backend, A, x, y, alpha, beta, out, epilogue)
 
 
 def step(
@@ -113,5 +114,5 @@ def step(
         out: `(..., m)`, for the result. By default that is new, of the type of `x`, or of `S` if complex.
     """
     recipe, operands = step_call(S, x, y, alpha, decay, probe, query, index, out)
-    run(shared_calls, recipe, operands, backend)
-    return step_result(operands, query, index)
+    result = call(recipe, backend, operands)
+    return None if query is None else result

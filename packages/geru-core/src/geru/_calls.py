@@ -32,7 +32,3 @@ def step_call(
         recipe += " index"
         operands.append(index)
     return recipe, operands
-
-
-def step_result(operands: list[Any], query: Any, index: Any) -> Any:
-    return None if query is None else operands[-1 if index is None else -2]

@@ -1,7 +1,7 @@
-"""The warm path: a key, a look-up and a launch. Every line here is paid for on every call."""
+"""From a call to its launch: by a shortcut if there is one, else by a key, else by preparing it anew."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from geru._bounded import Bounded
 from geru._cards import GPU_KINDS
@@ -11,90 +11,109 @@ from geru._problem import Problem
 from geru._protocol import Adapter
 from geru._recipe import OUT, A, X, roles_of, written_by
 from geru._registry import adapter_named, adapters, library_of, named
+from geru._shortcut import Shortcut, missing, repeats_in, shortcut
 from geru._validate import FRESH, as_number, validate
 
-#: Runs a call, given its operands and their addresses. A number stands for its own address.
-Call: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], None]
+
+class Prepared:
+    """A problem with its kernels, and all that surrounds a launch: aliasing, workspace, device and stream."""
+
+    def __init__(self, problem: Problem, choice: Choice) -> None:
+        self.problem, self.choice, self.adapter = problem, choice, adapter_named(problem.library)
+        self.aliasing = Aliasing(problem)
+        #: Made on the second call: a signature that is seen only once would not repay it.
+        self.shortcuts: Bounded[tuple[int, ...], Shortcut] = Bounded(4)
+
+    def __call__(self, operands: list[Any]) -> Any:
+        """The general way, which also copies clashing inputs and changes device. Returns the last output."""
+        problem, adapter, compiled = self.problem, self.adapter, self.choice.compiled
+        written, in_place = written_by(problem.recipe), operands[OUT] is None
+        if operands[written[-1]] is FRESH:
+            operands[written[-1]] = _step_output(adapter, problem.recipe, operands)
+        values = [operands[A] if k == OUT and in_place else value for k, value in enumerate(operands)]
+        addresses = [adapter.address(v) if o else v for o, v in zip(problem.operands, values, strict=True)]
+        if clashes := self.aliasing.inputs_to_copy(addresses):
+            copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
+            return run(shared_calls, problem.recipe, copies, self.choice.installed.name)
+
+        by_address = self.choice.installed.backend.takes == "addresses"
+        arguments = addresses if by_address else values.copy()
+        if compiled.workspace:
+            memory = adapter.empty(values[A], (-(-compiled.workspace // problem.a.itemsize),), temporary=True)
+            arguments.append(adapter.address(memory) if by_address else memory)
+        with adapter.on_device(problem.device):
+            compiled.launch(adapter.stream(problem.device.ordinal) if problem.device.kind in GPU_KINDS else 0, *arguments)
+        if by_address:
+            adapter.mark_written([values[k] for k in written])
+        return values[written[-1]]
 
 
-class Calls(Bounded[Hashable, Call]):
-    """Prepared calls by signature."""
+class Calls:
+    """Prepared calls by signature, and the shortcut last used for each recipe, backend and shape."""
+
+    def __init__(self, limit: int) -> None:
+        self.prepared: Bounded[Hashable, Prepared] = Bounded(limit)
+        self.shortcuts: Bounded[Hashable, Shortcut] = Bounded(limit)
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
         return choose(problem, backend)
 
-    def prepare(self, key: Hashable, recipe: str, operands: Sequence[Any], backend: str | None) -> Call:
-        problem = validate(recipe, operands)
-        return self.put(key, bind(problem, self.choose(problem, backend)))
+    def remember(self, recipe: str, backend: str | None, problem: Problem, shortcut: Shortcut) -> None:
+        self.shortcuts.put((recipe, backend, problem.a.shape), shortcut)
+
+    def clear(self) -> None:
+        self.prepared.clear()
+        self.shortcuts.clear()
 
 
 shared_calls = Calls(2048)
 
 
-def update(
-    calls: Calls, op: str, a: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, backend: str | None
-) -> None:
-    """`run`, with its loop written out for the commonest call: in place, with floats as scalars."""
+def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+    """Any public call. `operands` is in launch order, with None as `out` in place. Returns the last output."""
+    a = operands[0]
     adapter = adapters.get(library_of(type(a)))
-    plain = out is None and type(alpha) is float and type(beta) is float
-    if not plain or adapter is None or (mode := adapter.mode()) is None:
-        return run(calls, op, [a, x, y, alpha, beta, out], backend)
-    if backend is None:
-        backend = ambient_backend()
-    signature = adapter.signature
-    try:
-        a_key, a_at = signature(a)
-        x_key, x_at = signature(x)
-        y_key, y_at = signature(y)
-        key = (op, backend, mode, a_key, x_key, y_key)
-        call = calls.get(key)
-    except Exception as error:
-        raise _explain(error, op, (a, x, y, alpha, beta, out), backend) from None
-    if call is None:
-        call = calls.prepare(key, op, (a, x, y, alpha, beta, out), backend)
-    call((a, x, y, alpha, beta, a), (a_at, x_at, y_at, alpha, beta, a_at))
-
-
-def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> None:
-    """Any call. `operands` is in launch order, with None as `out` in place; a FRESH output is filled in."""
-    adapter = adapters.get(library_of(type(operands[A])))
     if adapter is None:
         raise _explain(TypeError("the matrix is not an array"), recipe, operands, backend)
-    mode = adapter.mode()
-    if mode is None:
-        return _trace(adapter, recipe, operands, backend)
+    if adapter.tracing():
+        return _trace(adapter, recipe, list(operands), backend)
     if backend is None:
         backend = ambient_backend()
-
-    signature, roles = adapter.signature, roles_of(recipe)
-    parts: list[Hashable] = [recipe, backend, mode]
-    addresses, fresh = operands.copy(), 0
     try:
-        for k, value in enumerate(operands):
-            if type(value) is float or value is None:
+        quick = shared_calls.shortcuts.get((recipe, backend, a.shape), missing)
+    except Exception as error:
+        raise _explain(error, recipe, operands, backend) from None
+    result = quick(*operands)
+    return run(shared_calls, recipe, list(operands), backend) if result is None else result
+
+
+def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> Any:
+    """A call that the latest shortcut did not fit."""
+    try:
+        adapter = adapters[library_of(type(operands[A]))]
+        parts: list[Hashable] = [recipe, backend, adapter.mode()]
+        for k, (role, value) in enumerate(zip(roles_of(recipe), operands, strict=True)):
+            if type(value) is float or value is None or value is FRESH:
                 parts.append(type(value))
-            elif value is FRESH:
-                parts.append(FRESH)
-                fresh = k
-            elif roles[k].may_be_number and (number := as_number(roles[k].name, value)) is not None:
+            elif role.may_be_number and (number := as_number(role.name, value)) is not None:
                 parts.append(type(number))
-                operands[k] = addresses[k] = number
+                operands[k] = number
             else:
-                part, addresses[k] = signature(value)
-                parts.append(part)
-        key = tuple(parts)
-        call = calls.get(key)
+                parts.append(adapter.signature(value)[0])
+        prepared = calls.prepared.get(key := tuple(parts))
     except Exception as error:
         raise _explain(error, recipe, operands, backend) from None
 
-    if call is None:
-        call = calls.prepare(key, recipe, operands, backend)
-    if fresh:
-        operands[fresh] = _step_output(adapter, recipe, operands)
-        addresses[fresh] = adapter.address(operands[fresh])
-    if operands[OUT] is None:
-        operands[OUT], addresses[OUT] = operands[A], addresses[A]
-    call(operands, addresses)
+    if prepared is None:
+        problem = validate(recipe, operands)
+        return calls.prepared.put(key, Prepared(problem, calls.choose(problem, backend)))(operands)
+    repeats = repeats_in(prepared.problem, operands)
+    quick = prepared.shortcuts.get(repeats) or prepared.shortcuts.put(
+        repeats, shortcut(prepared.problem, prepared.choice, operands)
+    )
+    calls.remember(recipe, backend, prepared.problem, quick)
+    result = quick(*operands)
+    return prepared(operands) if result is None else result
 
 
 def _step_output(adapter: Adapter, recipe: str, operands: list[Any]) -> Any:
@@ -103,11 +122,12 @@ def _step_output(adapter: Adapter, recipe: str, operands: list[Any]) -> Any:
     return adapter.empty(state if adapter.is_complex(state) else operands[X], shape)
 
 
-def _trace(adapter: Adapter, recipe: str, operands: list[Any], backend: str | None) -> None:
-    written = written_by(recipe)
+def _trace(adapter: Adapter, recipe: str, operands: list[Any], backend: str | None) -> Any:
+    written = (A if operands[OUT] is None else OUT, *written_by(recipe)[1:])
     if operands[written[-1]] is FRESH:
         operands[written[-1]] = _step_output(adapter, recipe, operands)
-    adapter.trace(recipe, tuple(operands), (A if operands[OUT] is None else OUT, *written[1:]), backend)
+    adapter.trace(recipe, tuple(operands), written, backend)
+    return operands[written[-1]]
 
 
 def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_only: bool = False) -> None:
@@ -115,7 +135,7 @@ def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_o
     if check_only:
         choose(validate(recipe, operands), ambient_backend() if backend is None else backend)
     else:
-        run(shared_calls, recipe, list(operands), backend)
+        call(recipe, backend, operands)
 
 
 def _explain(error: Exception, recipe: str, operands: Sequence[Any], backend: str | None) -> Exception:
@@ -127,40 +147,3 @@ def _explain(error: Exception, recipe: str, operands: Sequence[Any], backend: st
     except Exception as reason:
         return reason
     return error
-
-
-def bind(problem: Problem, choice: Choice) -> Call:
-    """Decide once all that surrounds a launch: aliasing, workspace, device, stream and version counters."""
-    adapter = adapter_named(problem.library)
-    launch, name, device = choice.compiled.launch, choice.installed.name, problem.device
-    by_address = choice.installed.backend.takes == "addresses"
-    on_gpu, ordinal = device.kind in GPU_KINDS, device.ordinal
-    current_device, stream, mark_written = adapter.current_device, adapter.stream, adapter.mark_written
-    inputs_to_copy = Aliasing(problem).inputs_to_copy
-    to_mark = written_by(problem.recipe) if by_address else ()
-    workspace = -(-choice.compiled.workspace // problem.a.itemsize)
-
-    def call(operands: Sequence[Any], addresses: Sequence[Any]) -> None:
-        if clashes := inputs_to_copy(addresses):
-            return call_on_copies(operands, clashes)
-        arguments = addresses if by_address else operands
-        if workspace:
-            memory = adapter.empty(operands[A], (workspace,), temporary=True)
-            arguments = (*arguments, adapter.address(memory) if by_address else memory)
-        if not on_gpu:
-            launch(0, *arguments)
-        elif current_device() == ordinal:
-            launch(stream(ordinal), *arguments)
-        else:
-            with adapter.on_device(device):
-                launch(stream(ordinal), *arguments)
-        for k in to_mark:
-            mark_written(operands[k])
-
-    def call_on_copies(operands: Sequence[Any], clashes: list[int]) -> None:
-        copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
-        if "out" not in problem.features:
-            copies[OUT] = None
-        run(shared_calls, problem.recipe, copies, name)
-
-    return call

@@ -65,7 +65,8 @@ class Aliasing:
         self._arrays = arrays = {k: operand for k, operand in enumerate(problem.operands) if operand}
         # In place, A is watched as `out`. Meta tensors have no memory, and all claim the address 0.
         watched = [k for k in arrays if (k != A or "out" in problem.features) and problem.device.kind != "meta"]
-        self._pairs = [
+        #: (operand, output, low, high): they can only meet if their addresses differ by between low and high.
+        self.windows = [
             (k, target, *window(arrays[k], arrays[target]))
             for target in watched
             for k in watched
@@ -76,7 +77,7 @@ class Aliasing:
     def inputs_to_copy(self, addresses: Sequence[Any]) -> list[int]:
         """The positions of the inputs that the launch would overwrite before it has read them."""
         clashes = []
-        for k, target, low, high in self._pairs:
+        for k, target, low, high in self.windows:
             distance = addresses[k] - addresses[target]
             if low < distance < high:
                 clash = self._verdicts.get((k, target, distance))

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from geru._api import Array, ger, gerc, geru, step
-from geru._calls import step_call, step_result, update_call
+from geru._calls import step_call, update_call
 from geru._choice import Choice, ambient_backend, build, choose, configs_of
-from geru._dispatch import Calls, run, update
+from geru._dispatch import Calls, run
 from geru._epilogue import Epilogue
 from geru._problem import Operand, Problem
 from geru._protocol import Config
 from geru._recipe import ALPHA, BETA, OUT
+from geru._shortcut import Shortcut, missing
 from geru._validate import as_number, validate
 
 _PLANNED: Any = type("Planned", (), {"__repr__": lambda self: "<as planned>"})()
@@ -37,6 +38,15 @@ class _PlannedCalls(Calls):
     def __init__(self, problem: Problem, choice: Choice) -> None:
         super().__init__(256)
         self.problem, self.choice = problem, choice
+        self.recipe = ""
+        self.shortcut: Shortcut = missing
+
+    def remember(self, recipe: str, backend: str | None, problem: Problem, shortcut: Shortcut) -> None:
+        self.recipe, self.shortcut = recipe, shortcut
+
+    def call(self, recipe: str, operands: list[Any]) -> Any:
+        result = self.shortcut(*operands) if recipe == self.recipe else None
+        return run(self, recipe, operands, self.choice.installed.name) if result is None else result
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
         if problem == self.problem:
@@ -107,10 +117,10 @@ class _UpdatePlan(Plan):
             raise _not_kept("alpha")
         if beta is _PLANNED and (beta := self._beta) is None:
             raise _not_kept("beta")
-        if epilogue is None:
-            update(self._calls, self._op, A, x, y, alpha, beta, out, self._backend)
-        else:
-            run(self._calls, *update_call(self._op, A, x, y, alpha, beta, out, epilogue), self._backend)
+        calls = self._calls
+        plain = epilogue is None and calls.recipe == self._op
+        if not plain or calls.shortcut(A, x, y, alpha, beta, out) is None:
+            calls.call(*update_call(self._op, A, x, y, alpha, beta, out, epilogue))
         return A if out is None else out
 
 
@@ -134,9 +144,8 @@ class _StepPlan(Plan):
             raise _not_kept("alpha")
         if decay is _PLANNED and (decay := self._beta) is None:
             raise _not_kept("decay")
-        recipe, operands = step_call(S, x, y, alpha, decay, probe, query, index, out)
-        run(self._calls, recipe, operands, self._backend)
-        return step_result(operands, query, index)
+        result = self._calls.call(*step_call(S, x, y, alpha, decay, probe, query, index, out))
+        return None if query is None else result
 
 
 class Request:

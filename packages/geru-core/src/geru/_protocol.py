@@ -142,12 +142,28 @@ class Adapter(ABC):
         """The value of a 0-d host array that autograd does not track, else None."""
         return None
 
-    def mode(self) -> Hashable | None:
-        """The global state that `describe` depends on, or None while a compiler traces the call."""
+    def mode(self) -> Hashable:
+        """The global state that `describe` depends on."""
         return ()
 
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        """A quick test of whether its arguments, which may be anything, have the signatures of these arrays.
+
+        It must hold no array, and be false in another `mode`. It need not look at addresses.
+        """
+        mode, classes, keys = self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays]
+        return lambda *others: (
+            list(map(type, others)) == classes
+            and [self.signature(other)[0] for other in others] == keys
+            and self.mode() == mode
+        )
+
+    def tracing(self) -> bool:
+        """Whether a compiler is tracing the call."""
+        return False
+
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
-        """Put a call of `replay` into the graph. Runs only when `mode` gives None; nothing is validated yet.
+        """Put a call of `replay` into the graph. Runs only while `tracing`; nothing is validated yet.
 
         `written` are the positions of the outputs. The first is that of `out`, or of `a` if `out` is None.
         """
@@ -156,6 +172,9 @@ class Adapter(ABC):
     def has(self, device: Device) -> bool:
         """Whether this build of the library can make arrays there."""
         return device.kind == "cpu"
+
+    def device_count(self) -> int:
+        return 1
 
     def current_device(self) -> int:
         return 0
@@ -168,8 +187,8 @@ class Adapter(ABC):
         """The handle of the library's current stream on that GPU."""
         return 0
 
-    def mark_written(self, array: Any) -> None:  # noqa: B027
-        """Tell the library that the array's memory was written behind its back."""
+    def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tell the library that the memory of these arrays was written behind its back."""
 
     def device_name(self, device: Device) -> str:
         """The model of the device, which keys tuning results."""

@@ -10,13 +10,13 @@ from typing import Any
 from geru import _registry, _tuned
 from geru._api import geru
 from geru._choice import Choice, build, choose, configs_of
-from geru._dispatch import bind, shared_calls
+from geru._dispatch import Prepared, shared_calls
 from geru._errors import Error, Unsupported
 from geru._log import log
 from geru._plan import Plan, Request
 from geru._problem import Problem
 from geru._protocol import Adapter, Config
-from geru._recipe import OUT, A
+from geru._recipe import OUT
 from geru._registry import Installed
 
 # Scratch arrays take turns until they fill this much, or a card's L2 cache would be timed, not its memory.
@@ -66,18 +66,16 @@ def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[I
     return found
 
 
-def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> list[tuple[list[Any], list[Any]]]:
-    """Arguments for a prepared call: the operands, and their addresses."""
+def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> list[list[Any]]:
+    """Operands for a prepared call."""
     operands, (low, high) = problem.operands, problem.a.span
     sets = []
     for _ in range(max(1, min(_MAX_SETS, _WORKING_SET_BYTES // max(1, (high - low) * problem.a.itemsize)))):
-        values = list(numbers)
-        for k, operand in enumerate(operands):
-            if k == OUT and "out" not in problem.features:
-                values[k] = values[A]
-            elif operand:
-                values[k] = adapter.scratch(operand, problem.device)
-        sets.append((values, [adapter.address(v) if o else v for o, v in zip(operands, values, strict=True)]))
+        values = [
+            adapter.scratch(operand, problem.device) if operand and (k != OUT or "out" in problem.features) else number
+            for k, (operand, number) in enumerate(zip(operands, numbers, strict=True))
+        ]
+        sets.append(values)
     return sets
 
 
@@ -100,13 +98,13 @@ def _race(
             except Error as failure:
                 _registry.report_once(f"geru does not tune a backend: {failure}")
                 continue
-            call = bind(problem, choice)
+            call = Prepared(problem, choice)
 
-            def work(call: Callable[..., None] = call) -> None:
+            def work(call: Prepared = call) -> None:
                 for arguments in turns:
-                    call(*arguments)
+                    call(arguments)
 
-            call(*sets[0])
+            call(sets[0])
             stopwatch = adapter.stopwatch(work, problem.device)
             seconds = statistics.median(stopwatch() for _ in range(_ROUNDS)) / len(turns)
             log.info("%s %s: %.2f µs", installed.name, config, seconds * 1e6)

@@ -22,6 +22,8 @@ FRESH: Any = type("Fresh", (), {})()
 
 def as_number(name: str, value: Any) -> float | complex | None:
     """A scalar argument as a float or a complex, or None if it is not a number."""
+    if type(value) is int and abs(value) < 1e308:  # the usual case after a float, and the checks below are slow
+        return float(value)
     if library := library_of(type(value)):
         value = adapters[library].number(value)
         if value is None:

@@ -50,6 +50,9 @@ class CupyAdapter(Adapter):
     def has(self, device: Device) -> bool:
         return device.kind == _GPU and cupy.cuda.is_available()
 
+    def device_count(self) -> int:
+        return cupy.cuda.runtime.getDeviceCount()
+
     def current_device(self) -> int:
         return cupy.cuda.runtime.getDevice()
 

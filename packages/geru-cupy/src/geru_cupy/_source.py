@@ -36,7 +36,8 @@ def _constants(v: Variant) -> str:
         f"using Real = {_TYPES[v.real]};",
         f"using Offset = {'long long' if v.walk == 'lines' else 'int'};",
         *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
-        *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped")),
+        *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped", "even")),
+        f"#define INDEXED {v.index is not None:d}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -59,7 +60,7 @@ def _slots(v: Variant) -> str:
         f"using Numbers = {listed(k for k in v.inputs if v.slots[k].dtype is None)};",
         f"using Out = {listed([] if v.out is None else [v.out])};",
         f"using LineOutputs = {listed(v.line_outputs)};",
-        *([] if v.index is None else ["#define INDEXED", f"using Picker = Slot{v.index};"]),
+        *([] if v.index is None else [f"using Picker = Slot{v.index};"]),
     ]
     return "\n".join(lines) + "\n"
 
@@ -83,7 +84,7 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
     def by_term(values: Iterable[str]) -> str:
         return "".join(f"k == {k} ? {value} : " for k, value in enumerate(values)) + "0"
 
-    combined = (f"op::{'add' if op == 'sum' else op}(p, q)" for op in reductions)
+    combined = ("op::fma(p, q, total)" if op == "sum" else f"op::{op}(total, p)" for op in reductions)
     identities = (_literal(_IDENTITIES[op], real) for op in reductions)
     lines = [
         f"struct {name} {{",
@@ -93,7 +94,7 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
         *(f"        const auto v{n} = {expression(*i)};" for n, i in enumerate(formula.instructions)),
         *(f"        results[{k}] = v{n};" for k, n in enumerate(formula.results)),
         "    }",
-        f"    static __device__ Real combine(int k, Real p, Real q) {{ return {by_term(combined)}; }}",
+        f"    static __device__ Real combine(int k, Real total, Real p, Real q) {{ return {by_term(combined)}; }}",
         f"    static __device__ Real identity(int k) {{ return {by_term(identities)}; }}",
         "};",
     ]
@@ -101,16 +102,12 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
 
 
 def _entry(v: Variant) -> str:
-    """CuPy passes an int as 8 bytes and a float as a double, which is what these parameters are."""
-    parameters = "".join(f"{'void*' if s.dtype else 'double'} s{k}, " for k, s in enumerate(v.slots))
-    lines = [
-        f'extern "C" __global__ void __launch_bounds__(ACROSS * DOWN) {v.walk}({parameters}const Geometry g) {{',
-        "    Arguments args;",
-        *(f"    args.slots[{k}].{'address' if s.dtype else 'number'} = s{k};" for k, s in enumerate(v.slots)),
-        "    walk(args, g);",
-        "}",
-    ]
-    return "\n".join(lines) + "\n"
+    """One parameter holds everything, since CuPy's cost per launch is mostly a cost per argument."""
+    bounds = f"{v.threads}, {v.resident_blocks}" if v.resident_blocks else v.threads
+    return (
+        "struct Parameters { Arguments args; Geometry g; };\n"
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {v.walk}(const Parameters p) {{ walk(p.args, p.g); }}\n'
+    )
 
 
 def source(variant: Variant) -> str:
@@ -122,7 +119,7 @@ def source(variant: Variant) -> str:
     parts += [read("indexing"), read("memory"), _slots(variant)]
     parts.append(_formula("Main", program.main, program.reductions, real))
     if variant.walk == "lines":
-        parts.append(_formula("Probe", program.probe, ["sum"] * len(program.probe.results), real))
+        parts.append(_formula("Probe", program.probe, program.probe_reductions, real))
         parts.append(_formula("Finish", program.finish, (), real))
     else:
         parts.append(read("update"))

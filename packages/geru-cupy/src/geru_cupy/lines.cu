@@ -9,8 +9,9 @@ constexpr int FIRST_BIT = REDUCED ? ACROSS : 1, END_BIT = REDUCED ? ACROSS * DOW
 
 __shared__ Pack<Line, 1, (sizeof(Line) < 16 ? sizeof(Line) : 16)> board[ACROSS * DOWN];
 
-// Leave a line's total in all the threads that share it. They add in the same order, and so agree.
-template <class Combine> __device__ void share(Line& total, Combine combine) {
+// Combine a line's total across the threads that share it: into all of them, or only into the first. They
+// add in the same order, and so agree.
+template <bool INTO_ALL, class Combine> __device__ void share(Line& total, Combine combine) {
 #pragma unroll
     for (int bit = FIRST_BIT; bit < min(END_BIT, 32); bit *= 2)
         total = each([&](Real mine) { return combine(mine, __shfl_xor_sync(~0u, mine, bit)); }, total);
@@ -22,6 +23,7 @@ template <class Combine> __device__ void share(Line& total, Combine combine) {
         board[threadIdx.x].items[0] = total;
         __syncthreads();
         const int leader = threadIdx.x & ~(END_BIT - STEP);
+        if (!INTO_ALL && leader != threadIdx.x) return;
         total = board[leader].items[0];
 #pragma unroll
         for (int other = STEP; other < END_BIT; other += STEP) total = each(combine, total, Line(board[leader + other].items[0]));
@@ -34,18 +36,19 @@ __device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Hel
     using Values = Grid<Real, UNROLL, VECTOR>;
     Values results[Formula::RESULTS];
     Formula::evaluate(held, probed, results);
-    if constexpr (Formula::RESULTS > Formula::TERMS) Out::write(args, tile, results);
+    if constexpr (Formula::RESULTS > 2 * Formula::TERMS) Out::write(args, tile, results);
 #pragma unroll
     for (int k = 0; k < Formula::TERMS; ++k)
         Values::for_each([&](int turn, int lane) {
             Real& total = totals[k](turn, lane);
-            const Real more = Formula::combine(k, total, results[Formula::RESULTS - Formula::TERMS + k](turn, lane));
+            const Values* factors = results + Formula::RESULTS - 2 * (Formula::TERMS - k);
+            const Real more = Formula::combine(k, total, factors[0](turn, lane), factors[1](turn, lane));
             total = (REDUCED ? tile.has_turn(turn) : tile.has_lane(lane)) ? more : total;  // not past the end
         });
 }
 
 // One pass along the block's lines. `fetch` gives the inputs of a tile.
-template <class Formula, class Fetch>
+template <class Formula, bool PROBING, class Fetch>
 __device__ Totals<Formula> sweep(const Arguments& args, Tile tile, Fetch fetch, const Line* probed) {
     Totals<Formula> totals;
 #pragma unroll
@@ -56,24 +59,26 @@ __device__ Totals<Formula> sweep(const Arguments& args, Tile tile, Fetch fetch, 
         tile.first.at[REDUCED] += REDUCED ? DOWN * UNROLL : ACROSS * VECTOR;
     }
 #pragma unroll
-    for (int k = 0; k < Formula::TERMS; ++k) share(totals.of[k], [k](Real p, Real q) { return Formula::combine(k, p, q); });
+    for (int k = 0; k < Formula::TERMS; ++k)
+        share<PROBING>(totals.of[k], [k](Real p, Real q) { return Formula::combine(k, p, q, 1); });
     return totals;
 }
 
-// Where a thread's lines end up in the line outputs. Only the first thread of each line writes.
+// Where a thread's lines end up in the line outputs.
 struct Ends : Tile {
     static constexpr int TURNS = Line::TURNS, LANES = Line::LANES;
 
     template <class Slot> __device__ bool has(int turn, int lane) const {
-        return !(threadIdx.x & (END_BIT - FIRST_BIT)) && (REDUCED ? has_lane(lane) : has_turn(turn));
+        return REDUCED ? has_lane(lane) : has_turn(turn);
     }
 };
 
 template <class Fetch> __device__ void both_passes(const Arguments& args, Tile tile, Offset segment, Fetch fetch) {
     Totals<Probe> probed;
-    if constexpr (Probe::TERMS > 0) probed = sweep<Probe>(args, tile, fetch, probed.of);
-    const auto totals = sweep<Main>(args, tile, fetch, probed.of);
+    if constexpr (Probe::TERMS > 0) probed = sweep<Probe, true>(args, tile, fetch, probed.of);
+    const auto totals = sweep<Main, false>(args, tile, fetch, probed.of);
 
+    if (threadIdx.x & (END_BIT - FIRST_BIT)) return;  // the first thread of each line writes
     tile.first.at[REDUCED] = segment;
     Line results[Finish::RESULTS];
     Finish::evaluate(Numbers::Held<Tile>(args, tile), totals.of, results);
@@ -86,7 +91,7 @@ __device__ void walk(Arguments args, const Geometry& g) {
     Tile tile{g, block, DOWN, g.bounds[0], g.bounds[1]};
     tile.first.at[0] = Tile::column_in(REDUCED ? block.at[0] : chunk);
     tile.first.at[1] = Tile::row_in(REDUCED ? chunk : block.at[0]);
-#ifdef INDEXED
+#if INDEXED
     const Offset picked = Picker::data(args)[g.offset<Picker>(tile.first)].items[0];
     args.slots[OUT].address = args.slots[0].address = Matrix::data(args) + picked * g.bounds[4];
     // The lines of a padding entry are empty: it touches no state, and its sums are zero.

@@ -1,6 +1,6 @@
 // Moving a patch between memory and registers.
 
-// The kernel's arguments: each is the address of an array, or a number.
+// Each slot is the address of an array, or a number.
 struct Arguments {
     union { void* address; double number; } slots[SLOTS];
 };

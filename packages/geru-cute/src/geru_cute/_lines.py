@@ -42,14 +42,16 @@ class Pass:
         v, evaluate = self.v, Evaluator(self.v.real)
         probed = [self.probed.of_line(line) if self.probed else () for line in self.lines]
         results = {p: evaluate(self.formula, functools.partial(read, p), probed[p[1 - v.reduced]]) for p in tile.places}
-        stored = len(self.formula.results) - len(self.reductions)
+        stored = len(self.formula.results) - 2 * len(self.reductions)
         if stored and v.out is not None:
             tile.store(v.out, results)
         for place, values in results.items():
             line, inside = place[1 - v.reduced], (tile.has_lane, tile.has_turn)[v.reduced][place[v.reduced]]
             for k, op in enumerate(self.reductions):
                 total = self.totals[line, k]
-                self.totals[line, k] = TABLE["where"](inside, COMBINE[op](total, values[stored + k]), total)
+                term, factor = values[stored + 2 * k :][:2]
+                more = TABLE["fma"](term, factor, total) if op == "sum" else COMBINE[op](total, term)
+                self.totals[line, k] = TABLE["where"](inside, more, total)
 
     def share(self, board: Any, thread: Int32) -> None:
         """Leave each total in all the threads that share its line. They add in the same order, and so agree."""
@@ -70,16 +72,14 @@ class Pass:
 
 
 class Ends(Tile):
-    """Where a thread's lines end up in the line outputs. Only the first thread of each line writes."""
+    """Where a thread's lines end up in the line outputs."""
 
     def __init__(self, v: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32) -> None:
         super().__init__(v, matrices, size, tile, thread)
         self.lanes, self.turns = (v.vector, 1) if v.reduced else (1, v.unroll)
-        first, end = sharers(v)
-        self._leads = thread & (end - first) == 0
 
     def has(self, slot: Slot, place: Place) -> Boolean:
-        return self._leads & (self.has_lane[place[0]] if self.variant.reduced else self.has_turn[place[1]])
+        return self.has_lane[place[0]] if self.variant.reduced else self.has_turn[place[1]]
 
 
 class Band:
@@ -134,6 +134,13 @@ def repeat(count: Int32, body: cutlass.Constexpr) -> None:
         body(k)
 
 
+@cute.jit
+def when(condition: Boolean, body: cutlass.Constexpr) -> None:
+    """A branch in the kernel."""
+    if condition:
+        body()
+
+
 class Lines(Walk):
     @cute.kernel
     def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
@@ -151,6 +158,6 @@ class Lines(Walk):
             sweep.share(band.board, band.thread)
             return sweep
 
-        sums = ["sum"] * len(program.probe.results)
-        probed = run(Pass(v, program.probe, sums)) if sums else None
-        band.finish(run(Pass(v, program.main, program.reductions, probed)))
+        probed = run(Pass(v, program.probe, program.probe_reductions)) if program.probe.results else None
+        last, (first, end) = run(Pass(v, program.main, program.reductions, probed)), sharers(v)
+        when(band.thread & (end - first) == 0, lambda: band.finish(last))  # the first thread of each line writes

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Int32, cute
 
 from geru.toolkit import Slot, Variant
@@ -38,9 +39,13 @@ class Tile(Patch):
         }
         # Tiles may hang over the edges. A tensor of coordinates, cut the same way, says which elements do.
         places = mine(cute.make_identity_tensor(tiler))
-        columns, rows = (whole - index * extent for whole, index, extent in zip(size, tile, tiler, strict=True))
+        left = [whole - index * extent for whole, index, extent in zip(size, tile, tiler, strict=True)]
+        columns, rows = (Int32(cutlass.min(count, type(count)(1 << 30))) for count in left)
         self.has_lane = [places[0 if variant.packed else lane, 0][0] < columns for lane in range(self.lanes)]
         self.has_turn = [places[0, turn][1] < rows for turn in range(self.turns)]
+        if variant.even:  # then only an index can make a line empty
+            lane, turn = (n > 0 if variant.index and axis == variant.reduced else Boolean(True) for axis, n in enumerate(size))
+            self.has_lane, self.has_turn = [lane] * self.lanes, [turn] * self.turns
 
     def pointer(self, k: int, place: Place) -> cute.Pointer:
         return cute.domain_offset(place, self._mine[k]).iterator

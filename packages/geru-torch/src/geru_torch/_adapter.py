@@ -1,11 +1,12 @@
 """torch tensors."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -30,18 +31,22 @@ class TorchAdapter(Adapter):
     array_type = torch.Tensor
 
     def __init__(self) -> None:
-        # The public forms of the first two build Python objects, at several microseconds a call.
-        # A CPU build of torch has neither.
+        # The public forms of these build Python objects, at up to several microseconds a call. A CPU
+        # build of torch lacks the first two.
         hot = {
             "current_device": getattr(torch._C, "_cuda_getDevice", None),
             "stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
             "address": torch.Tensor.data_ptr,
-            "mark_written": torch.autograd.graph.increment_version,
+            "mark_written": torch._C._increment_version,
+            "tracing": is_dynamo_compiling,
         }
         vars(self).update({name: function for name, function in hot.items() if function})
 
     def has(self, device: Device) -> bool:
         return torch.cuda.is_available() if device.kind == _GPU else device.kind == "cpu"
+
+    def device_count(self) -> int:
+        return torch.cuda.device_count()
 
     def current_device(self) -> int:
         return torch.cuda.current_device()
@@ -49,9 +54,7 @@ class TorchAdapter(Adapter):
     def stream(self, ordinal: int) -> int:
         return torch.cuda.current_stream(ordinal).cuda_stream
 
-    def mode(self) -> Hashable | None:
-        if is_dynamo_compiling():
-            return None
+    def mode(self) -> Hashable:
         if forward_ad._current_level >= 0:
             # Whether a tensor has a tangent is too slow to ask in `signature`, so match no earlier call.
             return object()
@@ -71,6 +74,18 @@ class TorchAdapter(Adapter):
             array.is_inference(),
             address & 15,
         ), address
+
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        # Dynamo's guards compare class, type, device, shape, strides, requires_grad and dispatch keys, which
+        # cover the lazy bits and inference mode. In C++, that takes a fifth of the time of `signature`.
+        sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
+        check = TensorGuards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        if forward_ad._current_level >= 0:
+            return lambda *others: False
+        if any(array.requires_grad for array in arrays):
+            recording = is_grad_enabled()
+            return lambda *others: check(*others) and forward_ad._current_level < 0 and is_grad_enabled() == recording
+        return lambda *others: check(*others) and forward_ad._current_level < 0
 
     def describe(self, array: Any) -> ArrayInfo:
         if array.layout is not torch.strided or array.is_nested:

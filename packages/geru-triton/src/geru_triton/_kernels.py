@@ -93,8 +93,12 @@ def _tile_of_lines(block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.con
     WIDTH: tl.constexpr = V.across * V.vector
     j = (block[0] if V.reduced else chunk).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
     i = (chunk if V.reduced else block[0]).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    columns = sizes[0] // V.vector * V.vector if V.packed else sizes[0]
-    return (j, i) + block[2:], j < columns, i < sizes[1], ()
+    if V.even:
+        lanes = tl.full((1, 1), True, tl.int1) if V.index is None else tl.broadcast_to(sizes[V.reduced], (1, 1)) > 0
+        turns = lanes
+    else:
+        lanes, turns = j < (sizes[0] // V.vector * V.vector if V.packed else sizes[0]), i < sizes[1]
+    return (j, i) + block[2:], lanes, turns, ()
 
 
 @triton.jit
@@ -167,8 +171,8 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
     results = evaluate(formula(V, "finish"), numbers, totals, V)
     at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)
     if V.reduced:
-        ends = (at[0], segment) + at[2:], patch[1], always, ()
+        ends = (at[0], segment) + at[2:], at[0] < columns, always, ()
     else:
-        ends = (segment, at[1]) + at[2:], always, patch[2], ()
+        ends = (segment, at[1]) + at[2:], always, at[1] < rows, ()
     for k in tl.static_range(len(V.line_outputs)):
         store(slots[V.line_outputs[k]], strides[V.line_outputs[k]], ends, results[k:], slot(V, V.line_outputs[k]), False)

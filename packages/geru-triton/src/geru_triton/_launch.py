@@ -66,7 +66,10 @@ def compile_variant(variant: Variant, architecture: str) -> Any:
     target = GPUTarget("cuda", int(number), lanes) if family == "sm" else GPUTarget("hip", architecture, lanes)
     signature = _signature(variant) | {"V": "constexpr"}
     source = ASTSource(getattr(_kernels, variant.walk), signature, {"V": _Static(variant)})
-    return triton.compile(source, target, {"num_warps": max(1, variant.threads // lanes), "enable_fp_fusion": False})
+    options = {"num_warps": max(1, variant.threads // lanes), "enable_fp_fusion": False}
+    if variant.resident_blocks and family == "sm":
+        options["maxnreg"] = (1 << 16) // (variant.threads * variant.resident_blocks) // 8 * 8
+    return triton.compile(source, target, options)
 
 
 class CompiledKernel(Kernel):

@@ -54,7 +54,7 @@ def _constant(BITS: tl.constexpr, real: tl.constexpr) -> tl.tensor:
 @triton.jit
 def primitive(NAME: tl.constexpr, p: tl.tensor, q: tl.tensor, r: tl.tensor) -> tl.tensor:
     """One with fewer than three arguments ignores the rest."""
-    if NAME == "add" or NAME == "sum":  # noqa: SIM109 (Triton has no `in`)
+    if NAME == "add":
         value = p + q
     elif NAME == "sub":
         value = p - q

@@ -10,7 +10,7 @@ from geru_triton._primitives import primitive
 
 @triton.constexpr_function
 def _count(V: tl.constexpr, PROBING: tl.constexpr) -> tl.constexpr:
-    return len(V.program.probe.results if PROBING else V.program.reductions)
+    return len(V.program.probe_reductions if PROBING else V.program.reductions)
 
 
 @triton.constexpr_function
@@ -44,8 +44,13 @@ def accumulate(
     """Take in the terms, which are the last of the results. Lanes past an edge change nothing."""
     updated = ()
     for k in tl.static_range(len(totals)):
-        term = results[len(results) - len(totals) + k]
-        if V.looped:
+        term = results[len(results) - 2 * (len(totals) - k)]
+        factor = results[len(results) - 2 * (len(totals) - k) + 1]
+        if not V.looped:
+            term = term * factor
+        elif _op(V, PROBING, k) == "sum":
+            term = primitive("fma", term, factor, totals[k])
+        else:
             term = primitive(_op(V, PROBING, k), totals[k], term, term)
         updated += (tl.where(inside, term, totals[k]),)
     return updated

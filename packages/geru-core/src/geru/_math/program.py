@@ -1,6 +1,7 @@
 """Lowering a recipe to the formulas that a backend evaluates."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,14 +18,19 @@ from geru._recipe import ALPHA, BETA, OUT, A, X, Y, roles_of
 class Program:
     """All the arithmetic of a call. Complex values come out as two results, unless the backend has the type."""
 
-    #: Terms to sum along each row before anything is written. `main` reads the sums as its totals.
+    #: Terms to sum along each row before anything is written. `main` reads the sums as its totals. Here and
+    #: there a term is two results, to be multiplied, so that a sum can take it in with one fused instruction.
     probe: Formula
     #: The value for `out`, then one term for each of the `reductions`.
     main: Formula
-    #: "sum", "max" or "min": how those terms combine along a row.
+    #: "sum", "max" or "min": how those terms combine along a row. For the last two, the second factor is 1.
     reductions: tuple[str, ...]
     #: From the combined terms, which are its totals, to the values for the row outputs, in their order.
     finish: Formula
+
+    @property
+    def probe_reductions(self) -> tuple[str, ...]:
+        return ("sum",) * (len(self.probe.results) // 2)
 
 
 class Stored(NamedTuple):
@@ -71,16 +77,17 @@ class _Lowering:
         parts = self.parts(self.lazy_bits(value, position))
         return [storable(part, str(self.operands[position].dtype)) for part in parts]
 
-    def total(self, term: Any, into: list[Value]) -> Any:
+    def total(self, value: Any, factor: Any, into: list[Value]) -> Any:
         """Add a term to those that are combined along a row, and return what will come of it."""
-        parts = self.parts(term)
-        totals = [self.tape.record("total", len(into) + k) for k in range(len(parts))]
-        into += parts
+        one = self.tape.record("const", 1.0)
+        terms = [(part, one) for part in self.parts(value * factor)] if self.in_pairs else [(value, factor or one)]
+        totals = [self.tape.record("total", len(into) // 2 + k) for k in range(len(terms))]
+        into += itertools.chain(*terms)
         return Pair(*totals) if self.in_pairs else totals[0]
 
-    def reduce(self, op: str, term: Any, position: int) -> None:
-        self.reductions += ["sum" if op == "mean" else op] * len(self.parts(term))
-        total = self.total(term, self.terms)
+    def reduce(self, op: str, value: Any, factor: Any, position: int) -> None:
+        self.reductions += ["sum" if op == "mean" else op] * len(self.parts(value))
+        total = self.total(value, factor, self.terms)
         if op == "mean":
             total = apply("div", total, self.tape.record("input", len(self.operands), 0))
         self.row_values += self.written(total, position)
@@ -91,7 +98,7 @@ class _Lowering:
         extras = iter(range(OUT + 1, len(self.operands)))
         for step in steps:
             if step.startswith("reduce_"):
-                self.reduce(step.removeprefix("reduce_"), v, next(extras))
+                self.reduce(step.removeprefix("reduce_"), v, None, next(extras))
             else:
                 v = STEPS[step](v, *(self.read(next(extras)) for _ in operands_of(step)))
             if step == "quantize":
@@ -101,10 +108,10 @@ class _Lowering:
     def step(self, positions: dict[str, int]) -> Any:
         state, x = scaled(self.read(BETA), self.read(A)), self.read(X)
         if "probe" in positions:
-            x = x - self.total(state * self.read(positions["probe"]), self.probe)
+            x = x - self.total(state, self.read(positions["probe"]), self.probe)
         state = add_outer(state, self.read(ALPHA), x, self.read(Y))
         if "query" in positions:
-            self.reduce("sum", state * self.read(positions["query"]), positions["out"])
+            self.reduce("sum", state, self.read(positions["query"]), positions["out"])
         return state
 
 
@@ -132,6 +139,7 @@ def without_finish(program: Program) -> Program:
 def only_finish(program: Program, length_input: int) -> Program:
     """For the launch that follows it. Its first inputs are those partial totals, and it writes no matrix."""
     count = len(program.reductions)
-    terms = Formula(tuple(("input", k, 0) for k in range(count)), tuple(range(count)))
+    partials = tuple(("input", k, 0) for k in range(count))
+    terms = Formula((*partials, ("const", 1.0)), tuple(n for k in range(count) for n in (k, count)))
     moved = tuple(("input", length_input, 0) if i[0] == "input" else i for i in program.finish.instructions)
     return Program(Formula((), ()), terms, program.reductions, Formula(moved, program.finish.results))

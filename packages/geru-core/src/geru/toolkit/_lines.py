@@ -98,6 +98,8 @@ class Lines:
             unpooled = Axis(size, tuple(0 if k in (A, OUT) else stride for k, stride in enumerate(strides)))
             space = space.with_axes([*space.axes[:-1], unpooled])
         bounds = space.axes[0].size, space.axes[1].size, chunks, pool, pool_stride
+        covered = {reduced: grid[1] * chunks * tile[reduced], 1 - reduced: grid[0] * tile[1 - reduced]}
+        block["even"] = all(space.axes[axis].size == size for axis, size in covered.items())
         variant = Variant(walk="lines", rank=len(space.axes), reduced=reduced, slots=tuple(slots), **block, **fields)
         return [(variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)), *second], workspace
 

@@ -8,13 +8,14 @@ from geru._math.program import Stored, lower
 from geru._problem import ITEMSIZES, Problem
 from geru._protocol import Config, Launch
 from geru._recipe import BETA, OUT, A, written_by
-from geru.toolkit._lines import Lines
+from geru.toolkit._lines import RESIDENT, Lines
 from geru.toolkit._space import Space
 from geru.toolkit._variant import Geometry, Variant
 from geru.toolkit._walks import Walks
 
-# (threads, turns per thread), best guess first.
-_BLOCKS = ((128, 4), (256, 2), (128, 2), (256, 4), (64, 4), (128, 8))
+# (threads, turns per thread). The best guesses are the first for elementwise walks, the second for lines that
+# a block loops along, and the third for lines that it holds.
+_BLOCKS = ((256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8))
 
 Launcher = Callable[[Variant, Geometry], Launch]
 
@@ -32,11 +33,12 @@ class Schedule:
         self._space = Space.of(problem, 2 if problem.a.is_complex else self._has_length)
 
     def configs(self) -> list[Config]:
-        walks = ["lines"]
+        walks, best = ["lines"], 1 if self._problem.shape[-1] > RESIDENT else 2
         if not self._by_lines:
             piece = next(self._space.pieces(), None)
-            walks = Walks(piece, **self._arithmetic).ranked(*_BLOCKS[0]) if piece else ["flat"]
-        return [{"walk": walk, "threads": t, "unroll": u} for walk in walks for t, u in _BLOCKS]
+            walks, best = Walks(piece, **self._arithmetic).ranked(*_BLOCKS[0]) if piece else ["flat"], 0
+        blocks = dict.fromkeys([_BLOCKS[best], *_BLOCKS])
+        return [{"walk": walk, "threads": t, "unroll": u} for walk in walks for t, u in blocks]
 
     def launch(self, config: Config, launcher: Launcher) -> tuple[Launch, int]:
         """The launch, which takes the arguments of the protocol, and the bytes of its workspace."""

@@ -94,7 +94,8 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
 
         return formula.evaluate({**table, "input": read, "total": totals.__getitem__})
 
-    def accumulate(totals: list[Any], terms: list[Any], reductions: Sequence[str]) -> list[Any]:
+    def accumulate(totals: list[Any], factors: list[Any], reductions: Sequence[str]) -> list[Any]:
+        terms = map(table["mul"], factors[::2], factors[1::2])
         parts = [table[f"row_{op}"](term) for op, term in zip(reductions, terms, strict=True)]
         if not totals:
             return parts
@@ -104,7 +105,7 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
         probed: list[Any] = []
         totals: list[Any] = []
         for cuts in band if program.probe.results else ():
-            probed = accumulate(probed, evaluate(program.probe, cuts, []), ["sum"])
+            probed = accumulate(probed, evaluate(program.probe, cuts, []), program.probe_reductions)
         for cuts in band:
             value, *terms = evaluate(program.main, cuts, probed)
             totals = accumulate(totals, terms, program.reductions)

@@ -66,6 +66,10 @@ class Variant:
     #: For "lines": 0 or 1, and whether a line is longer than a tile, so that the block loops over chunks.
     reduced: int = 0
     looped: bool = False
+    #: For "lines": no tile hangs over an edge, so that only the padding of an index needs a mask.
+    even: bool = False
+    #: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
+    resident_blocks: int = 0
 
     #: The type of the arithmetic, or of each part if that is complex: "float32" or "float64".
     real: str

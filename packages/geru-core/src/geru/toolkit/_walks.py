@@ -10,10 +10,8 @@ from geru.toolkit._variant import Geometry, Slot, Variant
 
 #: Tiles finish this many bytes of every row before they move right, so a long `y` is read from memory once.
 PANEL_BYTES = 1 << 20
-#: Tiles win while this share of their lanes holds elements.
-GOOD_FILL = 0.7
-#: Below this share they lose even to a flat walk of single elements.
-POOR_FILL = 0.2
+#: A flat walk reads `y` again for every row. From rows of this many bytes on, that no longer comes from L1.
+LONG_ROW_BYTES = 1 << 17
 
 
 class Walks:
@@ -36,10 +34,17 @@ class Walks:
     def ranked(self, threads: int, unroll: int) -> list[str]:
         """The walks, best guess first."""
         variant, geometry = self.tiles(threads, unroll)
-        # A flat walk would read a long y from memory again for every row.
-        long_rows = self._space.axes[0].size * self._space.itemsize >= PANEL_BYTES // 16
-        enough = POOR_FILL if variant.packed and not (self._aligned or self._dense) else GOOD_FILL
-        return ["tiles", "flat"] if long_rows or self._fill(variant, geometry) >= enough else ["flat", "tiles"]
+        itemsize, fill = self._space.itemsize, self._fill(variant, geometry)
+        row = self._space.axes[0].size * itemsize
+        # A flat walk pays for its coordinates by the vector when aligned, and otherwise by the element, which
+        # matters for 16-bit types. Tiles pay for idle lanes, and when ragged, for a rim on every row.
+        if self._aligned:
+            tiles_win = fill >= 0.9
+        elif self._dense:
+            tiles_win = itemsize == 2 and row >= 8192
+        else:
+            tiles_win = fill >= 0.7 and (row >= 1024 or itemsize == 2)
+        return ["tiles", "flat"] if tiles_win or row > LONG_ROW_BYTES else ["flat", "tiles"]
 
     def _fill(self, variant: Variant, geometry: Geometry) -> float:
         lanes = geometry.blocks * variant.threads * variant.unroll * variant.vector
