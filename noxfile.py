@@ -60,3 +60,19 @@ def compare(session: nox.Session) -> None:
     needs_gpu(session)
     provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0")
     python(session, "-m", "asv_bench.compare", *session.posargs)
+
+
+@nox.session(name="gpu-tests")
+def gpu_tests(session: nox.Session) -> None:
+    """Run the examples and the tests that need a card, with fla as a peer."""
+    needs_gpu(session)
+    provide(session, *PACKAGES, "scipy", "fla-core==0.6.0")
+    python(session, "-m", "pytest", "tests/test_gpu.py", "tests/test_examples.py", "--numprocesses=8", *session.posargs)
+
+
+@nox.session
+def ladders(session: nox.Session) -> None:
+    """Check and time the kernels of the tutorials."""
+    needs_gpu(session)
+    provide(session, *PACKAGES)
+    python(session, "-m", "tools.ladders", *session.posargs)

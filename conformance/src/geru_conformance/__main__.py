@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="skip cases that need gigabytes, new processes or torch.compile")
     add("--strict", action=argparse.BooleanOptionalAction, help="count a refusal as a failure (default: own backends)")
     add("--expected-failures", type=Path, metavar="FILE", help="tests that must fail, one name to a line")
+    add("--tight", action="store_true", help="no guard bands and no memory pools, for use under a sanitizer")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--jobs", type=int, metavar="N", help="worker processes (default: one per core on a GPU, else none)")
     return parser
@@ -61,6 +62,7 @@ def main() -> int:
             "backend": name,
             "places": places,
             "clauses": options.clause,
+            "tight": options.tight,
             "quick": options.quick,
             "strict": name in OWN_BACKENDS if options.strict is None else options.strict,
             "expected_failures": [test for line in listed if (test := line.partition("#")[0].strip())],

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from geru_conformance._places import Place
 
-GUARD_BYTES = 256
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -68,13 +66,14 @@ class Array:
         self.native = memory.place.view(memory.device, host.dtype.name, host.shape, host.strides, self._offset)
 
     @classmethod
-    def of(cls, place: Place, values: NDArray[Any], layout: Layout, guard: float) -> "Array":
+    def of(cls, place: Place, values: NDArray[Any], layout: Layout, guard: float, margin: int) -> "Array":
+        """`margin` bytes before and after the values hold `guard`, as do the gaps between them."""
         size = values.itemsize
         strides, covered = layout.strides(values.shape, place.negative_strides)
-        memory = Memory(place, 2 * GUARD_BYTES + -(-(covered + layout.offset) * size // 16) * 16)
+        memory = Memory(place, 2 * margin + (covered + layout.offset) * size)
         memory.expected.view(values.dtype)[:] = guard
         first = layout.offset + sum(-s * (max(1, n) - 1) for s, n in zip(strides, values.shape, strict=True) if s < 0)
-        host = np.ndarray(values.shape, values.dtype, memory.expected, GUARD_BYTES + first * size, [s * size for s in strides])
+        host = np.ndarray(values.shape, values.dtype, memory.expected, margin + first * size, [s * size for s in strides])
         host[...] = values
         memory.push()
         return cls(memory, host)

@@ -46,7 +46,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def rig(request: pytest.FixtureRequest) -> Rig:
     marked, chosen = request.node.get_closest_marker, _settings()
     may_refuse = bool(marked("refusable")) or not (marked("required") or chosen["strict"])
-    return Rig(chosen["backend"], place_named(request.param), may_refuse)
+    place = place_named(request.param)
+    if not chosen["tight"]:
+        return Rig(chosen["backend"], place, may_refuse)
+    place.stop_caching()
+    return Rig(chosen["backend"], place, may_refuse, guard_bytes=0)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -52,6 +52,9 @@ class Place:
     def synchronize(self) -> None:
         pass
 
+    def stop_caching(self) -> None:
+        """Make each array an allocation of its own."""
+
 
 class TorchPlace(Place):
     library, negative_strides = "torch", False
@@ -98,6 +101,9 @@ class TorchPlace(Place):
     def synchronize(self) -> None:
         if self.on_gpu:
             self.torch.cuda.synchronize()
+
+    def stop_caching(self) -> None:
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # read at the first allocation
 
 
 class CupyPlace(Place):
@@ -146,6 +152,9 @@ class CupyPlace(Place):
 
     def synchronize(self) -> None:
         self.cupy.cuda.Device().synchronize()
+
+    def stop_caching(self) -> None:
+        self.cupy.cuda.set_allocator(None)
 
 
 #: Each place's library and kind of device.

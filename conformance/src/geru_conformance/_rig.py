@@ -28,7 +28,8 @@ def chain(steps: Steps) -> geru.Epilogue:
 
 
 class Rig:
-    def __init__(self, backend: str, place: Place, may_refuse: bool) -> None:
+    def __init__(self, backend: str, place: Place, may_refuse: bool, guard_bytes: int = 256) -> None:
+        self.guard_bytes = guard_bytes
         self.backend, self.place, self.may_refuse = backend, place, may_refuse
         self.generator = np.random.default_rng(0)
         self.refusals: list[str] = []
@@ -49,7 +50,7 @@ class Rig:
             typed = np.asarray(values).astype(dtype)
         if guard is None:
             guard = np.nan if typed.ndim == 1 and typed.dtype.kind != "i" else 24
-        return Array.of(self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard)
+        return Array.of(self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard, self.guard_bytes)
 
     def random(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
         re, im = self.generator.standard_normal((2, *np.atleast_1d(shape).astype(int)))

@@ -2,6 +2,9 @@
 
 import hashlib
 import inspect
+import io
+import tempfile
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from geru.plugin import Launch
+from geru.plugin import Launch, cached
 from geru.toolkit import Geometry, Kernel, Variant
 from geru_triton import _kernels
 
@@ -59,22 +62,40 @@ class _Static:
         return self._name
 
 
+def _source(variant: Variant) -> ASTSource:
+    return ASTSource(getattr(_kernels, variant.walk), _signature(variant) | {"V": "constexpr"}, {"V": _Static(variant)})
+
+
 def compile_variant(variant: Variant, architecture: str) -> Any:
     """This needs no GPU. Products are fused into sums only where the program says so."""
     family, _, number = architecture.partition("_")
     lanes = 64 if architecture.startswith("gfx9") else 32
     target = GPUTarget("cuda", int(number), lanes) if family == "sm" else GPUTarget("hip", architecture, lanes)
-    signature = _signature(variant) | {"V": "constexpr"}
-    source = ASTSource(getattr(_kernels, variant.walk), signature, {"V": _Static(variant)})
     options = {"num_warps": max(1, variant.threads // lanes), "enable_fp_fusion": False}
     if variant.resident_blocks and family == "sm":
         options["maxnreg"] = (1 << 16) // (variant.threads * variant.resident_blocks) // 8 * 8
-    return triton.compile(source, target, options)
+    return triton.compile(_source(variant), target, options)
+
+
+def cached_kernel(variant: Variant, architecture: str, fingerprint: str) -> Any:
+    """Triton has a disk cache too, but to look in it each process first hashes the compiler, for 0.3 s."""
+
+    def archived() -> bytes:
+        with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+            for name, path in compile_variant(variant, architecture).metadata_group.items():
+                if name.endswith((".json", ".ptx", ".cubin", ".amdgcn", ".hsaco")):
+                    archive.write(path, name)
+        return data.getvalue()
+
+    key = f"triton {fingerprint} {architecture} {variant!r}"
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(cached(key, archived))) as archive:
+        files = {name: archive.extract(name, folder) for name in archive.namelist()}
+        return triton.compiler.CompiledKernel(_source(variant), files, hashlib.sha256(key.encode()).hexdigest())
 
 
 class CompiledKernel(Kernel):
-    def __init__(self, variant: Variant, architecture: str) -> None:
-        self._kernel = compile_variant(variant, architecture)
+    def __init__(self, variant: Variant, architecture: str, fingerprint: str) -> None:
+        self._kernel = cached_kernel(variant, architecture, fingerprint)
         self._run = self._kernel.run  # reading it loads the code on the current device
 
     def bind(self, geometry: Geometry) -> Launch:

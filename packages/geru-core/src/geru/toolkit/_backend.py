@@ -52,6 +52,10 @@ class KernelBackend(Backend):
         """The compiler's name and version."""
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
         return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))).parent)}"
 
     def configs(self, problem: Problem) -> Sequence[Config]:
@@ -92,7 +96,6 @@ def _architecture(problem: Problem) -> str:
     return adapter_named(problem.library).architecture(problem.device)
 
 
-@functools.cache
 def _source_digest(package: Path) -> str:
     """Changes with the backend's kernels, and with the analysis and the arithmetic that feed them."""
     folders = package, Path(__file__).parent, Path(__file__).parent.with_name("_math")

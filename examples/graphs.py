@@ -1,0 +1,20 @@
+"""A helper for the examples that run in a CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def captured(step: Callable[[], object], *state: Tensor) -> Callable[[], object]:
+    """`step` as a CUDA graph, or as it is on a CPU. `state` is what it changes, which the warm-up must not."""
+    if not state[0].is_cuda:
+        return step
+    saved = [tensor.clone() for tensor in state]
+    step()
+    for tensor, values in zip(state, saved, strict=True):
+        tensor.copy_(values)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay

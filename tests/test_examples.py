@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from decode import PADDING, decode, requests
+from least_squares import fit
+from lu import lu
+from sherman_morrison import replace_row
+
+from geru._registry import adapter_named
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_lu_agrees_with_scipy_and_copies_nothing(device, dtype, monkeypatch):
+    monkeypatch.setattr(adapter_named("torch"), "copy", lambda array: pytest.fail("a view was copied"))
+    A = torch.randn(24, 24, dtype=dtype, device=device)
+    P, L, U = scipy.linalg.lu(A.cpu().numpy())
+    order = lu(A)
+    assert order.tolist() == P.argmax(0).tolist()
+    np.testing.assert_allclose(A.cpu(), L - np.eye(24) + U, atol=1e-11)
+
+
+def test_least_squares_agrees_with_the_normal_equations(device):
+    inputs, targets = torch.randn(30, 5, 6).double(), torch.randn(30, 5).double()
+    normal = torch.einsum("sfi,sfj->fij", inputs, inputs) + 0.1 * torch.eye(6).double()
+    expected = torch.linalg.solve(normal, torch.einsum("sfi,sf->fi", inputs, targets))
+    np.testing.assert_allclose(fit(inputs.to(device), targets.to(device), 0.1).cpu(), expected, atol=1e-7)
+
+
+def test_decode_agrees_with_a_plain_loop(device):
+    pool, *arguments = requests(9, 2, 16, device)
+    outputs = decode(pool, *arguments)
+    slots, q, k, v, g, beta = (tensor.cpu().numpy() for tensor in arguments)
+    states, expected = np.zeros(pool.shape), np.zeros(v.shape)
+    for at in np.ndindex(g.shape):
+        if (slot := slots[at[:2]]) != PADDING:
+            S = states[slot, at[2]]
+            S *= np.exp(g[at])
+            S += beta[at] * np.outer(v[at] - S @ k[at], k[at])
+            expected[at] = S @ q[at]
+    np.testing.assert_allclose(outputs.cpu(), expected, atol=1e-6)
+    np.testing.assert_allclose(pool.cpu(), states, atol=1e-6)
+
+
+def test_sherman_morrison_agrees_with_a_fresh_inverse(device):
+    old = torch.randn(20, 20, dtype=torch.complex128)
+    new, inverse = old.clone(), old.inverse().to(device)
+    new[7] = torch.randn_like(new[7])
+    ratio = replace_row(inverse, 7, new[7].to(device))
+    np.testing.assert_allclose(inverse.cpu(), new.inverse(), atol=1e-10)
+    np.testing.assert_allclose(ratio.cpu(), new.det() / old.det())
