@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-REPEATS = 3
+REPEATS = 2
 KINDS = ("cold", "from disk")
 _TOOLCHAINS = {"cute": ("cutlass.cute", "tvm_ffi"), "triton": ("triton",), "cupy": ("cupy",)}
 _CACHES = ("GERU_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -30,6 +30,8 @@ def _first_call(backend: str) -> float:
 
     import geru
 
+    for module in _TOOLCHAINS.get(backend, ()):  # not before the fork: importing the CuTe DSL starts CUDA
+        importlib.import_module(module)
     A, x = torch.zeros(2048, 2048, device="cuda"), torch.ones(2048, device="cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -42,15 +44,14 @@ def _main(backend: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         caches = [os.path.join(folder, name) for name in _CACHES]
         os.environ.update(zip(_CACHES, caches, strict=True))
-        for module in ("torch", "geru", *_TOOLCHAINS.get(backend, ())):
-            importlib.import_module(module)
+        importlib.import_module("torch")
         best = dict.fromkeys(KINDS, float("inf"))
         for _ in range(REPEATS):
             for cache in caches:
                 shutil.rmtree(cache, ignore_errors=True)
                 os.mkdir(cache)
             for kind in KINDS:
-                # Each fork is a process that has done its imports and nothing else.
+                # Each fork is a process that has imported torch and done nothing else.
                 with ProcessPoolExecutor(1, get_context("fork")) as process:
                     best[kind] = min(best[kind], process.submit(_first_call, backend).result())
     print(json.dumps(best))

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,6 +29,8 @@ def digest(text: str) -> str:
 
 def write(path: Path, data: bytes) -> bool:
     """Replace the file in one step, so that no reader sees half of it. Returns whether that worked."""
+    import tempfile  # here, as it would add a tenth to the time of `import geru`
+
     draft = None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -72,7 +72,8 @@ shared_calls = Calls(2048)
 def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
     """Any public call. `operands` is in launch order, with None as `out` in place. Returns the last output."""
     a = operands[0]
-    adapter = adapters.get(library_of(type(a)))
+    library = library_of(type(a))  # first, since it may add to `adapters`, and Dynamo reads that only once
+    adapter = adapters.get(library)
     if adapter is None:
         raise _explain(TypeError("the matrix is not an array"), recipe, operands, backend)
     if adapter.tracing():

@@ -1,7 +1,6 @@
 """Timing the configs of every backend, on scratch arrays."""
 
 import math
-import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -106,7 +105,7 @@ def _race(
 
             call(sets[0])
             stopwatch = adapter.stopwatch(work, problem.device)
-            seconds = statistics.median(stopwatch() for _ in range(_ROUNDS)) / len(turns)
+            seconds = sorted(stopwatch() for _ in range(_ROUNDS))[_ROUNDS // 2] / len(turns)
             log.info("%s %s: %.2f µs", installed.name, config, seconds * 1e6)
             results.append((choice, seconds))
     return results

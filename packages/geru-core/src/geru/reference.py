@@ -6,7 +6,6 @@ They share no code with any backend, so that a wrong formula cannot agree with i
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -103,6 +102,8 @@ def silu(v: ArrayLike) -> NDArray[Any]:
 
 def quantize(v: ArrayLike, scale: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
     """The finite value of `dtype` nearest to `v / scale`, ties to even, as a float64. In int8, NaN gives 0."""
+    import ml_dtypes  # here, as it can take longer to import than all of geru
+
     with np.errstate(all="ignore"):
         v = _wide(v) / _wide(scale)
         if np.dtype(dtype) == np.int8:

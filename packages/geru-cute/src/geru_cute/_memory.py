@@ -69,7 +69,9 @@ class Patch(ABC):
         for turn, lane in itertools.product(range(self.turns if slot.by_turn else 1), lanes):
             memory = self._memory(k, (lane, turn))
             registers = loaded[lane, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
-            registers.fill(0)  # left undefined, they would count as live from the start of the kernel
+            # Where the copy is skipped they must not stay undefined: ptxas takes a value from one address to be
+            # the same across the warp, and a branch on leftovers that differ would split it for good.
+            registers.fill(0)
             _copy(memory, registers, self.has(slot, (lane, turn)) & functools.reduce(operator.or_, wanted))
         return loaded
 

@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from geru.plugin import Adapter, ArrayInfo, Device, Operand
-from geru_torch._compile import trace
 
 _GPU = "hip" if torch.version.hip else "cuda"
 
@@ -125,6 +124,9 @@ class TorchAdapter(Adapter):
         return array.is_complex()
 
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
+        # Not sooner: it imports Dynamo, which takes seconds.
+        from geru_torch._compile import trace
+
         trace(recipe, operands, written, backend)
 
     def on_device(self, device: Device) -> AbstractContextManager[object]:

@@ -3,13 +3,17 @@
 import math
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-from numpy.polynomial import Polynomial
 
 from geru._math.tape import Value, apply, derived
 
 _LOG2_E = math.log2(math.e)
+# For each narrow floating type: its largest number, its smallest normal one, and the spacing of its numbers at 1.
+_NARROW = {
+    "float8_e4m3fn": (448.0, 2.0**-6, 2.0**-3),
+    "float8_e5m2": (57344.0, 2.0**-14, 2.0**-2),
+    "float16": (65504.0, 2.0**-14, 2.0**-10),
+    "bfloat16": (255 * 2.0**120, 2.0**-126, 2.0**-7),
+}
 
 
 @derived
@@ -57,7 +61,7 @@ def sigmoid(v: Value) -> Value:
     return apply("rcp", apply("exp2", v * -_LOG2_E) + 1)
 
 
-def _polynomial(polynomial: Polynomial, v: Value) -> Value:
+def _polynomial(polynomial: Any, v: Value) -> Value:
     total: Any = polynomial.coef[-1]
     for coefficient in polynomial.coef[-2::-1]:
         total = apply("fma", total, v, coefficient)
@@ -67,6 +71,8 @@ def _polynomial(polynomial: Polynomial, v: Value) -> Value:
 @derived
 def tanh(v: Value) -> Value:
     """Near 0, where `2*sigmoid(2v) - 1` loses digits, Lambert's v / (1 + v² / (3 + v² / (5 + ...)))."""
+    from numpy.polynomial import Polynomial
+
     depth = 9 if v.tape.is_double else 5
     above, below = Polynomial([2 * depth + 1]), Polynomial([1])
     for odd in range(2 * depth - 1, 0, -2):
@@ -91,13 +97,12 @@ def storable(v: Value, dtype: str) -> Value:
     """
     if dtype == "int8":
         return apply("where", v.equals(v), rint(v), 0)
-    if not v.tape.is_double or np.dtype(dtype).itemsize > 2:
+    if not v.tape.is_double or dtype not in _NARROW:
         return v
-    limits = ml_dtypes.finfo(dtype)
-    spacing = clamped(apply("binade", v), float(limits.smallest_normal), 2.0**128) * float(limits.eps)
+    _, smallest, eps = _NARROW[dtype]
+    spacing = clamped(apply("binade", v), smallest, 2.0**128) * eps
     return rint(apply("div", v, spacing)) * spacing
 
 
 def saturated(v: Value, dtype: str) -> Value:
-    limits = np.iinfo(dtype) if dtype == "int8" else ml_dtypes.finfo(dtype)
-    return clamped(v, float(limits.min), float(limits.max))
+    return clamped(v, -128, 127) if dtype == "int8" else clamped(v, -_NARROW[dtype][0], _NARROW[dtype][0])

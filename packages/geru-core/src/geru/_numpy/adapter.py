@@ -4,7 +4,6 @@ import platform
 from collections.abc import Hashable
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from geru.plugin import Adapter, ArrayInfo, Device, Operand
@@ -41,6 +40,8 @@ class NumpyAdapter(Adapter):
         return np.empty(shape, like.dtype)
 
     def scratch(self, operand: Operand, device: Device) -> Any:
+        import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
+
         low, high = operand.span
         size = operand.itemsize
         memory = np.empty((high - low) * size + 16, np.uint8)

@@ -53,6 +53,7 @@ class Lines:
         vectors, height = _power_of_two(ceil_div(columns.size, vector)), _power_of_two(rows.size)
         looped = space.axes[self._reduced].size > RESIDENT
         unroll = max(1, min(2 * unroll, unroll * VECTOR_BYTES // (vector * space.itemsize)))
+        block: dict[str, Any] = {"vector": vector, "packed": packed, "looped": looped}
 
         if self._reduced == 0:
             across = threads if looped else vectors
@@ -63,10 +64,14 @@ class Lines:
             down = threads // across
         else:
             # The line runs down the tile, and must fit in it. Eight threads abreast read whole cache lines.
-            unroll = min(2 * unroll, height)
+            # Crossing warps is what costs, so a thread takes as much of the line as 64 registers hold.
+            unroll = min(unroll * (4 if packed and space.itemsize == 4 else 2), 16, height)
             down = height // unroll
             across = max(min(min(MAX_THREADS, max(threads, 8 * down)) // down, vectors), WARP // down)
-        return dict(across=across, down=down, unroll=unroll, vector=vector, packed=packed, looped=looped)  # noqa: C408
+            if self._is_step and space.itemsize == 2 and unroll == 8:
+                # Left alone the compilers take up to 170 registers, and too few blocks fit to keep the bus full.
+                block["resident_blocks"] = max(1, MAX_THREADS // (across * down))
+        return block | {"across": across, "down": down, "unroll": unroll}
 
     def launches(self, threads: int, unroll: int, pool: int = 0) -> tuple[list[tuple[Variant, Geometry]], int]:
         """One launch; or two, and the elements of workspace that each line output then needs.
