@@ -7,6 +7,7 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
+from tools import install
 from tools.environment import PACKAGES, cuda_version, provide, python
 
 nox.options.default_venv_backend = "none"
@@ -25,6 +26,22 @@ def demo(session: nox.Session) -> None:
     """Run the update, on the GPU if there is one, and print the backend, the error and the speed."""
     provide(session, "geru-cute" if cuda_version() else "geru-core")
     python(session, "-m", "geru", "run", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code and mypy on the source."""
+    provide(session, *PACKAGES, "ruff", "mypy", "types-tqdm", "nox", "matplotlib")
+    python(session, "-m", "ruff", "check")
+    python(session, "-m", "ruff", "format", "--check")
+    python(session, "-m", "mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run all that needs no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
+    provide(session, *PACKAGES, "scipy")
+    python(session, "-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", *session.posargs)
 
 
 def add_conformance(backend: str) -> None:
@@ -76,3 +93,35 @@ def ladders(session: nox.Session) -> None:
     needs_gpu(session)
     provide(session, *PACKAGES)
     python(session, "-m", "tools.ladders", *session.posargs)
+
+
+@nox.session
+def asv(session: nox.Session) -> None:
+    """Run asv where every backend's toolchain is present, as in `nox -s asv -- continuous main HEAD`."""
+    provide(session, *PACKAGES, "asv==0.6.6")
+    python(session, "-m", "asv", *session.posargs)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Make the sdist and the wheel of every package, in dist/."""
+    provide(session, "build")
+    install.build(session)
+
+
+@nox.session(name="install", requires=["build"])
+def try_installs(session: nox.Session) -> None:
+    """Install each package in a clean environment, from dist/ and from a git URL, and run it."""
+    install.try_installs(session)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Check the generated parts of the pages, and build the site in build/site. `-- --update` rewrites them."""
+    provide(session, "geru-cute", "cogapp", "matplotlib", "mkdocs-material")
+    update = "--update" in session.posargs
+    if update:
+        python(session, "-m", "tools.drawings")
+    pages = ["README.md", *map(str, sorted(Path("docs").rglob("*.md")))]
+    python(session, "-m", "cogapp", "-r" if update else "--check", "-I.", "-p", "from tools.pages import *", *pages)
+    python(session, "-m", "mkdocs", "build", "--strict", "--quiet")

@@ -1,5 +1,6 @@
 """Letting a virtual environment use the packages of this Python, which needs no network."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installe
 
 def lend_packages(environment: Path) -> None:
     """`--system-site-packages` would miss those of a Python that is itself a virtual environment."""
-    folders = [folder for folder in sys.path if folder and next(Path(folder).glob("*.dist-info"), None)]
+    folders = [
+        os.path.abspath(folder) for folder in sys.path if folder and next(Path(folder).glob("*.dist-info"), None)
+    ]
     site = next(environment.glob("lib/python*/site-packages"))
     (site / "borrowed.pth").write_text("".join(f"import site; site.addsitedir({f!r})\n" for f in folders))

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
     parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names contain this")
-    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that compile")
+    parser.add_argument("--jobs", type=int, default=min(12, os.cpu_count() or 1), help="processes that compile")
     options = parser.parse_args()
     cases = [case for case in CASES if options.only in case.name]
     if not cases:
@@ -83,8 +84,9 @@ def main() -> None:
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
     results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
     calls = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
-    results["host"] = host_seconds(calls, torch.cuda.synchronize)
-    results["startup"] = {} if options.only else {b: startup.first_calls(b) for b in tqdm(available(), "first calls")}
+    results["host"] = {name: median(samples) for name, samples in host_seconds(calls, torch.cuda.synchronize).items()}
+    first_calls = startup.first_calls([] if options.only else available())
+    results["startup"] = {name: {kind: median(s[kind]) for kind in s} for name, s in first_calls.items()}
 
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "compare.json").write_text(json.dumps(results, indent=1) + "\n")

@@ -1,8 +1,9 @@
 """An asv environment with one commit of geru in it, and all else borrowed from the Python that runs asv.
 
-Nothing is downloaded, and every commit meets the same toolchains. It overrides private hooks, so asv is pinned.
+No toolchain is downloaded, and every commit meets the same ones. It overrides private hooks, so asv is pinned.
 """
 
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,15 @@ class Overlay(Virtualenv):
 
     def create(self) -> None:
         super().create()
-        lend_packages(Path(self._path))
+        lend_packages(Path(self._path))  # again, as a reused environment may have another launcher
 
     def _install_requirements(self) -> None:
-        """They are all borrowed."""
+        """What core needs, which pip finds among the borrowed packages if they have it."""
+        lend_packages(Path(self._path))
+        core = tomllib.loads((Path(__file__).parent.parent / "packages/geru-core/pyproject.toml").read_text())
+        self._run_pip(["install", *core["build-system"]["requires"], *core["project"]["dependencies"]])
 
     def _install_project(self, repo: Any, commit_hash: str, build_dir: str) -> None:
-        self._run_pip(["install", *OFFLINE, *(str(f.parent) for f in Path(build_dir).glob("packages/*/pyproject.toml"))])
+        self._run_pip(
+            ["install", *OFFLINE, *(str(f.parent) for f in Path(build_dir).glob("packages/*/pyproject.toml"))]
+        )

@@ -39,7 +39,9 @@ def _host(results: Results) -> str:
         return f"{times[key] * 1e6:.1f} ({times[key] / times['addr_']:.2f}×)"
 
     titles = {"geru": "`geru.geru`", "plan": "a plan", "step": "`geru.step`"}
-    table = markdown(["µs per call", *names], ([t, *(cell(f"{kind} {n}") for n in names)] for kind, t in titles.items()))
+    table = markdown(
+        ["µs per call", *names], ([t, *(cell(f"{kind} {n}") for n in names)] for kind, t in titles.items())
+    )
     others = ", ".join(f"`{name}` {times[name] * 1e6:.1f} µs" for name in times if " " not in name)
     return f"{table}\n\nIn the same loop: {others}. The ratios are to `addr_`."
 

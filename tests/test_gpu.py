@@ -19,7 +19,7 @@ def random(*shape):
 def test_step_agrees_with_fla(kernel_backend, model):
     ops = pytest.importorskip("fla.ops")
     q, k, v = torch.nn.functional.normalize(random(3, 2, 6, 4, 64), dim=-1)  # (batch, tokens, heads, size)
-    beta, g = random(2, 6, 4).sigmoid(), random(2, 6, 4, 1 if model == "gated delta rule" else 64).sigmoid().log()
+    beta, g = (random(2, 6, 4).sigmoid(), random(2, 6, 4, 1 if model == "gated delta rule" else 64).sigmoid().log())
     state = random(2, 4, 64, 64)  # [K, V]
     common = {"scale": 1.0, "initial_state": state.clone(), "output_final_state": True}
     if model == "GLA":
@@ -51,7 +51,9 @@ def test_nothing_of_the_size_of_a_is_allocated(kernel_backend):
 
 
 def test_a_second_process_compiles_nothing(kernel_backend, tmp_path):
-    script = f"import torch, geru; A = torch.ones(8, 8).cuda(); geru.geru(A, A[0] + 1, A[0] + 2, backend={kernel_backend!r})"
+    script = (
+        f"import torch, geru; A = torch.ones(8, 8).cuda(); geru.geru(A, A[0] + 1, A[0] + 2, backend={kernel_backend!r})"
+    )
     env = os.environ | {"GERU_CACHE_DIR": str(tmp_path), "CUPY_CACHE_DIR": str(tmp_path / "cupy")}
 
     def files_after_a_run():

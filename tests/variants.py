@@ -1,5 +1,7 @@
 """The kernels that typical calls need, found without a GPU. The backends' tests compile them."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 
@@ -68,3 +70,16 @@ FLOAT8 = {
     "e4m3": fused(array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
     "e5m2": fused(array(33, 77), ml_dtypes.float8_e5m2),
 }
+
+#: `(name, architecture)` for each kernel and NVIDIA generation that CI compiles.
+NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (FLOAT8 if n > 80 else {})]
+
+
+def check_ptx(name, architecture, ptx_of):
+    for variant in (WIDE | OTHERS | FLOAT8)[name]:
+        ptx = ptx_of(variant, architecture)
+        assert f".target {architecture}" in ptx
+        assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
+        if name in WIDE:
+            for access in ("ld", "st"):
+                assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= variant.unroll

@@ -32,7 +32,9 @@ def cuda_version() -> int | None:
     """The major version that the driver supports, or None without a GPU."""
     if not shutil.which("nvidia-smi"):
         return None
-    found = re.search(r"CUDA (?:UMD )?Version\s*: (\d+)", subprocess.run(["nvidia-smi"], capture_output=True, text=True).stdout)
+    found = re.search(
+        r"CUDA (?:UMD )?Version\s*: (\d+)", subprocess.run(["nvidia-smi"], capture_output=True, text=True).stdout
+    )
     return int(found[1]) if found else None
 
 
@@ -69,5 +71,5 @@ def provide(session: nox.Session, *wanted: str) -> None:
             stamp.write_text(settings)
 
 
-def python(session: nox.Session, *arguments: str, **env: str) -> None:
-    session.run(PYTHON, *arguments, env=env)
+def python(session: nox.Session, *arguments: str, silent: bool = False, **env: str) -> None:
+    session.run(PYTHON, *arguments, env=env, silent=silent)

@@ -55,7 +55,9 @@ def main(out: Path) -> None:
     sys.path.insert(0, str(Path(__file__).parent.parent / "docs" / "tutorials"))
     rate, ladders = roof(), {}
     for name in ("triton", "cute", "cupy"):
-        rungs = {r.__name__: on_cupy(r) if name == "cupy" else r for r in importlib.import_module(f"ladder_{name}").RUNGS}
+        rungs = {
+            r.__name__: on_cupy(r) if name == "cupy" else r for r in importlib.import_module(f"ladder_{name}").RUNGS
+        }
         rungs[f"geru-{name}"] = functools.partial(geru.geru, backend=name)
         for title, rung in rungs.items():
             if not any([takes(rung, case) for case in CHECKED]):  # noqa: C419 (each case must run)
@@ -66,7 +68,9 @@ def main(out: Path) -> None:
         }
         print(name, json.dumps(ladders[name], ensure_ascii=False), flush=True)
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps({"card": torch.cuda.get_device_name(), "roof": rate, "ladders": ladders}, indent=1) + "\n")
+    out.write_text(
+        json.dumps({"card": torch.cuda.get_device_name(), "roof": rate, "ladders": ladders}, indent=1) + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 # A sanitizer that cannot see the kernels would pass anything, so each tool must first catch one of these.
 FAULTS = {
-    "memcheck": "a[threadIdx.x] = 1;",
-    "racecheck": "__shared__ volatile int s[64]; s[threadIdx.x] = 1; a[0] = s[63 - threadIdx.x];",
+    "memcheck": ("a[threadIdx.x] = 1;", "Invalid __global__ write"),
+    "racecheck": ("__shared__ volatile int s[64]; s[threadIdx.x] = 1; a[0] = s[63 - threadIdx.x];", "Race reported"),
 }
 FOUND_ERRORS = 99
 
@@ -21,11 +21,11 @@ def sanitized(tool: str, *arguments: str) -> subprocess.CompletedProcess[str]:
 
 
 def catches_a_fault(tool: str) -> bool:
-    code = f'extern "C" __global__ void faulty(int* a) {{ {FAULTS[tool]} }}'
-    script = f"import cupy; cupy.cuda.set_allocator(None); cupy.RawKernel({code!r}, 'faulty')((1,), (64,), (cupy.empty(63, 'i'),))"
-    done = sanitized(tool, "-c", f"{script}; cupy.cuda.Device().synchronize()")
-    caught = done.returncode != 0 and "faulty" in done.stdout and "=========" in done.stdout
-    caught &= {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}[tool] in done.stdout
+    statements, report = FAULTS[tool]
+    code = f'extern "C" __global__ void faulty(int* a) {{ {statements} }}'
+    launch = f"cupy.RawKernel({code!r}, 'faulty')((1,), (64,), (a := cupy.empty(63, 'i'),))"
+    done = sanitized(tool, "-c", f"import cupy; cupy.cuda.set_allocator(None); {launch}; a.get()")
+    caught = done.returncode != 0 and report in done.stdout
     print(f"{tool} caught a planted fault" if caught else f"{tool} MISSED a planted fault:\n{done.stdout}", flush=True)
     return caught
 
@@ -42,7 +42,8 @@ def main(backends: list[str]) -> int:
     with ThreadPoolExecutor() as pool:
         passed = all(list(pool.map(catches_a_fault, FAULTS)))
         for tool in FAULTS if passed else ():
-            passed &= all([run.result() for run in [pool.submit(is_clean, tool, name, jobs) for name in backends]])
+            runs = [pool.submit(is_clean, tool, name, jobs) for name in backends]
+            passed &= False not in [run.result() for run in runs]
     return 0 if passed else 1
 
 

@@ -46,11 +46,17 @@ class Case(ABC):
         *batch, m, n = self.shape
         if self.layout == "view":
             return random(*batch, m + 1, n + 1, dtype=self.dtype)[..., 1:, 1:]
-        return random(*batch, n, m, dtype=self.dtype).mT if self.layout == "column" else random(*self.shape, dtype=self.dtype)
+        return (
+            random(*batch, n, m, dtype=self.dtype).mT
+            if self.layout == "column"
+            else random(*self.shape, dtype=self.dtype)
+        )
 
     def traffic(self, arrays: Arrays) -> int:
         """The bytes that must cross the memory bus: every array once, and a matrix that is updated twice."""
-        return sum(array.numel() * array.element_size() for array in arrays.values()) + self.size * ("out" not in arrays)
+        return sum(array.numel() * array.element_size() for array in arrays.values()) + self.size * (
+            "out" not in arrays
+        )
 
     @abstractmethod
     def arrays(self) -> Arrays: ...
@@ -74,7 +80,7 @@ class Update(Case):
 
     def expected(self, arrays: Arrays, picks: list[int]) -> tuple[Any, ...]:
         y = arrays["y"][picks] if len(self.shape) > 2 else arrays["y"]
-        return (geru.reference.geru(*map(on_host, (arrays["A"][picks], arrays["x"][picks], y)), ALPHA),)
+        return (geru.reference.geru(on_host(arrays["A"][picks]), on_host(arrays["x"][picks]), on_host(y), ALPHA),)
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,11 @@ class Fused(Update):
         if self.chain == "sum":
             e = e.reduce("sum", totals)
         else:
-            e = e.bias(bias).relu() if totals is None else e.bias(bias).gelu("tanh").reduce("max", totals).quantize(FP8_SCALE)
+            e = (
+                e.bias(bias).relu()
+                if totals is None
+                else e.bias(bias).gelu("tanh").reduce("max", totals).quantize(FP8_SCALE)
+            )
         result = geru.geru(**arrays, alpha=ALPHA, epilogue=e, backend=backend)
         return (result,) if totals is None else (result, totals)
 
@@ -144,14 +154,23 @@ class Step(Case):
     def expected(self, arrays: Arrays, picks: list[int]) -> tuple[Any, ...]:
         def step(slots: Any, entries: Any) -> Any:
             own = {name: on_host(arrays[name][entries]) for name in arrays.keys() - {"S", "index"}}
-            return geru.reference.step(on_host(arrays["S"][slots]), **own, probe=None if "index" in arrays else own["y"])
+            return geru.reference.step(
+                on_host(arrays["S"][slots]), **own, probe=None if "index" in arrays else own["y"]
+            )
 
         if "index" not in arrays:
             return step(picks, picks)
         return step(picks, arrays["index"].argsort()[picks])[0], step(arrays["index"][picks], picks)[1]
 
 
-_SQUARE = {"float16": 16384, "bfloat16": 16384, "float32": 16384, "float64": 16384, "complex64": 16384, "complex128": 8192}
+_SQUARE = {
+    "float16": 16384,
+    "bfloat16": 16384,
+    "float32": 16384,
+    "float64": 16384,
+    "complex64": 16384,
+    "complex128": 8192,
+}
 
 CASES: list[Case] = [
     *(Update((n, n), dtype, layout) for dtype, n in _SQUARE.items() for layout in ("row", "column")),

@@ -1,6 +1,7 @@
 """Benchmarks that run on any machine."""
 
 import importlib.util
+import tracemalloc
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,20 @@ class Update:
 
             torch.set_num_threads(1)
             self.operands = list(map(torch.from_numpy, self.operands))
-        geru.geru(*self.operands, 0.5, backend=backend)
+        geru.geru(*self.operands, backend=backend)
 
     def time_call(self, size: int, backend: str) -> None:
-        geru.geru(*self.operands, 0.5, backend=backend)
+        geru.geru(*self.operands, backend=backend)
+
+
+class Memory:
+    unit = "bytes"
+
+    def track_numpy_beyond_a_gibibyte_matrix(self) -> int:
+        A, x = np.zeros((16384, 16384), np.float32), np.ones(16384, np.float32)
+        tracemalloc.start()
+        geru.geru(A, x, x, 0.5, beta=0.5)
+        return tracemalloc.get_traced_memory()[1]
 
 
 def timeraw_import() -> tuple[str, str]:

@@ -5,6 +5,7 @@ So `setup_cache` measures all of a class's figures at once, and the `track_` met
 """
 
 import functools
+from typing import Any
 
 import geru
 
@@ -13,12 +14,17 @@ from .cases import CASES
 from .timing import device_seconds, host_seconds, sets_of
 
 BACKENDS = ["cute", "triton", "cupy", "torch"]
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 
 def available() -> list[str]:
     found = [name for name, info in geru.backends().items() if name in BACKENDS and info.available]
     return found if set(found) - {"torch"} else []  # torch alone says nothing of a GPU
+
+
+def sampled(samples: list[float]) -> Figures:
+    """In this form asv sees the spread, and reports no change that lies within it."""
+    return {"samples": samples, "number": 1}
 
 
 class _Measured:
@@ -57,8 +63,8 @@ class Host(_Measured):
 
         return host_seconds(host.geru_calls(available()), torch.cuda.synchronize)
 
-    def track_call(self, figures: Figures, call: str, backend: str) -> float:
-        return figures[f"{call} {backend}"]
+    def track_call(self, figures: Figures, call: str, backend: str) -> Figures:
+        return sampled(figures[f"{call} {backend}"])
 
 
 class Startup(_Measured):
@@ -66,7 +72,8 @@ class Startup(_Measured):
     param_names = ("caches", "backend")
 
     def setup_cache(self) -> Figures:
-        return {f"{kind} {name}": time for name in available() for kind, time in startup.first_calls(name).items()}
+        measured = startup.first_calls(available())
+        return {f"{kind} {name}": samples[kind] for name, samples in measured.items() for kind in samples}
 
-    def track_first_call(self, figures: Figures, caches: str, backend: str) -> float:
-        return figures[f"{caches} {backend}"]
+    def track_first_call(self, figures: Figures, caches: str, backend: str) -> Figures:
+        return sampled(figures[f"{caches} {backend}"])

@@ -1,6 +1,6 @@
 """The first call of a process, after imports: with empty caches, and with the kernels on disk.
 
-Run as a script, it prints those two times for one backend.
+Run as a script, it prints samples of those two times for one backend.
 """
 
 import importlib
@@ -11,18 +11,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
-REPEATS = 2
+REPEATS = 3
 KINDS = ("cold", "from disk")
 _TOOLCHAINS = {"cute": ("cutlass.cute", "tvm_ffi"), "triton": ("triton",), "cupy": ("cupy",)}
 _CACHES = ("GERU_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def first_calls(backend: str) -> dict[str, float]:
-    done = subprocess.run([sys.executable, "-P", __file__, backend], check=True, stdout=subprocess.PIPE)
-    return json.loads(done.stdout)
+def first_calls(backends: list[str]) -> dict[str, dict[str, list[float]]]:
+    """Samples by backend and kind. Most of the wait is for imports, so the backends go at the same time."""
+
+    def measure(backend: str) -> dict[str, list[float]]:
+        return json.loads(subprocess.check_output([sys.executable, "-P", __file__, backend]))
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(backends, pool.map(measure, backends), strict=True))
 
 
 def _first_call(backend: str) -> float:
@@ -45,7 +50,7 @@ def _main(backend: str) -> None:
         caches = [os.path.join(folder, name) for name in _CACHES]
         os.environ.update(zip(_CACHES, caches, strict=True))
         importlib.import_module("torch")
-        best = dict.fromkeys(KINDS, float("inf"))
+        samples: dict[str, list[float]] = {kind: [] for kind in KINDS}
         for _ in range(REPEATS):
             for cache in caches:
                 shutil.rmtree(cache, ignore_errors=True)
@@ -53,8 +58,8 @@ def _main(backend: str) -> None:
             for kind in KINDS:
                 # Each fork is a process that has imported torch and done nothing else.
                 with ProcessPoolExecutor(1, get_context("fork")) as process:
-                    best[kind] = min(best[kind], process.submit(_first_call, backend).result())
-    print(json.dumps(best))
+                    samples[kind].append(process.submit(_first_call, backend).result())
+    print(json.dumps(samples))
 
 
 if __name__ == "__main__":

@@ -42,14 +42,14 @@ def roof() -> float:
     return 2 * data.nbytes / device_seconds(lambda: data.mul_(1.0001), [{}])
 
 
-def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any] = lambda: None) -> dict[str, float]:
-    """The time per call of an eager loop. The calls take turns, and each one's fastest round counts."""
-    best = dict.fromkeys(calls, float("inf"))
+def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, list[float]]:
+    """Five samples of the time per call of an eager loop. The calls take turns; a sample is the best of six."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(30):
         for name, call in calls.items():
             start = time.perf_counter()
             for _ in range(300):  # few enough to fit in the launch queue
                 call()
-            best[name] = min(best[name], (time.perf_counter() - start) / 300)
+            times[name].append((time.perf_counter() - start) / 300)
             wait()
-    return best
+    return {name: [min(rounds[k : k + 6]) for k in range(0, 30, 6)] for name, rounds in times.items()}

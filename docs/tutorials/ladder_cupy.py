@@ -59,7 +59,9 @@ extern "C" __global__ void update(Pack* a, const T* x, const Pack* y, float alph
 
 @functools.cache
 def vectors_kernel(itemsize: int) -> cupy.RawKernel:
-    return cupy.RawKernel(VECTORS.replace("constexpr", f"using T = {'__half' if itemsize == 2 else 'float'};\nconstexpr"), "update")
+    return cupy.RawKernel(
+        VECTORS.replace("constexpr", f"using T = {'__half' if itemsize == 2 else 'float'};\nconstexpr"), "update"
+    )
 
 
 def vectors(A: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, alpha: float) -> None:

@@ -50,7 +50,13 @@ def vectors(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, stre
 # rung: tiles
 @cute.kernel
 def tiles_kernel(
-    a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, places: cute.Tensor, alpha: Float32, layout: cute.Layout, shape: cute.Shape
+    a: cute.Tensor,
+    x: cute.Tensor,
+    y: cute.Tensor,
+    places: cute.Tensor,
+    alpha: Float32,
+    layout: cute.Layout,
+    shape: cute.Shape,
 ) -> None:
     thread, (across, down, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
     # Each argument is (tile, tiles). Take this block's tile, then this thread's (vector, rows) of it.

@@ -81,7 +81,16 @@ def main() -> int:
         # The verdict must not depend on the user's tuning or settings, nor change them.
         os.environ["GERU_CACHE_DIR"] = cache
         os.environ.pop("GERU_BACKEND", None)
-        isolated = ["-c", os.devnull, f"--rootdir={suite}", f"--confcutdir={suite}", "-p", "no:cacheprovider", "-p", "no:benchmark"]
+        isolated = [
+            "-c",
+            os.devnull,
+            f"--rootdir={suite}",
+            f"--confcutdir={suite}",
+            "-p",
+            "no:cacheprovider",
+            "-p",
+            "no:benchmark",
+        ]
         style = ["-q", "--tb=short", "--import-mode=importlib", "-p", "geru_conformance._hooks"]
         status = int(pytest.main([str(suite), *isolated, *style, *for_pytest], plugins=[report]))
     print(report.table())

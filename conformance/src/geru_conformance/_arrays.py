@@ -73,7 +73,9 @@ class Array:
         memory = Memory(place, 2 * margin + (covered + layout.offset) * size)
         memory.expected.view(values.dtype)[:] = guard
         first = layout.offset + sum(-s * (max(1, n) - 1) for s, n in zip(strides, values.shape, strict=True) if s < 0)
-        host = np.ndarray(values.shape, values.dtype, memory.expected, margin + first * size, [s * size for s in strides])
+        host = np.ndarray(
+            values.shape, values.dtype, memory.expected, margin + first * size, [s * size for s in strides]
+        )
         host[...] = values
         memory.push()
         return cls(memory, host)

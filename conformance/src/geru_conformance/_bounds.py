@@ -96,12 +96,15 @@ class Arithmetic:
                     value, slope, fresh = self._stepped(v.value, method, arguments, dtype)
                     error = slope * v.error + self.eps * fresh + self.tiny
                     # What a non-finite value turns into, such as the 0 of relu(-Inf), is known exactly.
-                    v = Bounded(value, np.where(np.isfinite(v.value) & np.isfinite(error), error, 2 * self.eps * abs(value)))
+                    v = Bounded(
+                        value, np.where(np.isfinite(v.value) & np.isfinite(error), error, 2 * self.eps * abs(value))
+                    )
         return v, reductions
 
     def _stepped(self, v: Any, method: str, arguments: list[Any], dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
         """The value, the most that the step magnifies an error, and the error that it adds, in units of eps."""
-        match method, *arguments:
+        step: list[Any] = [method, *arguments]
+        match step:
             case "scale", s:
                 return v * s, abs(s), 2 * abs(v * s)
             case "bias" | "residual", b:

@@ -13,7 +13,6 @@ from geru_conformance._places import place_named
 from geru_conformance._rig import SETTINGS, Rig
 
 
-
 def _settings() -> dict[str, Any]:
     return json.loads(os.environ[SETTINGS])
 

@@ -35,7 +35,9 @@ class Place:
         return np.ndarray(shape, dtype, memory, offset, strides)
 
     def free_bytes(self) -> int:
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if "SC_AVPHYS_PAGES" in os.sysconf_names else 0
+        return (
+            os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if "SC_AVPHYS_PAGES" in os.sysconf_names else 0
+        )
 
     def capture(self, work: Any) -> Any:
         """Capture `work` in a CUDA graph, and return what replays it."""

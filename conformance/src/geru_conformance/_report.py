@@ -23,7 +23,7 @@ class Report:
         facts = {name: str(value) for name, value in report.user_properties}
         if report.passed and report.when != "call":
             return
-        outcome, reason = report.outcome, ""
+        outcome, reason = str(report.outcome), ""
         if hasattr(report, "wasxfail"):
             outcome = "expected failure"
         elif report.skipped:
@@ -46,7 +46,9 @@ class Report:
 
     def table(self) -> str:
         def row(name: str, cells: Any) -> str:
-            return f"{name:<16}" + "".join(f"{cell:>{len(title) + 2}}" for cell, title in zip(cells, OUTCOMES, strict=True))
+            return f"{name:<16}" + "".join(
+                f"{cell:>{len(title) + 2}}" for cell, title in zip(cells, OUTCOMES, strict=True)
+            )
 
         rows = [row(name, (n[o] for o in OUTCOMES)) for name, n in (self.counts() | {"total": self.total}).items()]
         title = f"{self._header['backend']} on {', '.join(self._header['places'])}"

@@ -43,14 +43,18 @@ class Rig:
         self.only(number < len(configs), "more configs")
         return configs[number::3]
 
-    def array(self, values: Any, dtype: Any = "float32", layout: str | Layout = "row", guard: float | None = None) -> Array:
+    def array(
+        self, values: Any, dtype: Any = "float32", layout: str | Layout = "row", guard: float | None = None
+    ) -> Array:
         """Around a vector lies NaN, which spoils whatever reads it; around the rest a number, which a write changes."""
         self.only(self.place.has(dtype), f"a library with {dtype}")
         with np.errstate(all="ignore"):
             typed = np.asarray(values).astype(dtype)
         if guard is None:
             guard = np.nan if typed.ndim == 1 and typed.dtype.kind != "i" else 24
-        return Array.of(self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard, self.guard_bytes)
+        return Array.of(
+            self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard, self.guard_bytes
+        )
 
     def random(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
         re, im = self.generator.standard_normal((2, *np.atleast_1d(shape).astype(int)))
@@ -83,7 +87,7 @@ class Rig:
         via: Callable[..., Any] | None = None,
     ) -> None:
         """Make the call, or have `via` make it, and check every byte of every argument's memory."""
-        target, bounds, operands = out or A, Arithmetic(A.host.dtype), [v for step in steps or () for v in step]
+        target, bounds, operands = (out or A, Arithmetic(A.host.dtype), [v for step in steps or () for v in step])
         matrix = bounds.update(op, *map(wide, (A, x, y, alpha, beta)))
         matrix, reductions = bounds.epilogue(matrix, [tuple(map(wide, s)) for s in steps or ()], target.host.dtype)
         outputs = [("the matrix", target, matrix)]

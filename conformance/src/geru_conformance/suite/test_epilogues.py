@@ -10,7 +10,15 @@ from geru_conformance._rig import REAL_TYPES, chain
 
 pytestmark = mark.clause("epilogue")
 
-ACTIVATIONS = [("relu",), ("gelu", "none"), ("gelu", "tanh"), ("silu",), ("tanh",), ("clamp", -0.5, None), ("clamp", -1, 2)]
+ACTIVATIONS = [
+    ("relu",),
+    ("gelu", "none"),
+    ("gelu", "tanh"),
+    ("silu",),
+    ("tanh",),
+    ("clamp", -0.5, None),
+    ("clamp", -1, 2),
+]
 QUANTIZED = ["float8_e4m3fn", "float8_e5m2", "int8", "float16", "bfloat16"]
 
 
@@ -64,7 +72,20 @@ def test_the_longest_chain(rig):
 @mark.ragged
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize(
-    "shape", [(1, 1), (300, 1), (35, 7), (2, 3, 16, 128), (21, 1000), (40, 1032), (3, 9001), (8, 20_000), (16, 8192), (512, 2048)], ids=str
+    "shape",
+    [
+        (1, 1),
+        (300, 1),
+        (35, 7),
+        (2, 3, 16, 128),
+        (21, 1000),
+        (40, 1032),
+        (3, 9001),
+        (8, 20_000),
+        (16, 8192),
+        (512, 2048),
+    ],
+    ids=str,
 )
 def test_reductions(rig, shape, layout):
     # Lanes past an edge would hold the bias, or 0: either would show in one of these.
@@ -75,7 +96,8 @@ def test_reductions(rig, shape, layout):
 
 @mark.clause("reduce")
 @mark.parametrize(
-    ("dtype", "of_out"), [("float16", "float64"), ("bfloat16", "bfloat16"), ("float64", "float16"), ("float64", "float64")]
+    ("dtype", "of_out"),
+    [("float16", "float64"), ("bfloat16", "bfloat16"), ("float64", "float16"), ("float64", "float64")],
 )
 @mark.parametrize("layout", ["row", "column", "batch first"])
 def test_reductions_of_each_type(rig, dtype, of_out, layout):

@@ -30,20 +30,40 @@ UPDATES = {
     "complex y": (TypeError, "^y is complex64 but A is float32", lambda r: {"y": r.random(3, "complex64")}),
     "complex alpha": (TypeError, "^alpha is complex", lambda r: {"alpha": 1j}),
     "out of another shape": (ValueError, r"^out has shape.*\(2, 3\)", lambda r: {"out": r.output((3, 2))}),
-    "out of another type": (TypeError, "^out has type float64", lambda r: {"out": r.output((2, 3), "float64")}),
+    "out of another type": (
+        TypeError,
+        "^out has type float64",
+        lambda r: {"out": r.output((2, 3), "float64")},
+    ),
     "not an epilogue": (TypeError, "^epilogue must be", lambda r: {"epilogue": "relu"}),
-    "bias of wrong shape": (ValueError, r"bias\(\) has shape", lambda r: {"epilogue": E.bias(r.random(2).native)}),
+    "bias of wrong shape": (
+        ValueError,
+        r"bias\(\) has shape",
+        lambda r: {"epilogue": E.bias(r.random(2).native)},
+    ),
     "complex bias": (TypeError, "real types", lambda r: {"epilogue": E.bias(1j)}),
-    "epilogue on complex": (TypeError, "real types", lambda r: {"A": r.random((2, 3), "complex64"), "epilogue": E.relu()}),
+    "epilogue on complex": (
+        TypeError,
+        "real types",
+        lambda r: {"A": r.random((2, 3), "complex64"), "epilogue": E.relu()},
+    ),
     "quantize without out": (ValueError, "needs out", lambda r: {"epilogue": E.quantize()}),
-    "quantize to float32": (TypeError, "quantize writes", lambda r: {"epilogue": E.quantize(), "out": r.output((2, 3))}),
+    "quantize to float32": (
+        TypeError,
+        "quantize writes",
+        lambda r: {"epilogue": E.quantize(), "out": r.output((2, 3))},
+    ),
     "int8 without quantize": (TypeError, "unless.*quantize", lambda r: {"out": r.output((2, 3), "int8")}),
     "1-D scale": (
         ValueError,
         r"quantize\(\) has shape",
         lambda r: {"epilogue": E.quantize(r.random(3).native), "out": r.output((2, 3), "int8")},
     ),
-    "totals of wrong shape": (ValueError, r"reduce\('sum'\) has shape", lambda r: {"epilogue": E.reduce("sum", r.output(3).native)}),
+    "totals of wrong shape": (
+        ValueError,
+        r"reduce\('sum'\) has shape",
+        lambda r: {"epilogue": E.reduce("sum", r.output(3).native)},
+    ),
     "max of empty rows": (
         ValueError,
         "empty row",
@@ -57,12 +77,24 @@ STEPS = {
     "short probe": (ValueError, "^probe has shape", lambda r: {"probe": r.random(2)}),
     "complex query": (TypeError, "^query is complex", lambda r: {"query": r.random(3, "complex64")}),
     "out without query": (ValueError, "query", lambda r: {"out": r.output((4, 2))}),
-    "out of wrong shape": (ValueError, "^out has shape", lambda r: {"query": r.random(3), "out": r.output((4, 3))}),
+    "out of wrong shape": (
+        ValueError,
+        "^out has shape",
+        lambda r: {"query": r.random(3), "out": r.output((4, 3))},
+    ),
     "float index": (TypeError, "^index has type float32.*int32", lambda r: {"index": r.random(2)}),
     "list as index": (TypeError, "^index must be", lambda r: {"index": [0, 1]}),
     "2-D index": (ValueError, "^index has shape", lambda r: {"index": r.array([[0]], "int32")}),
-    "index without a pool": (ValueError, "has none", lambda r: {"S": r.random((2, 3)), "index": r.array([0], "int32")}),
-    "x for the whole pool": (ValueError, "^x has shape", lambda r: {"x": r.random((4, 2)), "index": r.array([0, 1], "int64")}),
+    "index without a pool": (
+        ValueError,
+        "has none",
+        lambda r: {"S": r.random((2, 3)), "index": r.array([0], "int32")},
+    ),
+    "x for the whole pool": (
+        ValueError,
+        "^x has shape",
+        lambda r: {"x": r.random((4, 2)), "index": r.array([0, 1], "int64")},
+    ),
 }
 
 

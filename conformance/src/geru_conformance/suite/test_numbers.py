@@ -33,7 +33,13 @@ def test_beta_as_a_number(rig, dtype):
 @mark.clause("scalars")
 @mark.parametrize(
     ("dtype", "of_scalars"),
-    [("float16", "float32"), ("float32", "float64"), ("float64", "float16"), ("complex64", "complex64"), ("complex128", "float64")],
+    [
+        ("float16", "float32"),
+        ("float32", "float64"),
+        ("float64", "float16"),
+        ("complex64", "complex64"),
+        ("complex128", "float64"),
+    ],
 )
 @mark.parametrize("matrix", [(3, 5), (8, 256)], ids=str)
 def test_scalars_as_arrays(rig, matrix, dtype, of_scalars):

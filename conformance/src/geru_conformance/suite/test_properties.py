@@ -77,7 +77,11 @@ def test_chains(rig, number):
         makers = [
             lambda: (d.one_of(["scale", "bias", "residual"]), d.scalar(d.one_of([1, d.m]), d.one_of([d.n, 1]))),
             lambda: d.one_of([("relu",), ("silu",), ("tanh",), ("gelu", "none"), ("gelu", "tanh"), ("clamp", -1, 0.5)]),
-            lambda: ("reduce", d.one_of(["sum", "mean", *["max", "min"] * bool(d.n)]), d.output(d.shape[:-1], REAL_TYPES[1:])),
+            lambda: (
+                "reduce",
+                d.one_of(["sum", "mean", *["max", "min"] * bool(d.n)]),
+                d.output(d.shape[:-1], REAL_TYPES[1:]),
+            ),
         ]
         steps, out = [d.one_of(makers)() for _ in range(draw(st.integers(1, 5)))], None
         if draw(st.booleans()):

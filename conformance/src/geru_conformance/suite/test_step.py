@@ -23,7 +23,9 @@ def everything(rig, shape, dtype="float32"):
 
 def test_known_result(rig):
     S, k = rig.array([[1, 2], [3, 4]]), rig.array([1, 1])
-    o = rig.call(geru.step, S, rig.array([10, 20]), k, 2.0, decay=0.5, probe=rig.array([2, 0]), query=rig.array([1, -2]))
+    o = rig.call(
+        geru.step, S, rig.array([10, 20]), k, 2.0, decay=0.5, probe=rig.array([2, 0]), query=rig.array([1, -2])
+    )
     assert S.read().tolist() == [[18.5, 19], [35.5, 36]]
     assert rig.place.download(o).tolist() == [-19.5, -36.5]
 
@@ -45,7 +47,9 @@ def test_sizes_and_layouts(rig, matrix, layout):
 
 
 @mark.parametrize("layout", ["row", "column"])
-@mark.parametrize(("dtype", "of_vectors"), [*((t, t) for t in TYPES), ("float32", "bfloat16"), ("complex64", "float32")])
+@mark.parametrize(
+    ("dtype", "of_vectors"), [*((t, t) for t in TYPES), ("float32", "bfloat16"), ("complex64", "float32")]
+)
 def test_types(rig, dtype, of_vectors, layout):
     for shape in [(2, 24, 128), (8, 1000)]:
         rig.step(rig.random(shape, dtype, layout), **everything(rig, shape, of_vectors))
@@ -141,7 +145,7 @@ def test_a_repeated_slot_spoils_nothing_else(rig):
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
 def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
-    rig.only(rig.backend not in ("numpy", "torch"), "a kernel backend")
+    rig.only(rig.backend == "triton" or (rig.place.on_gpu and rig.backend != "torch"), "a kernel backend")
     S, arguments = rig.random((9, *matrix), layout=Layout(order)), everything(rig, (9, *matrix))
     o = rig.place.download(rig.call(geru.step, S, **arguments))
     # At another offset the entry stands as it would further on in a pool whose slots are not aligned.

@@ -130,7 +130,9 @@ def test_compiled_epilogue_and_step(rig, torch):
     fused, counter = compiled(rig, torch, fused)
     for scale in (0.05, 0.03, 0.02, 0.04):
         steps = [("bias", y[0]), ("clamp", None, scale * 50), ("reduce", "max", largest), ("quantize", scale)]
-        rig.update(A, x, y, steps=steps, out=out, via=lambda *a, s=scale, **k: fused(*a[:3], k["out"], largest.native, s))
+        rig.update(
+            A, x, y, steps=steps, out=out, via=lambda *a, s=scale, **k: fused(*a[:3], k["out"], largest.native, s)
+        )
     assert counter.frame_count <= 2, "a new value of a number compiled again"
 
     step, _ = compiled(rig, torch, lambda *args, **kwargs: geru.step(*args, **kwargs, backend=rig.backend))
@@ -144,6 +146,8 @@ def test_reduce_overhead_mode(rig, torch):
     A, x, y = rig.operands((8, 12))
     torch._dynamo.reset()
     torch._dynamo.mark_static_address(A.native)
-    function = torch.compile(lambda *args: geru.geru(*args, backend=rig.backend), fullgraph=True, mode="reduce-overhead")
+    function = torch.compile(
+        lambda *args: geru.geru(*args, backend=rig.backend), fullgraph=True, mode="reduce-overhead"
+    )
     for alpha in (0.5, 0.25, 2.0, -1.0, 0.75, 0.1):
         rig.update(A, x, y, alpha, via=lambda *args, **rest: function(*args))

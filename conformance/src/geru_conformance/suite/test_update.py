@@ -176,7 +176,11 @@ def test_the_same_call_gives_the_same_bits(rig):
 @mark.clause("repeatability")
 def test_calls_that_differ_in_one_thing_share_no_stale_plan(rig):
     def call(dtype="complex64", shape=(16, 16), layout="row", of_x="row", of_y=None, alpha=0.5, **rest):
-        A, x, y = rig.random(shape, dtype, layout), rig.random(shape[-2], dtype, of_x), rig.random(shape[-1], of_y or dtype)
+        A, x, y = (
+            rig.random(shape, dtype, layout),
+            rig.random(shape[-2], dtype, of_x),
+            rig.random(shape[-1], of_y or dtype),
+        )
         rig.update(A, x, y, alpha, **rest)
 
     for change in [
@@ -202,9 +206,7 @@ def test_calls_that_differ_in_one_thing_share_no_stale_plan(rig):
 
 @mark.clause("plans")
 @mark.parametrize(
-    "case",
-    [((70, 1040), "float32", "row"), ((37, 1033), "float16", "view"), ((9, 31, 7), "complex64", "row")],
-    ids=str,
+    "case", [((70, 1040), "float32", "row"), ((37, 1033), "float16", "view"), ((9, 31, 7), "complex64", "row")], ids=str
 )
 @mark.parametrize("share", range(3))
 def test_every_config_that_tuning_can_pick(rig, case, share):

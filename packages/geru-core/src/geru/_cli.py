@@ -64,7 +64,11 @@ def _arrays(options: argparse.Namespace) -> tuple[Adapter, Device, list[Any]]:
             strides[-2:] = 1, shape[-2]
         return adapter.scratch(Operand(shape=shape, strides=tuple(strides), dtype=options.dtype), device)
 
-    return adapter, device, [scratch(*batch, m, n, transposed=options.column_major), scratch(*batch, m), scratch(*batch, n)]
+    return (
+        adapter,
+        device,
+        [scratch(*batch, m, n, transposed=options.column_major), scratch(*batch, m), scratch(*batch, n)],
+    )
 
 
 def _on_host(array: Any) -> Any:

@@ -42,7 +42,9 @@ class Prepared:
             memory = adapter.empty(values[A], (-(-compiled.workspace // problem.a.itemsize),), temporary=True)
             arguments.append(adapter.address(memory) if by_address else memory)
         with adapter.on_device(problem.device):
-            compiled.launch(adapter.stream(problem.device.ordinal) if problem.device.kind in GPU_KINDS else 0, *arguments)
+            compiled.launch(
+                adapter.stream(problem.device.ordinal) if problem.device.kind in GPU_KINDS else 0, *arguments
+            )
         if by_address:
             adapter.mark_written([values[k] for k in written])
         return values[written[-1]]
@@ -92,7 +94,7 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> 
     """A call that the latest shortcut did not fit."""
     try:
         adapter = adapters[library_of(type(operands[A]))]
-        parts: list[Hashable] = [recipe, backend, adapter.mode()]
+        parts: list[Any] = [recipe, backend, adapter.mode()]
         for k, (role, value) in enumerate(zip(roles_of(recipe), operands, strict=True)):
             if type(value) is float or value is None or value is FRESH:
                 parts.append(type(value))

@@ -52,7 +52,8 @@ def may_share(operand: Operand, target: Operand, distance: int) -> bool:
     """Whether an element of one lies in an element of the other. Interleaved views share nothing."""
     origin = 1 << 60
     try:
-        return np.shares_memory(_phantom(operand, origin + distance), _phantom(target, origin), _MAX_WORK)
+        first, second = _phantom(operand, origin + distance), _phantom(target, origin)
+        return np.shares_memory(first, second, max_work=_MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -151,7 +151,7 @@ class Adapter(ABC):
 
         It must hold no array, and be false in another `mode`. It need not look at addresses.
         """
-        mode, classes, keys = self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays]
+        mode, classes, keys = (self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays])
         return lambda *others: (
             list(map(type, others)) == classes
             and [self.signature(other)[0] for other in others] == keys

@@ -65,9 +65,7 @@ def _entry_points(group: str) -> dict[str, "EntryPoint"]:
     found: dict[str, EntryPoint] = {}
     for point in points:
         if (owner := found.setdefault(point.name, point)) is not point:
-            report_once(
-                f"geru ignores {point.name!r} of {_package(point)}: {_package(owner)} already uses that name"
-            )
+            report_once(f"geru ignores {point.name!r} of {_package(point)}: {_package(owner)} already uses that name")
     return found
 
 

@@ -95,6 +95,4 @@ def check_target(name: str, writable: bool, target: Operand) -> None:
     if not writable:
         raise ValueError(f"{name} is read-only; {remedy}")
     if not elements_are_distinct(target):
-        raise ValueError(
-            f"{name} may overlap itself, with shape {target.shape} and strides {target.strides}; {remedy}"
-        )
+        raise ValueError(f"{name} may overlap itself, with shape {target.shape} and strides {target.strides}; {remedy}")

@@ -52,7 +52,9 @@ def _with_small_pool(problem: Problem) -> Problem:
     if index is None:
         return problem
     pool = replace(problem.a, shape=(min(*index.shape, problem.a.shape[0]), *problem.a.shape[1:]))
-    return replace(problem, a=pool, out=pool, extras=(*problem.extras[:-1], replace(index, strides=(1,), misalignment=0)))
+    return replace(
+        problem, a=pool, out=pool, extras=(*problem.extras[:-1], replace(index, strides=(1,), misalignment=0))
+    )
 
 
 def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[Installed, Config]]:

@@ -4,6 +4,7 @@ from geru._disk import cached
 from geru._dispatch import replay
 from geru._problem import Device, Operand, Problem
 from geru._protocol import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
+from geru._recipe import Role
 
 __all__ = [
     "Adapter",
@@ -15,6 +16,7 @@ __all__ = [
     "Launch",
     "Operand",
     "Problem",
+    "Role",
     "cached",
     "replay",
 ]

@@ -20,9 +20,7 @@ def _scaled(factor: NDArray[Any], A: NDArray[Any]) -> NDArray[Any]:
     return np.where(factor == 0, 0, np.where(factor == 1, A, factor * A))
 
 
-def geru(
-    A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0
-) -> NDArray[Any]:
+def geru(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
     """`beta*A + alpha * x yᵀ`, where a zero `alpha` or `beta` drops its term, NaN and Inf included."""
     x, y, alpha = _wide(x)[..., :, None], _wide(y)[..., None, :], _wide(alpha)[..., None, None]
     with np.errstate(all="ignore"):
@@ -30,16 +28,12 @@ def geru(
         return np.where(alpha == 0, old, old + alpha * x * y)
 
 
-def gerc(
-    A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0
-) -> NDArray[Any]:
+def gerc(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
     """`geru` with `y` conjugated."""
     return geru(A, x, _wide(y).conj(), alpha, beta=beta)
 
 
-def ger(
-    A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0
-) -> NDArray[Any]:
+def ger(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
     """`geru` for real types."""
     if any(map(np.iscomplexobj, (A, x, y, alpha, beta))):
         raise TypeError("ger is for real types; use geru, or gerc to conjugate y")

@@ -1,6 +1,6 @@
 """CuPy arrays."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +15,7 @@ class CupyAdapter(Adapter):
     api_version = 1
     array_type = cupy.ndarray
 
-    def signature(self, array: Any) -> tuple[Hashable, int]:
+    def signature(self, array: Any) -> tuple[Any, int]:
         memory = array.data
         address = memory.ptr
         return (type(array), array.shape, array.strides, array.dtype, memory.device_id, address & 15), address

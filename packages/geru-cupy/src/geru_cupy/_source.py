@@ -30,7 +30,12 @@ _IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
     sizes = {name: getattr(v, name) for name in ("rank", "across", "down", "unroll", "vector", "reduced")}
-    sizes |= {"slots": len(v.slots), "bounds": bounds, "divisors": divisors, "out": -1 if v.out is None else v.out}
+    sizes |= {
+        "slots": len(v.slots),
+        "bounds": bounds,
+        "divisors": divisors,
+        "out": -1 if v.out is None else v.out,
+    }
     lines = [
         f"// The variant: {v}.".replace("×", "x"),
         f"using Real = {_TYPES[v.real]};",
@@ -104,10 +109,13 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
 def _entry(v: Variant) -> str:
     """One parameter holds everything, since CuPy's cost per launch is mostly a cost per argument."""
     bounds = f"{v.threads}, {v.resident_blocks}" if v.resident_blocks else v.threads
-    return (
-        "struct Parameters { Arguments args; Geometry g; };\n"
-        f'extern "C" __global__ void __launch_bounds__({bounds}) {v.walk}(const Parameters p) {{ walk(p.args, p.g); }}\n'
-    )
+    lines = [
+        "struct Parameters { Arguments args; Geometry g; };",
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {v.walk}(const Parameters p) {{',
+        "    walk(p.args, p.g);",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def source(variant: Variant) -> str:

@@ -27,7 +27,12 @@ def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> Non
     predicate = cute.make_rmem_tensor((1, cute.size(source, mode=[1])), Boolean)
     for k in range(cute.size(predicate)):
         predicate[k] = inside
-    cute.copy(cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=bits), source, destination, pred=predicate)
+    cute.copy(
+        cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=bits),
+        source,
+        destination,
+        pred=predicate,
+    )
 
 
 class Patch(ABC):

@@ -80,7 +80,10 @@ class Evaluator:
         def shared(*arguments: Any) -> Any:
             key = (name, *map(id, arguments))
             if key not in self._known:
-                self._known[key] = function(*arguments), arguments  # kept alive, so that their ids stay theirs
+                self._known[key] = (
+                    function(*arguments),
+                    arguments,
+                )  # kept alive, so that their ids stay theirs
             return self._known[key][0]
 
         return shared

@@ -44,7 +44,9 @@ class Tile(Patch):
         self.has_lane = [places[0 if variant.packed else lane, 0][0] < columns for lane in range(self.lanes)]
         self.has_turn = [places[0, turn][1] < rows for turn in range(self.turns)]
         if variant.even:  # then only an index can make a line empty
-            lane, turn = (n > 0 if variant.index and axis == variant.reduced else Boolean(True) for axis, n in enumerate(size))
+            lane, turn = (
+                n > 0 if variant.index and axis == variant.reduced else Boolean(True) for axis, n in enumerate(size)
+            )
             self.has_lane, self.has_turn = [lane] * self.lanes, [turn] * self.turns
 
     def pointer(self, k: int, place: Place) -> cute.Pointer:

@@ -34,7 +34,10 @@ class Walk:
     def launch(self, slots: Any, geometry: Any, stream: Any) -> None:
         blocks, bounds, divisors, strides = geometry
         self.kernel(slots, bounds, divisors, strides).launch(
-            grid=[blocks, 1, 1], block=[self.variant.threads, 1, 1], stream=stream, min_blocks_per_mp=self.variant.resident_blocks
+            grid=[blocks, 1, 1],
+            block=[self.variant.threads, 1, 1],
+            stream=stream,
+            min_blocks_per_mp=self.variant.resident_blocks,
         )
 
     def tensors(self, slots: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:

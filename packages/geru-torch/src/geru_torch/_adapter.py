@@ -59,7 +59,7 @@ class TorchAdapter(Adapter):
             return object()
         return is_grad_enabled(), is_inference_mode_enabled()
 
-    def signature(self, array: Any) -> tuple[Hashable, int]:
+    def signature(self, array: Any) -> tuple[Any, int]:
         address = array.data_ptr()
         return (
             type(array),
@@ -77,7 +77,8 @@ class TorchAdapter(Adapter):
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         # Dynamo's guards compare class, type, device, shape, strides, requires_grad and dispatch keys, which
         # cover the lazy bits and inference mode. In C++, that takes a fifth of the time of `signature`.
-        sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
+        sizes: Any = [list(array.shape) for array in arrays]
+        strides: Any = [list(array.stride()) for array in arrays]
         check = TensorGuards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         if forward_ad._current_level >= 0:
             return lambda *others: False

@@ -11,7 +11,9 @@ class TorchBackend(Backend):
     api_version = 1
     priority = 10
     libraries = frozenset({"torch"})
-    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step"})
+    features = frozenset(
+        {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step"}
+    )
 
     def unavailable(self) -> str | None:
         return None if importlib.util.find_spec("torch") else "torch is not installed: pip install torch"

@@ -4,7 +4,8 @@ Eager calls never pass through these ops, which cost more than a whole warm call
 as two lists: `outputs`, and `inputs`, with None in the place of each output and of each number that is 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,11 +27,20 @@ def _operands(outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], writte
     return operands
 
 
+@contextmanager
+def _lazy_bits() -> Iterator[None]:
+    """A compiled graph may call an op with the dispatch keys that honour them switched off."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        yield
+
+
 @torch.library.custom_op("geru::run_", mutates_args=["outputs"])
 def run_(
     outputs: list[Tensor], inputs: list[Tensor | None], written: list[int], recipe: str, backend: str | None
 ) -> None:
-    replay(recipe, _operands(outputs, inputs, written), backend)
+    with _lazy_bits():
+        replay(recipe, _operands(outputs, inputs, written), backend)
 
 
 @torch.library.custom_op("geru::run", mutates_args=[])
@@ -38,8 +48,9 @@ def run(
     outputs: list[Tensor], inputs: list[Tensor | None], written: list[int], recipe: str, backend: str | None
 ) -> list[Tensor]:
     """The same on copies of the outputs. Inductor cannot compile a mutating op on complex tensors."""
-    copies = [output.clone() for output in outputs]
-    replay(recipe, _operands(copies, inputs, written), backend)
+    with _lazy_bits():
+        copies = [output.clone() for output in outputs]
+        replay(recipe, _operands(copies, inputs, written), backend)
     return copies
 
 

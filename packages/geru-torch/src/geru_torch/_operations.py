@@ -28,7 +28,7 @@ def compiled(problem: Problem, limit: int) -> Compiled:
 
     def plain(stream: int, *operands: Any) -> None:
         for a, x, y, alpha, beta, out in blocks(recipe, operands, strides, limit):
-            by_numbers(a, x, y.conj_physical() if problem.conjugate else y, alpha, beta, out)
+            by_numbers(a, x, y.conj() if problem.conjugate else y, alpha, beta, out)
 
     def general(stream: int, *operands: Any) -> None:
         sweep(recipe, operands, strides, None if recorded else limit, table(operands[0], recorded))

@@ -92,7 +92,7 @@ def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
         "rcp": torch.reciprocal,
         "neg": torch.neg,
         "abs": torch.abs,
-        "conj": torch.conj_physical,  # the lazy bit can be ignored inside a custom op
+        "conj": torch.conj,
         "min": torch.clamp_max,
         "max": torch.clamp_min,
         "le": torch.le,

@@ -37,4 +37,8 @@ class TritonBackend(KernelBackend):
     def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_triton._launch import CompiledKernel, InterpretedKernel
 
-        return InterpretedKernel(variant) if self._interpreted else CompiledKernel(variant, architecture, self.fingerprint())
+        return (
+            InterpretedKernel(variant)
+            if self._interpreted
+            else CompiledKernel(variant, architecture, self.fingerprint())
+        )

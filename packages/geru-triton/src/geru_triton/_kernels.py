@@ -175,4 +175,6 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
     else:
         ends = (segment, at[1]) + at[2:], always, at[1] < rows, ()
     for k in tl.static_range(len(V.line_outputs)):
-        store(slots[V.line_outputs[k]], strides[V.line_outputs[k]], ends, results[k:], slot(V, V.line_outputs[k]), False)
+        store(
+            slots[V.line_outputs[k]], strides[V.line_outputs[k]], ends, results[k:], slot(V, V.line_outputs[k]), False
+        )

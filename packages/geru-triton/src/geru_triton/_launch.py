@@ -100,7 +100,7 @@ class CompiledKernel(Kernel):
 
     def bind(self, geometry: Geometry) -> Launch:
         run, function, metadata = self._run, self._kernel.function, self._kernel.packed_metadata
-        blocks, bounds, divisors, strides = geometry.blocks, geometry.bounds, geometry.divisors, geometry.strides
+        blocks, bounds, divisors, strides = (geometry.blocks, geometry.bounds, geometry.divisors, geometry.strides)
 
         def launch(stream: int, *slots: Any) -> None:
             # The three Nones turn off Triton's launch hooks; the last stands for the constexpr.

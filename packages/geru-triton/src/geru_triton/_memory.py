@@ -101,7 +101,10 @@ def store(
     if S.dtype == "complex128":
         stored = tl.join(parts[0].to(tl.float64), parts[1].to(tl.float64))
     elif S.dtype == "complex64":
-        re, im = parts[0].to(tl.float32).to(tl.uint32, bitcast=True), parts[1].to(tl.float32).to(tl.int32, bitcast=True)
+        re, im = (
+            parts[0].to(tl.float32).to(tl.uint32, bitcast=True),
+            parts[1].to(tl.float32).to(tl.int32, bitcast=True),
+        )
         stored = re.to(tl.int64) | (im.to(tl.int64) << 32)
     elif S.itemsize <= 2:
         stored = parts[0].to(tl.float32).to(base.dtype.element_ty)

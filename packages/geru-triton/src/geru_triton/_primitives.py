@@ -32,7 +32,9 @@ def evaluate(F: tl.constexpr, inputs: tl.tuple, totals: tl.tuple, V: tl.constexp
         elif _field(F, n, 0) == "const":
             value = _constant(_bits(F, n, V), real)
         else:
-            value = primitive(_field(F, n, 0), values[_field(F, n, 1)], values[_field(F, n, 2)], values[_field(F, n, 3)])
+            value = primitive(
+                _field(F, n, 0), values[_field(F, n, 1)], values[_field(F, n, 2)], values[_field(F, n, 3)]
+            )
         values += (value,)
     results = ()
     for k in tl.static_range(len(F.results)):

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-
 from geru._math.tape import Value, apply, derived
 
 _LOG2_E = math.log2(math.e)

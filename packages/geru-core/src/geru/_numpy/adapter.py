@@ -1,7 +1,6 @@
 """NumPy arrays."""
 
 import platform
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ class NumpyAdapter(Adapter):
     api_version = 1
     array_type = np.ndarray
 
-    def signature(self, array: Any) -> tuple[Hashable, int]:
+    def signature(self, array: Any) -> tuple[Any, int]:
         address, read_only = array.__array_interface__["data"]
         return (type(array), array.shape, array.strides, array.dtype, read_only, address & 15), address
 

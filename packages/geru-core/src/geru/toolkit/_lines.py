@@ -106,7 +106,10 @@ class Lines:
         covered = {reduced: grid[1] * chunks * tile[reduced], 1 - reduced: grid[0] * tile[1 - reduced]}
         block["even"] = all(space.axes[axis].size == size for axis, size in covered.items())
         variant = Variant(walk="lines", rank=len(space.axes), reduced=reduced, slots=tuple(slots), **block, **fields)
-        return [(variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)), *second], workspace
+        return [
+            (variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)),
+            *second,
+        ], workspace
 
     def _segmented(self, segments: int) -> tuple[Space, "Lines", int]:
         """The space with partial totals as its line outputs, what finishes those, and how many there are."""

@@ -131,4 +131,6 @@ class Space:
         size, strides = axes[k]
         half = size // 32 * 16 or size // 2  # a multiple of 16 leaves both halves as aligned as the whole
         for start, length in ((0, half), (half, size - half)):
-            yield from self._moved(axes[k], start).with_axes([*axes[:k], Axis(length, strides), *axes[k + 1 :]]).pieces()
+            yield from (
+                self._moved(axes[k], start).with_axes([*axes[:k], Axis(length, strides), *axes[k + 1 :]]).pieces()
+            )

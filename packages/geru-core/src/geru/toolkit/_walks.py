@@ -64,7 +64,7 @@ class Walks:
             return Slot(dtype, axes, bool(axes) if ragged else 0 in axes, bool(axes), alignment)
 
         slots = tuple(slot(k, operand.dtype) if operand else Slot() for k, operand in enumerate(space.operands))
-        shape = {"across": threads, "unroll": unroll, "vector": vector, "ragged": ragged}
+        shape: dict[str, Any] = {"across": threads, "unroll": unroll, "vector": vector, "ragged": ragged}
         count = math.prod(axis.size for axis in space.axes)
         blocks = max(1, ceil_div(count // vector, threads * unroll))
         return (
@@ -79,7 +79,13 @@ class Walks:
         ragged = packed and not self._aligned
         period = min(rows.size, vector // math.gcd(vector, rows.strides[A])) if ragged else 1
         slots = tuple(space.tiled_slots(vector, packed, ragged))
-        shape = {"across": threads, "unroll": unroll, "vector": vector, "packed": packed, "ragged": ragged}
+        shape: dict[str, Any] = {
+            "across": threads,
+            "unroll": unroll,
+            "vector": vector,
+            "packed": packed,
+            "ragged": ragged,
+        }
         wide = Variant(walk="tiles", slots=slots, **shape, **self._common)
 
         def launch(variant: Variant) -> tuple[Variant, Geometry]:

@@ -1,0 +1,130 @@
+"""The numpy backend, broken on purpose in one way at a time. FAULT picks the way."""
+
+import os
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+import geru
+from geru._numpy.backend import NumpyBackend
+from geru.plugin import Compiled
+
+#: Each fault, and the clause that must catch it.
+FAULTS = {}
+
+
+def caught_by(clause):
+    def register(function):
+        FAULTS[function.__name__] = clause
+        return function
+
+    return register
+
+
+def none(launch, problem, *operands):
+    launch(*operands)
+
+
+@caught_by("layouts")
+def ignores_a_stride(launch, problem, a, x, *rest):
+    launch(a, as_strided(x, x.shape, (*x.strides[:-1], x.itemsize)), *rest)
+
+
+@caught_by("shapes")
+def writes_past_an_edge(launch, problem, a, *rest):
+    launch(a, *rest)
+    if a.size and a.flags.c_contiguous:
+        as_strided(a, (a.size + 1,), (a.itemsize,))[-1] = 0
+
+
+@caught_by("update")
+def conjugates_the_wrong_vector(launch, problem, a, x, y, *rest):
+    launch(a, *((x.conj(), y.conj()) if problem.conjugate else (x, y)), *rest)
+
+
+@caught_by("precision")
+def rounds_twice(launch, problem, a, x, y, alpha, beta, out):
+    term = np.zeros_like(a)
+    launch(term, x, y, alpha, 0.0, term)
+    launch(a, x, y, 0.0, beta, out)
+    out += term
+
+
+@caught_by("precision")
+def narrows_alpha(launch, problem, a, x, y, alpha, *rest):
+    launch(a, x, y, float(np.float32(alpha)), *rest)
+
+
+@caught_by("layouts")
+def updates_a_copy(launch, problem, a, x, y, alpha, beta, out):
+    launch(a, x, y, alpha, beta, np.ascontiguousarray(out))
+
+
+@caught_by("shapes")
+def skips_the_last_tile(launch, problem, a, x, y, alpha, beta, out):
+    n = a.shape[-1] // 128 * 128 or a.shape[-1]
+    launch(a[..., :n], x, y[..., :n], alpha, beta, out[..., :n])
+
+
+@caught_by("reduce")
+def leaks_padding_into_a_reduction(launch, problem, *operands):
+    launch(*operands)
+    for role, operand in zip(problem.roles, operands, strict=True):
+        if "max" in role.name and problem.shape[-1] % 32:
+            np.maximum(operand, 0, out=operand)
+
+
+@caught_by("zeros")
+def skips_a_zero_in_y(launch, problem, a, x, y, *rest):
+    kept = a[..., y == 0].copy()
+    launch(a, x, y, *rest)
+    a[..., y == 0] = kept
+
+
+@caught_by("zeros")
+def multiplies_by_a_zero_beta(launch, problem, a, x, y, alpha, beta, out):
+    launch((a * np.asarray(beta)[..., None, None]).astype(a.dtype), x, y, alpha, 1.0, out)
+
+
+@caught_by("update")
+def scales_x_in_place(launch, problem, a, x, y, alpha, *rest):
+    x *= alpha
+    launch(a, x, y, 1.0, *rest)
+
+
+_first_alpha = {}
+
+
+@caught_by("repeatability")
+def remembers_a_number(launch, problem, a, x, y, alpha, *rest):
+    launch(a, x, y, _first_alpha.setdefault(problem, alpha), *rest)
+
+
+@caught_by("index")
+def wraps_a_negative_index(launch, problem, a, *rest):
+    launch(a, *rest[:-1], np.where(rest[-1] == -1, len(a) - 1, rest[-1]))
+
+
+@caught_by("quantize")
+def does_not_saturate(launch, problem, a, x, y, alpha, beta, out, *rest):
+    launch(a, x, y, alpha, beta, out, *rest)
+    if out.dtype == np.float16:
+        out[abs(out) == 65504] *= 2
+
+
+class Broken(NumpyBackend):
+    def configs(self, problem):
+        if os.environ["FAULT"] == "refuses_everything":
+            raise geru.Unsupported("not today")
+        if os.environ["FAULT"] == "refuses_float16" and problem.a.dtype == "float16":
+            raise geru.Unsupported("no float16")
+        return super().configs(problem)
+
+    def compile(self, problem, config):
+        good, fault = super().compile(problem, config), globals().get(os.environ["FAULT"], none)
+
+        def launch(stream, *operands):
+            with np.errstate(all="ignore"):
+                fault(lambda *changed: good.launch(stream, *changed), problem, *operands)
+
+        return Compiled(launch, good.source)

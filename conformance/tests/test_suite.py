@@ -1,0 +1,75 @@
+"""The suite is itself on trial: it must fail what is broken, and say so."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import geru
+from tests.plugins import install, python
+
+SOURCE = Path(__file__).with_name("broken_backends.py")
+FAULTS = runpy.run_path(str(SOURCE))["FAULTS"]
+
+
+@pytest.fixture
+def judge(tmp_path):
+    install(tmp_path, "broken", SOURCE.read_text(), broken="Broken")
+
+    def judge(fault, *options):
+        done = python(tmp_path, "-m", "geru_conformance", "broken", "--quick", "--json=r.json", *options, FAULT=fault)
+        results = tmp_path / "r.json"
+        return done, json.loads(results.read_text())["clauses"] if results.exists() else None
+
+    return judge
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_backend_fails(judge, fault):
+    done, clauses = judge(fault, f"--clause={FAULTS[fault]}", "--exitfirst")
+    assert done.returncode == 1
+    assert clauses[FAULTS[fault]]["failed"] == 1
+    assert re.search(r"^E +(AssertionError|assert )", done.stdout, re.MULTILINE), "it crashed, and was not caught"
+
+
+def test_the_same_backend_passes_unbroken_and_every_clause_is_in_the_spec(judge):
+    done, clauses = judge("none", "--strict")
+    assert done.returncode == 0, done.stdout
+    assert all(clauses[clause]["passed"] for clause in FAULTS.values())
+    stated = set(re.findall(r"`\[([\w-]+)\]`", Path("docs/spec.md").read_text()))
+    suite = "".join(path.read_text() for path in Path("conformance/src/geru_conformance/suite").glob("*.py"))
+    assert set(re.findall(r'clause\("([\w-]+)"\)', suite)) == stated
+
+
+def test_refusals_are_counted_but_not_in_the_required_tier(judge):
+    done, clauses = judge("refuses_float16", "--clause=types")
+    assert done.returncode == 0
+    assert clauses["types"]["unsupported"] == 4
+    assert judge("refuses_float16", "--clause=types", "--strict")[0].returncode == 1
+    assert judge("refuses_everything", "--clause=update")[1]["update"]["failed"] == 6
+
+
+def test_a_run_that_exercised_nothing_fails(judge):
+    done, _ = judge("refuses_everything", "--clause=types")
+    assert done.returncode == 1
+    assert "nothing was exercised" in done.stderr
+    assert judge("none", "--clause=no-such-clause")[0].returncode != 0
+
+
+def test_expected_failures_are_strict(judge, tmp_path):
+    listed, options = tmp_path / "known.txt", ("--clause=precision", "--expected-failures=known.txt")
+    listed.write_text("test_numbers_keep_double_precision  # alpha is narrowed\n")
+    done, clauses = judge("narrows_alpha", *options)
+    assert (done.returncode, clauses["precision"]["expected failure"]) == (0, 2)
+    assert judge("none", *options)[0].returncode == 1
+    listed.write_text("test_misspelt\n")
+    assert "test_misspelt" in judge("none", *options)[0].stderr
+
+
+@pytest.mark.skipif(geru.backends()["cute"].available, reason="needs a machine with no GPU")
+def test_an_unavailable_backend_does_not_pass(tmp_path):
+    done = python(tmp_path, "-m", "geru_conformance", "cute")
+    assert done.returncode == 77
+    assert "no GPU" in done.stderr

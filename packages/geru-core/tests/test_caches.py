@@ -1,0 +1,109 @@
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import geru
+from geru import _disk, _dispatch, _registry, _tuned
+from geru.plugin import cached
+from tests.plugins import python
+
+TUNE = "import geru, numpy as np; geru.tune(np.zeros((200, 300)), np.ones(200), np.ones(300), progress=False)"
+
+
+def operands(m=200, n=300):
+    return np.zeros((m, n)), np.ones(m), np.ones(n)
+
+
+def write_format_1(**changes):
+    """Spelled out, as users keep such files across releases."""
+    record = {
+        "format": 1,
+        "card": _registry.adapter_named("numpy").device_name(None),
+        "bucket": "geru float64,float64,float64,float64 1x256x512 rows aligned",
+        "backend": "numpy",
+        "fingerprint": f"{geru.backends()['numpy'].version} numpy {np.__version__}",
+        "config": {"block": 16384},
+        "seconds_per_element": 1e-9,
+    }
+    _tuned.folder().mkdir(exist_ok=True)
+    (_tuned.folder() / "any-name.json").write_text(json.dumps(record | changes))
+
+
+def test_a_stored_result_serves_its_bucket_alone():
+    write_format_1()
+    assert geru.plan(*operands(130, 400)).config == {"block": 16384}
+    assert geru.plan(*operands(130, 600)).config == {"block": 65536}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"format": 2},
+        {"card": "another card"},
+        {"fingerprint": "older"},
+        {"config": {"block": -1}},
+        {"config": None},
+        {"bucket": ["x"]},
+        {"seconds_per_element": "fast"},
+    ],
+    ids=str,
+)
+def test_a_foreign_result_is_ignored(change):
+    write_format_1(**change)
+    assert geru.plan(*operands()).config == {"block": 65536}
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"format": 1', b"\xff\xfe\x00", b"[]", b"[" * 100_000], ids=len)
+def test_a_damaged_file_is_ignored(damage):
+    write_format_1()
+    (_tuned.folder() / "damaged.json").write_bytes(damage)
+    (_tuned.folder() / "folder.json").mkdir()
+    assert geru.plan(*operands()).config == {"block": 16384}
+
+
+def test_tuning_reaches_calls_that_were_already_warm(monkeypatch):
+    from geru import _tune
+
+    for _ in range(3):
+        geru.geru(*operands())
+    race = _tune._race
+    rigged = lambda *a: [(choice, 1 / choice.config["block"]) for choice, _ in race(*a)]  # noqa: E731
+    monkeypatch.setattr(_tune, "_race", rigged)
+    assert geru.tune(*operands(), progress=False).config == {"block": 131072}
+    geru.geru(*operands())
+    assert [p.choice.config for p in _dispatch.shared_calls.prepared.values()] == [{"block": 131072}]
+
+
+def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("GERU_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.warns(RuntimeWarning, match="GERU_CACHE_DIR"):
+        geru.tune(*operands(), progress=False)
+    assert cached("key", lambda: b"code") == b"code"
+
+
+def test_many_processes_tune_at_once(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        assert [done.stderr for done in pool.map(lambda _: python(tmp_path, "-c", TUNE), range(4))] == [""] * 4
+    (file,) = _tuned.folder().iterdir()
+    assert geru.plan(*operands()).config == json.loads(file.read_text())["config"]
+
+
+def test_a_kernel_is_made_once_and_again_if_damaged(caplog):
+    caplog.set_level(logging.DEBUG, "geru")
+    assert [cached("key", lambda v=value: v) for value in (b"first", b"second")] == [b"first", b"first"]
+    assert "disk cache hit" in caplog.text
+    (file,) = _disk.kernel_folder().iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert cached("key", lambda: b"third") == b"third"
+
+
+def test_the_cache_of_calls_is_bounded():
+    memory = np.zeros(2600)
+    for n in range(1, 2600):
+        for _ in range(2):
+            geru.geru(memory[None, :n], np.zeros(1), np.zeros(n))
+    assert len(_dispatch.shared_calls.prepared) == len(_dispatch.shared_calls.shortcuts) == 2048

@@ -1,0 +1,58 @@
+"""The choices that core makes for all the kernel backends."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import geru
+from geru.toolkit._space import REACH_LIMIT, divisor
+from tests.variants import array, launches, step, update
+
+
+@settings(derandomize=True)
+@given(st.integers(1, REACH_LIMIT), st.integers(0, REACH_LIMIT - 1))
+def test_division_by_multiplication_is_exact_and_fits_an_int32(size, number):
+    _, multiplier, shift = divisor(size)
+    assert multiplier < 2**31
+    for n in (number, REACH_LIMIT - 1, max(0, number // size * size - 1)):
+        assert n * multiplier >> shift == n // size
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
+def test_a_thousand_sizes_need_at_most_twenty_kernels(dtype):
+    sizes = np.exp(np.random.default_rng(0).uniform(0, 9, (1000, 2))).astype(int).tolist()
+    assert len({variant for m, n in sizes for variant in update(array(m, n, dtype=dtype))}) <= 20
+
+
+def test_neither_a_batch_size_nor_an_operands_value_makes_a_new_kernel():
+    assert len({variant for batch in (1, 2, 7, 300) for variant in step(array(batch, 4, 32, 64))}) == 1
+    chains = [geru.Epilogue().scale(v).clamp(low, None) for v, low in [(0.0, None), (1, 2.0), (0.3, -1)]]
+    assert len({variant for chain in chains for variant in update(array(64, 64), epilogue=chain)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("matrix", "walk"),
+    [
+        (array(2048, 2048), "tiles"),
+        (array(2048, 2048)[1:, 1:], "tiles"),
+        (array(4, (1 << 20) + 1), "tiles"),
+        (array(2047, 2049), "flat"),
+        (array(1 << 16, 7), "flat"),
+        (array(1 << 12, 8, 8), "flat"),
+    ],
+    ids=lambda value: str(getattr(value, "shape", value)),
+)
+def test_hard_shapes_still_move_16_bytes_at_a_time(matrix, walk):
+    for view in (matrix, matrix.mT, matrix[..., ::-1]):
+        (variant,) = update(view)
+        assert (variant.walk, variant.slots[0].alignment, variant.slots[variant.out].alignment) == (walk, 16, 16)
+
+
+def test_only_a_few_long_rows_get_a_finishing_launch():
+    def count(m, n):
+        return len(
+            launches(geru.geru, array(m, n), array(m), array(n), epilogue=geru.Epilogue().reduce("sum", array(m)))
+        )
+
+    assert [count(2, 1 << 22), count(8192, 2048), count(1 << 20, 1)] == [2, 1, 1]

@@ -1,0 +1,117 @@
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+from torch.autograd import forward_ad
+
+import geru
+from geru_torch import _compile
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def warm(call):
+    for _ in range(3):  # the third goes by a shortcut
+        call()
+
+
+@pytest.mark.parametrize("op", [_compile.run_, _compile.run, _compile.checked_one], ids=str)
+@pytest.mark.parametrize("recipe", ["geru", "step query"])
+def test_opcheck(op, recipe):
+    A, x, y, o = torch.randn(3, 4), torch.randn(3), torch.randn(4), torch.zeros(3)
+    outputs, inputs, written = [A], [None, x, y, torch.tensor(0.5), None, None], [0]
+    if recipe != "geru":
+        outputs, inputs, written = [A, o], [*inputs, y, None], [0, 7]
+    assert set(torch.library.opcheck(op, (outputs, inputs, written, recipe, None)).values()) == {"SUCCESS"}
+
+
+def test_inductor_does_not_copy_a_real_matrix():
+    A, x, y = torch.zeros(123, 457), torch.ones(123), torch.ones(457)
+    _, (code,) = run_and_get_code(torch.compile(lambda *a: geru.geru(*a, 0.5), fullgraph=True), A, x, y)
+    assert "geru.run_" in code
+    assert not [line for line in code.partition("def call(")[2].splitlines() if "empty" in line and "457" in line]
+    assert (A == 0.5).all()
+
+
+def test_eager_calls_stay_off_the_custom_op():
+    with torch.profiler.profile() as profile:
+        geru.geru(torch.zeros(2, 2), torch.ones(2), torch.ones(2))
+    names = {event.name for event in profile.events()}
+    assert "aten::addcmul" in names
+    assert not any("geru::" in name for name in names)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_compiled_gradients_are_the_eager_ones(dtype):
+    def function(A, x, alpha):
+        A = geru.gerc(A * 1, x, x, alpha)
+        return (geru.step(A, x, x, alpha, probe=x, query=x).sum() + (A * A).sum()).abs()
+
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(3, 3), (3,), ()]]
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), inputs) for f in (compiled, function)))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiled_calls_honour_lazy_bits_aliasing_and_out(compiler):
+    def function(A, y, out):
+        geru.geru(A, A[:, 0], y, 2)
+        return geru.gerc(A, A[0], y, 1j, out=out)
+
+    A, y = torch.randn(3, 3, dtype=torch.complex64), torch.randn(3, dtype=torch.complex64).conj()
+    compiled = torch.compile(function, fullgraph=True, backend=compiler)
+    torch.testing.assert_close(*(f(A.clone(), y, torch.empty_like(A)) for f in (compiled, function)))
+
+
+def test_bad_input_still_raises_when_compiled():
+    A = torch.zeros(2, 3)
+    with pytest.raises(ValueError, match="x has shape"):
+        torch.compile(lambda *a: geru.geru(*a), fullgraph=True, backend="aot_eager")(A, torch.ones(3), torch.ones(3))
+    assert not A.any()
+
+
+def test_a_shortcut_notices_grad_mode():
+    A, x = torch.zeros(2, 2), torch.ones(2, requires_grad=True)
+    with torch.no_grad():
+        warm(lambda: geru.geru(A, x, x))
+    geru.geru(A, x, x).sum().backward()
+    assert x.grad.tolist() == [4, 4]
+
+
+def test_a_shortcut_notices_forward_mode():
+    x = torch.ones(2)
+    warm(lambda: geru.geru(torch.zeros(2, 2), x, x))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        assert (forward_ad.unpack_dual(geru.geru(torch.zeros(2, 2), dual, dual)).tangent == 2).all()
+
+
+def test_a_shortcut_notices_the_end_of_inference_mode():
+    with torch.inference_mode():
+        A, x = torch.zeros(2, 2), torch.ones(2)
+        warm(lambda: geru.geru(A, x, x))
+    with pytest.raises(ValueError, match="read-only"):
+        geru.geru(A, x, x)
+    assert (A == 3).all()
+
+
+def test_a_shortcut_notices_when_one_array_becomes_two():
+    A, x = torch.zeros(2, 2), torch.ones(2)
+    warm(lambda: geru.geru(A, x, x))
+    assert (geru.geru(A, x, 2 * x) == 5).all()
+
+
+def test_meta_tensors_pass_through():
+    A, x = torch.empty(4, 3, 3, device="meta"), torch.empty(3, device="meta")
+    for _ in range(3):
+        assert geru.step(A, x, x, query=x).shape == (4, 3)
+
+
+@pytest.mark.parametrize("matrix", [torch.eye(2).to_sparse(), torch.eye(2, dtype=torch.bool)], ids=["sparse", "bool"])
+def test_other_tensors_get_a_type_error(matrix):
+    warm(lambda: geru.geru(torch.zeros(2, 2), torch.ones(2), torch.ones(2)))
+    with pytest.raises(TypeError, match=r"^A "):
+        geru.geru(matrix, torch.ones(2), torch.ones(2))

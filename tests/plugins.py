@@ -1,0 +1,21 @@
+"""Installing a plugin for one test."""
+
+import os
+import subprocess
+import sys
+
+
+def install(folder, package, source, **backends):
+    """`backends` maps each name to a class in `source`."""
+    (folder / f"{package}.py").write_text(source)
+    info = folder / f"{package}-1.2.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
+    lines = (f"{name} = {package}:{cls}\n" for name, cls in backends.items())
+    (info / "entry_points.txt").write_text("[geru.backends]\n" + "".join(lines))
+
+
+def python(folder, *arguments, **env):
+    """Run Python in the folder, where it finds those plugins."""
+    env = os.environ | {"PYTHONPATH": str(folder)} | env
+    return subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)

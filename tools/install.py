@@ -1,0 +1,80 @@
+"""Building the packages, and installing them as a user would: `nox -s build` and `nox -s install`."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import venv
+from pathlib import Path
+
+import nox
+
+from tools.environment import PACKAGES, ROOT, TESTED, cuda_version, python
+
+DIST = ROOT / "dist"
+SCIPY_PLUGIN = ROOT / "examples" / "geru-scipy"
+
+
+def build(session: nox.Session) -> None:
+    """Each wheel is built from its sdist, which shows that the sdist is whole."""
+    shutil.rmtree(DIST, ignore_errors=True)
+    for folder in [*PACKAGES.values(), SCIPY_PLUGIN]:
+        python(session, "-m", "build", "--no-isolation", f"--outdir={DIST}", str(folder), silent=True)
+
+
+class Clean:
+    """A virtual environment outside the checkout that borrows nothing."""
+
+    def __init__(self, session: nox.Session, folder: Path) -> None:
+        self._session, self._folder = session, folder
+
+    def run(self, *arguments: str) -> str:
+        with self._session.chdir(self._folder):
+            return str(self._session.run(str(self._folder / "bin" / "python"), "-m", *arguments, silent=True))
+
+    def install(self, *requirements: str) -> None:
+        self.run("pip", "install", "--no-compile", f"--constraint={self._folder.parent / 'tested.txt'}", *requirements)
+
+    def without_geru(self, name: str) -> "Clean":
+        """A copy that keeps the third-party packages. It serves a package that needs all of those, and more."""
+        copy = Clean(self._session, self._folder.with_name(name))
+        shutil.copytree(self._folder, copy._folder, symlinks=True, copy_function=os.link)
+        copy.run("pip", "uninstall", "--yes", *PACKAGES)
+        return copy
+
+    def check(self, backend: str) -> None:
+        """The main job runs: on the backend if it can, and else on the CPU, saying why."""
+        usable = backend in ("numpy", "torch") or cuda_version()
+        said = self.run("geru", "run", "512x512", *[f"--backend={backend}"] * bool(usable))
+        wanted = [f"backend: {backend}"] if usable else [f"{backend} is unavailable: no GPU", "backend: numpy"]
+        if not all(text in said for text in [*wanted, "GB/s"]) or "Warning" in said:
+            self._session.error(f"expected {wanted}, but it said:\n{said}")
+
+
+def try_installs(session: nox.Session) -> None:
+    if subprocess.check_output(["git", "status", "--porcelain", "packages"], cwd=ROOT):
+        session.warn("the git URLs install the last commit, without the changes in packages/")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tested.txt").write_text("\n".join(TESTED.values()))
+        venv.create(Path(folder, "empty"), symlinks=True, with_pip=True)
+        made = {"empty": Clean(session, Path(folder, "empty"))}
+        for name, extra, base, own_needs in [
+            ("core", "", "empty", []),
+            ("cupy", "[cu12]", "core", ["core"]),
+            ("torch", "", "core", ["core"]),
+            ("triton", "", "torch", ["core", "torch"]),
+            ("cute", "", "torch", ["core", "torch"]),
+        ]:
+            backend = "numpy" if name == "core" else name
+            made[name] = from_wheels = made[base].without_geru(name)
+            from_wheels.install(f"--find-links={DIST}", f"geru-{name}{extra}")
+            from_wheels.check(backend)
+
+            url = f"git+{ROOT.as_uri()}#subdirectory=packages/geru-"
+            from_git = from_wheels.without_geru(f"{name}-git")
+            from_git.install(*(f"geru-{n} @ {url}{n}" for n in own_needs), f"geru-{name}{extra} @ {url}{name}")
+            from_git.check(backend)
+
+        plugin = made["core"].without_geru("scipy")
+        plugin.install(f"--find-links={DIST}", "geru-scipy", "geru-conformance")
+        print(plugin.run("geru_conformance", "scipy", "--quick").partition("scipy on numpy")[2])
