@@ -1,6 +1,7 @@
 """geru against cuBLAS, torch and fla, and against the card's memory roof, all in one run."""
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
 import json
@@ -36,12 +37,13 @@ def warm_up(case: Case) -> None:
     """Fill the compilers' disk caches."""
     arrays = case.arrays()
     for call in contestants(case).values():
-        call(**arrays)
+        with contextlib.suppress(Exception):  # `measure` meets it again
+            call(**arrays)
     del arrays
     torch.cuda.empty_cache()
 
 
-def check(name: str, call: peers.Peer, case: Case, arrays: Arrays) -> None:
+def check(call: peers.Peer, case: Case, arrays: Arrays) -> None:
     """The first, middle and last rows or entries, loosely: some peers round intermediates to 16 bits."""
     picks = sorted({0, case.shape[0] // 2, case.shape[0] - 1})
     expected = case.expected(arrays, picks)
@@ -49,15 +51,19 @@ def check(name: str, call: peers.Peer, case: Case, arrays: Arrays) -> None:
         got = np.stack([on_host(output[pick]) for pick in picks])
         tolerance = 5e-2 if output.element_size() == 1 else 2e-2 if "16" in f"{case.dtype} {output.dtype}" else 1e-3
         if not (error := np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) < tolerance:
-            raise SystemExit(f"{name} is wrong on {case.name}: its relative error is {error:.3g}")
+            raise ValueError(f"wrong result, with a relative error of {error:.3g}")
 
 
 def measure(case: Case) -> dict[str, Any]:
-    calls, sets = contestants(case), sets_of(case)
-    for name, call in calls.items():
-        check(name, call, case, case.arrays())
-    seconds = {name: device_seconds(call, sets) for name, call in calls.items()}
-    return {"case": case.name, "kind": type(case).__name__, "bytes": case.traffic(sets[0]), "seconds": seconds}
+    sets, seconds, failures = sets_of(case), {}, {}
+    for name, call in contestants(case).items():
+        try:
+            check(call, case, case.arrays())
+            seconds[name] = device_seconds(call, sets)
+        except Exception as error:  # reported at the end, so that the other figures are not lost
+            failures[name] = repr(error)
+    about = {"case": case.name, "kind": type(case).__name__, "bytes": case.traffic(sets[0])}
+    return about | {"seconds": seconds, "failures": failures}
 
 
 def versions() -> dict[str, str]:
@@ -90,6 +96,8 @@ def main() -> None:
 
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
+    if failures := [f"{c['case']}, {name}: {why}" for c in results["cases"] for name, why in c["failures"].items()]:
+        sys.exit("\n".join(failures))
     text = "\n\n".join(report.tables(results).values())
     (options.out / "compare.md").write_text(text + "\n")
     print(text)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ def signature(function):
 
 def describe(name, value):
     if inspect.isfunction(value):
-        yield f"{name}{signature(value)}"
+        yield re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{signature(value)}")
     else:
         yield name
     if inspect.isclass(value):
