@@ -80,6 +80,7 @@ def check_ptx(name, architecture, ptx_of):
         ptx = ptx_of(variant, architecture)
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
+        assert name not in FLOAT8 or "satfinite" in ptx, "core leaves saturation to the conversion"
         if name in WIDE:
             for access in ("ld", "st"):
                 assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= variant.unroll

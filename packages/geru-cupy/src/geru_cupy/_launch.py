@@ -33,7 +33,7 @@ class CupyKernel(Kernel):
         variant, function = self._variant, self._function
         grid, block = (geometry.blocks, 1, 1), (variant.threads, 1, 1)
         fields = [*geometry.bounds, *chain(*geometry.divisors, *geometry.strides)]
-        sizes = np.array(fields, np.int64 if variant.walk == "lines" else np.int32).tobytes()
+        sizes = np.array(fields, np.int64 if variant.long else np.int32).tobytes()
         layout = struct.Struct("".join("Q" if slot.dtype else "d" for slot in variant.slots) + f"{len(sizes)}s0Q")
         # CuPy passes a NumPy array of one element by value, here as the Parameters struct.
         pack, by_value, frombuffer = layout.pack, np.dtype([("bytes", np.uint8, layout.size)]), np.frombuffer

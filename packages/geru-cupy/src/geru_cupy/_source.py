@@ -40,6 +40,7 @@ def _constants(v: Variant) -> str:
         f"// The variant: {v}.".replace("×", "x"),
         f"using Real = {_TYPES[v.real]};",
         f"using Offset = {'long long' if v.walk == 'lines' else 'int'};",
+        f"using Size = {'long long' if v.long else 'int'};",
         *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
         *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped", "even")),
         f"#define INDEXED {v.index is not None:d}",
@@ -52,7 +53,7 @@ def _slots(v: Variant) -> str:
         s = v.slots[number]
         if s.dtype is None:
             return f"Number<{number}>"
-        facts = (s.parts, sum(1 << axis for axis in s.axes), s.by_lane, s.by_turn, s.alignment, *s.scaled_by)
+        facts = (s.parts, sum(1 << axis for axis in s.axes), s.by_lane, s.by_turn, s.alignment, s.is_run, *s.scaled_by)
         return f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
 
     def listed(numbers: Iterable[int]) -> str:

@@ -10,8 +10,9 @@ struct Stretch {
 
     template <class Slot> __device__ int offset(int turn, int lane) const {
         const int number = run.head + start(turn);
+        if (Slot::IS_RUN) return number + lane;
         // A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
-        if (RAGGED) return Slot::ALIGNMENT ? number + lane : g.offset<Slot>(g.unravel(number + lane));
+        if (RAGGED) return g.offset<Slot>(g.unravel(number + lane));
         return g.offset<Slot>(g.unravel(number)) + lane * g.strides[Slot::NUMBER][0];
     }
     template <class Slot> __device__ bool has(int turn, int) const { return !Slot::BY_TURN || start(turn) < run.body; }

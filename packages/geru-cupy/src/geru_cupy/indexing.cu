@@ -1,14 +1,14 @@
 // From a thread's number to the places of its elements.
 
-struct Divisor { Offset size, multiplier, shift; };
+struct Divisor { Size size, multiplier, shift; };
 
 template <int N> struct Index { Offset at[N]; };
 
 // The run-time sizes, laid out as geru.toolkit.Geometry lists them.
 struct Geometry {
-    Offset bounds[BOUNDS];
+    Size bounds[BOUNDS];
     Divisor divisors[DIVISORS];
-    Offset strides[SLOTS][RANK];
+    Size strides[SLOTS][RANK];
 
     // Coordinates, finest first. A multiply and a shift stand for each division, which would take twenty.
     __device__ Index<DIVISORS> unravel(int number) const {
@@ -64,8 +64,8 @@ struct Tile {
     static __device__ int left(Offset count) { return min(count, Offset(1 << 30)); }
 
     template <class Slot> __device__ Offset offset(int turn, int lane) const {
-        const Offset* strides = g.strides[Slot::NUMBER];
-        return g.offset<Slot>(first) + turn * (step * strides[1]) + lane * (SPACING * strides[0]);
+        const Size* strides = g.strides[Slot::NUMBER];
+        return g.offset<Slot>(first) + turn * (step * strides[1]) + lane * (Offset(SPACING) * strides[0]);
     }
     template <class Slot> __device__ bool has(int turn, int lane) const {
         return (!Slot::BY_LANE || has_lane(lane)) && (!Slot::BY_TURN || has_turn(turn));

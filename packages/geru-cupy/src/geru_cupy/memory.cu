@@ -13,10 +13,11 @@ template <int NUMBER> struct Number {
 };
 
 // An array of elements that each have PARTS values of type T. See geru.toolkit.Slot for the rest.
-template <int NUMBER_, class T, int PARTS_, int AXES_, bool BY_LANE_, bool BY_TURN_, int ALIGNMENT_, int... SCALED_BY>
+template <int NUMBER_, class T, int PARTS_, int AXES_, bool BY_LANE_, bool BY_TURN_, int ALIGNMENT_, bool IS_RUN_,
+          int... SCALED_BY>
 struct Array {
     static constexpr int NUMBER = NUMBER_, PARTS = PARTS_, AXES = AXES_, ALIGNMENT = ALIGNMENT_;
-    static constexpr bool BY_LANE = BY_LANE_, BY_TURN = BY_TURN_;
+    static constexpr bool BY_LANE = BY_LANE_, BY_TURN = BY_TURN_, IS_RUN = IS_RUN_;
     using Element = Pack<T, PARTS>;
 
     // How many lanes move together: a whole vector if it is aligned, which makes 16-byte instructions.
@@ -29,7 +30,7 @@ struct Array {
         Grid<Real, TURNS, LANES> parts[PARTS];
 
         __device__ Fetched(const Arguments& args, const Patch& patch) {
-            const bool wanted = sizeof...(SCALED_BY) == 0 || (... || (args.slots[SCALED_BY].number != 0));
+            const bool wanted = sizeof...(SCALED_BY) == 0 || (... || !op::eq(cast<Real>(args.slots[SCALED_BY].number), Real(0)));
             Grid<Real, TURNS, LANES / N>::for_each([&](int turn, int access) {
                 const int lane = access * N;
                 const auto stored = load<Pack<T, N * PARTS, (N > 1 ? ALIGNMENT : sizeof(Element))>>(

@@ -13,6 +13,7 @@ from geru_cute._lines import Lines
 from geru_cute._memory import GLOBAL
 from geru_cute._primitives import PART_TYPES
 from geru_cute._tiles import Tiles
+from geru_cute._walk import unknown_strides
 
 
 def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:
@@ -30,15 +31,15 @@ def compile_variant(variant: Variant, architecture: str, options: str = "") -> A
     def integers(count: int, kind: Any) -> tuple[Any, ...]:
         return tuple(kind(1) for _ in range(count))
 
-    (bounds, divisors), offset = variant.counts, Int64 if variant.walk == "lines" else Int32
+    (bounds, divisors), offset = variant.counts, Int64 if variant.long else Int32
     geometry = (
         Int32(1),
         integers(bounds, offset),
         tuple(integers(3, Int32) for _ in range(divisors)),
-        tuple(integers(variant.rank, offset) for _ in variant.slots),
+        integers(len(unknown_strides(variant)), offset),
     )
     slots = tuple(map(placeholder, variant.slots))
-    walk = {"tiles": Tiles, "flat": Flat, "lines": Lines}[variant.walk](variant)
+    walk = {"tiles": Tiles, "flat": Flat, "lines": Lines}[variant.walk](variant, architecture)
 
     def run(slots: Any, geometry: Any, stream: Any) -> None:
         walk.launch(slots, geometry, stream)

@@ -25,11 +25,11 @@ class Stretch(Patch):
 
     def pointer(self, k: int, place: Place) -> cute.Pointer:
         (lane, turn), tensor, slot = place, self.arguments[k], self.variant.slots[k]
+        if slot.is_run:
+            return tensor.iterator + (self._firsts[turn] + lane) * slot.parts
         if not self.variant.ragged:
             column, *others = self._coordinates(0, turn)
             return cute.domain_offset((column + lane, *others), tensor).iterator
-        if slot.alignment:
-            return tensor.iterator + (self._firsts[turn] + lane) * slot.parts
         # A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
         return cute.domain_offset(self._coordinates(lane, turn), tensor).iterator
 
@@ -42,7 +42,9 @@ class Flat(Walk):
     def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         tensors = self.tensors(slots, tuple(size for size, _, _ in divisors), strides)
         head, body = self.split(tensors[0].iterator, bounds[0])
-        Stretch(self.variant, tensors, divisors, head, body).update()
+        stretch = Stretch(self.variant, tensors, divisors, head, body)
+        self.take_turn()
+        stretch.update()
         if cutlass.const_expr(self.variant.ragged):  # noqa: SIM102 (this condition is static, and the next is not)
             if cute.arch.block_idx()[0] == 0:
                 self.update_rim(tensors, divisors, rim(cute.arch.thread_idx()[0], head, body), bounds[0])

@@ -16,6 +16,7 @@ from cutlass import cute
 from geru.plugin import Launch, cached
 from geru.toolkit import Geometry, Kernel, Variant
 from geru_cute._compile import compile_variant, ptx
+from geru_cute._walk import unknown_strides
 
 
 @functools.cache
@@ -51,7 +52,8 @@ class CuteKernel(Kernel):
 
     def bind(self, geometry: Geometry) -> Launch:
         function = self._function
-        sizes = tvm_ffi.convert((geometry.blocks, geometry.bounds, geometry.divisors, geometry.strides))
+        strides = tuple(geometry.strides[k][axis] for k, axis in unknown_strides(self._variant))
+        sizes = tvm_ffi.convert((geometry.blocks, geometry.bounds, geometry.divisors, strides))
 
         def launch(stream: int, *slots: Any) -> None:
             function(slots, sizes, stream)

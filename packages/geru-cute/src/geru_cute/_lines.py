@@ -89,13 +89,14 @@ class Band:
         v = self.v = walk.variant
         self.thread, block = cute.arch.thread_idx()[0], unravel(cute.arch.block_idx()[0], divisors)
         self.strip, self.segment, *batch = map(Int64, block)
-        *self.size, self.chunks, pool, pool_stride = bounds
+        *self.size, self.chunks, pool, pool_stride = map(Int64, bounds)  # offsets need 64 bits here
         tensors = walk.tensors(slots, (*self.size, *(Int64(size) for size, _, _ in divisors[2:])), strides)
 
         def matrix(tensor: cute.Tensor) -> cute.Tensor:
             return tensor[(None, None, *batch)] if batch else tensor
 
         self.matrices = [matrix(t) if slot.dtype else t for t, slot in zip(tensors, v.slots, strict=True)]
+        walk.take_turn()
         if v.index is not None and v.out is not None:
             picked, state = Int64(self.matrices[v.index][0, 0]), self.matrices[0]
             start = state.iterator + picked * pool_stride * v.slots[0].parts

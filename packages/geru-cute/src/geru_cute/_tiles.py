@@ -34,7 +34,9 @@ class Tiles(Walk):
             return cute.make_tensor(cute.domain_offset(corner, tensor).iterator, layout)
 
         matrices = [aligned_part(t) if slot.dtype else t for t, slot in zip(tensors, self.variant.slots, strict=True)]
-        Tile(self.variant, matrices, size, tile, thread).update()
+        mine = Tile(self.variant, matrices, size, tile, thread)
+        self.take_turn()
+        mine.update()
 
     def update_rim(self, tensors: Any, corner: Any, body: Int32, period: Int32, row_tile: Int32, thread: Int32) -> None:
         """Update what the vectors leave over in these rows, one element per thread."""

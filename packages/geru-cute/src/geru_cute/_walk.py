@@ -5,7 +5,8 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from geru.toolkit import Variant
+import geru
+from geru.toolkit import Slot, Variant, overlaps_launches
 
 
 def unravel(number: Int32, divisors: Any) -> tuple[Int32, ...]:
@@ -23,13 +24,24 @@ def rim(k: Int32, head: Int32, body: Int32) -> Int32:
     return Int32(cutlass.select_(k < head, k, k + body))
 
 
+def unknown_strides(v: Variant) -> list[tuple[int, int]]:
+    """The `(slot, axis)` of each stride that is not known to be 0 or 1. Every argument adds to a launch's cost."""
+    return [(k, axis) for k, slot in enumerate(v.slots) for axis in slot.axes if axis or not slot.alignment]
+
+
 class Walk:
     """A kernel for one variant. `geru.toolkit.Geometry` describes its sizes."""
 
     kernel: Any
 
-    def __init__(self, variant: Variant) -> None:
-        self.variant = variant
+    def __init__(self, variant: Variant, architecture: str) -> None:
+        self.variant, self.overlaps = variant, overlaps_launches(architecture)
+
+    def take_turn(self) -> None:
+        """Wait for the previous kernel, before any access to memory, and let the next one start up meanwhile."""
+        if self.overlaps:
+            cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_launch_dependents()
 
     def launch(self, slots: Any, geometry: Any, stream: Any) -> None:
         blocks, bounds, divisors, strides = geometry
@@ -37,19 +49,20 @@ class Walk:
             grid=[blocks, 1, 1],
             block=[self.variant.threads, 1, 1],
             stream=stream,
-            min_blocks_per_mp=self.variant.resident_blocks,
+            # DSL 4.3.5 asks the driver about this hint, so a compilation with no GPU goes without.
+            min_blocks_per_mp=self.variant.resident_blocks if geru.backends()["cute"].available else 0,
+            use_pdl=self.overlaps,
         )
 
     def tensors(self, slots: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:
         """Each array as a tensor of the one shape. A static stride of 0 broadcasts, at no cost."""
+        given = dict(zip(unknown_strides(self.variant), map(type(shape[0]), strides), strict=True))
 
-        def tensor(pointer: Any, slot: Any, steps: tuple[Any, ...]) -> cute.Tensor:
-            known = [step * slot.parts if axis in slot.axes else 0 for axis, step in enumerate(steps)]
-            known[0] = slot.parts if slot.alignment else known[0]
-            return cute.make_tensor(pointer, cute.make_layout(shape, stride=tuple(known)))
+        def tensor(k: int, slot: Slot) -> cute.Tensor:
+            steps = [given.get((k, axis), int(axis in slot.axes)) * slot.parts for axis in range(len(shape))]
+            return cute.make_tensor(slots[k], cute.make_layout(shape, stride=tuple(steps)))
 
-        described = zip(slots, self.variant.slots, strides, strict=True)
-        return [tensor(value, slot, steps) if slot.dtype else value for value, slot, steps in described]
+        return [tensor(k, slot) if slot.dtype else slots[k] for k, slot in enumerate(self.variant.slots)]
 
     def split(self, first: cute.Pointer, length: Int32) -> tuple[Int32, Int32]:
         """How many elements of a run precede its first 16-byte boundary, and how many then fill vectors."""

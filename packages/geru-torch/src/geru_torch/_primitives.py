@@ -1,6 +1,7 @@
 """The primitives, in differentiable torch operations that never wait for the device."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -101,7 +102,7 @@ def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
         "where": torch.where,
         "exp2": torch.exp2,
         "erf": torch.erf,
-        "sigmoid": torch.sigmoid,
+        "gate": lambda w: torch.sigmoid(w * -math.log(2)),
         "tanh": torch.tanh,
         **{function.__name__: function for function in (scaled, add_outer, rint, binade, gather, scatter)},
         "row_sum": functools.partial(torch.sum, dim=-1, keepdim=True),

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from geru_triton._memory import fetch, slot, store
 from geru_triton._primitives import evaluate, formula
@@ -18,6 +19,14 @@ def unravel(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
         coordinates += (number - quotient * size,)
         number = quotient
     return coordinates + (number,)
+
+
+@triton.jit
+def take_turn(V: tl.constexpr) -> None:
+    """Wait for the previous kernel, before any access to memory, and let the next one start up meanwhile."""
+    if V.overlaps:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -52,6 +61,7 @@ def tiles(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
     i = phase + (row_tile * HEIGHT + tl.arange(0, HEIGHT)[:, None]) * divisors[1][0]
     j = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
 
+    take_turn(V)
     head, body = 0, columns
     if V.ragged:
         first = slots[0] + phase * strides[0][1]
@@ -74,6 +84,7 @@ def flat(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tupl
     count = bounds[0]
     first = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]) * V.vector
     lane = tl.arange(0, V.vector)[None, :]
+    take_turn(V)
     if V.ragged:  # a vector may straddle rows, so each element needs coordinates of its own
         head = head_of(slots[0], count, V)
         body = (count - head) // V.vector * V.vector
@@ -84,15 +95,15 @@ def flat(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tupl
             update(slots, strides, (unravel(edge, divisors), edge < count, edge < count, ()), V, False)
     else:
         at = unravel(first, divisors)
-        update(slots, strides, ((at[0] + lane,) + at[1:], lane >= 0, first < count, ()), V, True)
+        update(slots, strides, ((at[0] + lane,) + at[1:], lane >= 0, first < count, (first + lane,)), V, True)
 
 
 @triton.jit
 def _tile_of_lines(block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
     HEIGHT: tl.constexpr = V.down * V.unroll
     WIDTH: tl.constexpr = V.across * V.vector
-    j = (block[0] if V.reduced else chunk).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    i = (chunk if V.reduced else block[0]).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    j = (block[0] if V.reduced else chunk) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    i = (chunk if V.reduced else block[0]) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     if V.even:
         lanes = tl.full((1, 1), True, tl.int1) if V.index is None else tl.broadcast_to(sizes[V.reduced], (1, 1)) > 0
         turns = lanes
@@ -148,7 +159,10 @@ def _sweep(
 def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
     """One program owns some lines: it can sum along them, use the sums, and sum again."""
     columns, rows, chunks, pool, pool_stride = bounds
-    block = unravel(tl.program_id(0), divisors)
+    block, narrow = (), unravel(tl.program_id(0), divisors)
+    for axis in tl.static_range(len(narrow)):  # offsets need 64 bits here
+        block += (narrow[axis].to(tl.int64),)
+    take_turn(V)
     if V.index is not None:
         picked = tl.load(slots[V.index] + block[V.rank - 1] * strides[V.index][V.rank - 1]).to(tl.int64)
         # The lines of a padding entry are empty: it touches no state, and its sums are zero.
@@ -158,7 +172,7 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
         slots = (state,) + slots[1 : V.out] + (state,) + slots[V.out + 1 :]
 
     # A short line is loaded once and stays in registers for both passes.
-    patch = _tile_of_lines(block, tl.full((), 0, tl.int32), (columns, rows), V)
+    patch = _tile_of_lines(block, tl.full((), 0, tl.int64), (columns, rows), V)
     held = () if V.looped else (patch, fetch(slots, strides, patch, V, True))
     probed = ()
     if len(V.program.probe.results):

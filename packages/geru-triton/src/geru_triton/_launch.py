@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from geru.plugin import Launch, cached
-from geru.toolkit import Geometry, Kernel, Variant
+from geru.toolkit import Geometry, Kernel, Variant, overlaps_launches
 from geru_triton import _kernels
 
 # What a pointer points at. See `_memory` for the complex types.
@@ -36,7 +36,7 @@ _STORAGE = {
 def _signature(variant: Variant) -> dict[str, Any]:
     """Stating the types keeps a float64 `alpha` from being narrowed, and lucky sizes from making new kernels."""
     bounds, divisors = variant.counts
-    integer = "i64" if variant.walk == "lines" else "i32"
+    integer = "i64" if variant.long else "i32"
     return {
         "slots": tuple(f"*{_STORAGE[s.dtype]}" if s.dtype else _STORAGE[variant.real] for s in variant.slots),
         "bounds": (integer,) * bounds,
@@ -48,9 +48,9 @@ def _signature(variant: Variant) -> dict[str, Any]:
 class _Static:
     """A variant as a constexpr. Triton keys its cache on the text of one, and names functions by it."""
 
-    def __init__(self, variant: Variant) -> None:
-        self._variant = variant
-        self._name = hashlib.sha256(repr(variant).encode()).hexdigest()[:32]
+    def __init__(self, variant: Variant, architecture: str = "") -> None:
+        self._variant, self.overlaps = variant, overlaps_launches(architecture)
+        self._name = hashlib.sha256(f"{variant!r} {self.overlaps}".encode()).hexdigest()[:32]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._variant, name)
@@ -62,8 +62,10 @@ class _Static:
         return self._name
 
 
-def _source(variant: Variant) -> ASTSource:
-    return ASTSource(getattr(_kernels, variant.walk), _signature(variant) | {"V": "constexpr"}, {"V": _Static(variant)})
+def _source(variant: Variant, architecture: str) -> ASTSource:
+    return ASTSource(
+        getattr(_kernels, variant.walk), _signature(variant) | {"V": "constexpr"}, {"V": _Static(variant, architecture)}
+    )
 
 
 def compile_variant(variant: Variant, architecture: str) -> Any:
@@ -72,9 +74,11 @@ def compile_variant(variant: Variant, architecture: str) -> Any:
     lanes = 64 if architecture.startswith("gfx9") else 32
     target = GPUTarget("cuda", int(number), lanes) if family == "sm" else GPUTarget("hip", architecture, lanes)
     options = {"num_warps": max(1, variant.threads // lanes), "enable_fp_fusion": False}
+    if overlaps_launches(architecture):
+        options["launch_pdl"] = True
     if variant.resident_blocks and family == "sm":
         options["maxnreg"] = (1 << 16) // (variant.threads * variant.resident_blocks) // 8 * 8
-    return triton.compile(_source(variant), target, options)
+    return triton.compile(_source(variant, architecture), target, options)
 
 
 def cached_kernel(variant: Variant, architecture: str, fingerprint: str) -> Any:
@@ -90,7 +94,9 @@ def cached_kernel(variant: Variant, architecture: str, fingerprint: str) -> Any:
     key = f"triton {fingerprint} {architecture} {variant!r}"
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(cached(key, archived))) as archive:
         files = {name: archive.extract(name, folder) for name in archive.namelist()}
-        return triton.compiler.CompiledKernel(_source(variant), files, hashlib.sha256(key.encode()).hexdigest())
+        return triton.compiler.CompiledKernel(
+            _source(variant, architecture), files, hashlib.sha256(key.encode()).hexdigest()
+        )
 
 
 class CompiledKernel(Kernel):

@@ -1,7 +1,7 @@
 """Loading and storing a patch: a 2-D block of elements, with turns down axis 0 and lanes along axis 1.
 
 `V` is the `geru.toolkit.Variant`, and `S` one of its `Slot`s. A patch is given as `(at, lanes, turns, run)`:
-a coordinate for each axis of the space, which of its lanes and which of its turns exist, and, in a ragged
+a coordinate for each axis of the space, which of its lanes and which of its turns exist, and, in the
 flat walk, each element's number. All of these broadcast against each other.
 """
 
@@ -25,7 +25,7 @@ def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr
     at, lanes, turns, run = patch
     ALIGNMENT: tl.constexpr = S.alignment if WIDE else 0
     offsets, mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)
-    if ALIGNMENT and len(run):
+    if ALIGNMENT and S.is_run:
         offsets = run[0]
     else:
         for axis in tl.static_range(len(at)):
@@ -81,7 +81,7 @@ def _load(
     if len(S.scaled_by):
         re, im = slots[S.scaled_by[0]], slots[S.scaled_by[len(S.scaled_by) - 1]]
         mask = mask & ((tl.broadcast_to(re, (1, 1)) != 0) | (tl.broadcast_to(im, (1, 1)) != 0))
-    stored = tl.load(pointers, mask)
+    stored = tl.load(pointers, mask, 0)
     if S.dtype == "complex128":
         re, im = tl.split(stored)
         parts = re.to(real), im.to(real)

@@ -5,7 +5,7 @@ from typing import Any
 
 from geru._math.tape import Value, apply, derived
 
-_LOG2_E = math.log2(math.e)
+SIGMOID_SCALE = -math.log2(math.e)
 # For each narrow floating type: its largest number, its smallest normal one, and the spacing of its numbers at 1.
 _NARROW = {
     "float8_e4m3fn": (448.0, 2.0**-6, 2.0**-3),
@@ -18,9 +18,13 @@ _NARROW = {
 @derived
 def scaled(beta: Any, a: Any) -> Any:
     """`beta * a`. A select, not the product, drops the term at zero, so that its NaN and Inf go with it."""
-    product = beta * a.unless(beta.equals(0), 0)
+    return scaled_if_loaded(beta, a.unless(beta.equals(0), 0))
+
+
+def scaled_if_loaded(beta: Any, a: Any) -> Any:
+    """The same, for an `a` that reads as zeros where `beta` is zero."""
     # A complex 1 times Inf would make a NaN.
-    return product.unless(beta.equals(1), a) if beta.tape.is_complex else product
+    return (beta * a).unless(beta.equals(1), a) if beta.tape.is_complex else beta * a
 
 
 @derived
@@ -56,8 +60,9 @@ def quotient(v: Value, divisor: Value) -> Value:
 
 
 @derived
-def sigmoid(v: Value) -> Value:
-    return apply("rcp", apply("exp2", v * -_LOG2_E) + 1)
+def gate(w: Value) -> Value:
+    """`1 / (1 + 2**w)`: the sigmoid of `w / SIGMOID_SCALE`. A caller can often fold that factor into one of its own."""
+    return apply("rcp", apply("exp2", w) + 1)
 
 
 def _polynomial(polynomial: Any, v: Value) -> Value:
@@ -78,7 +83,7 @@ def tanh(v: Value) -> Value:
         above, below = odd * above + Polynomial([0, 1]) * below, above
     square, lead = v * v, above.coef[0]
     near = v * _polynomial(below / lead, square) * apply("rcp", _polynomial(above / lead, square))
-    return apply("fma", sigmoid(v * 2), 2, -1).unless(square <= 1, near)
+    return apply("fma", gate(v * (2 * SIGMOID_SCALE)), 2, -1).unless(square <= 1, near)
 
 
 @derived

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from geru._math.functions import add_outer, saturated, scaled, storable
+from geru._math.functions import add_outer, saturated, scaled, scaled_if_loaded, storable
 from geru._math.pair import Pair
 from geru._math.steps import STEPS, operands_of
 from geru._math.tape import Formula, Tape, Value, apply
@@ -16,7 +16,7 @@ from geru._recipe import ALPHA, BETA, OUT, A, X, Y, roles_of
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    """All the arithmetic of a call. Complex values come out as two results, unless the backend has the type."""
+    """All the arithmetic of a call. Complex values come out as two results, in a kernel."""
 
     #: Terms to sum along each row before anything is written. `main` reads the sums as its totals. Here and
     #: there a term is two results, to be multiplied, so that a sum can take it in with one fused instruction.
@@ -50,7 +50,8 @@ class _Lowering:
     def __init__(self, operands: tuple[Stored, ...], natives: frozenset[str]) -> None:
         self.operands = operands
         self.tape = Tape(arithmetic_of(str(operands[A].dtype)), natives)
-        self.in_pairs = self.tape.is_complex and "conj" not in natives
+        self.for_kernel = not natives
+        self.in_pairs = self.tape.is_complex and self.for_kernel
         self.probe: list[Value] = []
         self.terms: list[Value] = []
         self.reductions: list[str] = []
@@ -73,6 +74,11 @@ class _Lowering:
             value = Pair(value, record("input", position, 1) if "complex" in str(dtype) else record("const", 0.0))
         return self.lazy_bits(value, position)
 
+    def scaled_matrix(self) -> Any:
+        # Where beta is a number, a kernel skips loading the matrix at zero. See `Slot.scaled_by`.
+        is_skipped = self.for_kernel and self.operands[BETA].dtype is None
+        return (scaled_if_loaded if is_skipped else scaled)(self.read(BETA), self.read(A))
+
     def written(self, value: Any, position: int) -> list[Value]:
         parts = self.parts(self.lazy_bits(value, position))
         return [storable(part, str(self.operands[position].dtype)) for part in parts]
@@ -94,19 +100,21 @@ class _Lowering:
 
     def update(self, op: str, steps: Iterable[str]) -> Any:
         y = self.read(Y).conjugate() if op == "gerc" else self.read(Y)
-        v = add_outer(scaled(self.read(BETA), self.read(A)), self.read(ALPHA), self.read(X), y)
+        v = add_outer(self.scaled_matrix(), self.read(ALPHA), self.read(X), y)
         extras = iter(range(OUT + 1, len(self.operands)))
         for step in steps:
             if step.startswith("reduce_"):
                 self.reduce(step.removeprefix("reduce_"), v, None, next(extras))
             else:
                 v = STEPS[step](v, *(self.read(next(extras)) for _ in operands_of(step)))
-            if step == "quantize":
-                v = saturated(v, str(self.operands[OUT].dtype))
+            dtype = str(self.operands[OUT].dtype)
+            # A GPU's conversion to float8 saturates by itself.
+            if step == "quantize" and not (self.for_kernel and dtype.startswith("float8")):
+                v = saturated(v, dtype)
         return v
 
     def step(self, positions: dict[str, int]) -> Any:
-        state, x = scaled(self.read(BETA), self.read(A)), self.read(X)
+        state, x = self.scaled_matrix(), self.read(X)
         if "probe" in positions:
             x = x - self.total(state, self.read(positions["probe"]), self.probe)
         state = add_outer(state, self.read(ALPHA), x, self.read(Y))
@@ -117,7 +125,7 @@ class _Lowering:
 
 @functools.lru_cache(maxsize=256)
 def lower(recipe: str, operands: tuple[Stored, ...], natives: frozenset[str] = frozenset()) -> Program:
-    """`natives` names what the backend's table has. With "conj" among them, complex values stay whole."""
+    """`natives` names what an array backend's table has. Without them the program is for a kernel."""
     lowering = _Lowering(operands, natives)
     op, *steps = recipe.split()
     if op == "step":

@@ -53,14 +53,14 @@ def gelu(v: Value) -> Value:
 @_step
 def gelu_tanh(v: Value) -> Value:
     """`(1 + tanh(u)) / 2` is `sigmoid(2u)`, which is half the work."""
-    v, slope = _finite_below(v), 2 * math.sqrt(2 / math.pi)
-    return v * functions.sigmoid(v * apply("fma", v * v, slope * 0.044715, slope))
+    v, slope = _finite_below(v), 2 * math.sqrt(2 / math.pi) * functions.SIGMOID_SCALE
+    return v * functions.gate(v * apply("fma", v * v, slope * 0.044715, slope))
 
 
 @_step
 def silu(v: Value) -> Value:
     v = _finite_below(v)
-    return v * functions.sigmoid(v)
+    return v * functions.gate(v * functions.SIGMOID_SCALE)
 
 
 @_step

@@ -6,8 +6,19 @@ array operations hands `sweep` a table of them.
 
 from geru._math.program import Program
 from geru._math.tape import Formula
-from geru.toolkit._backend import Kernel, KernelBackend
+from geru.toolkit._backend import Kernel, KernelBackend, overlaps_launches
 from geru.toolkit._sweep import blocks, sweep
 from geru.toolkit._variant import Geometry, Slot, Variant
 
-__all__ = ["Formula", "Geometry", "Kernel", "KernelBackend", "Program", "Slot", "Variant", "blocks", "sweep"]
+__all__ = [
+    "Formula",
+    "Geometry",
+    "Kernel",
+    "KernelBackend",
+    "Program",
+    "Slot",
+    "Variant",
+    "blocks",
+    "overlaps_launches",
+    "sweep",
+]

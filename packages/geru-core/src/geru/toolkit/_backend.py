@@ -21,6 +21,16 @@ from geru.toolkit._variant import Geometry, Variant
 _compiling = threading.RLock()
 
 
+def _generation(architecture: str) -> int | None:
+    family, _, number = architecture.partition("_")
+    return int(number) if family == "sm" else None
+
+
+def overlaps_launches(architecture: str) -> bool:
+    """Whether a kernel can start up while the one before it ends: CUDA's programmatic dependent launch."""
+    return (_generation(architecture) or 0) >= 90
+
+
 class Kernel(ABC):
     """One compiled `Variant`, loaded on one device."""
 
@@ -59,10 +69,8 @@ class KernelBackend(Backend):
         return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))).parent)}"
 
     def configs(self, problem: Problem) -> Sequence[Config]:
-        if problem.out.dtype.startswith("float8"):
-            family, _, number = _architecture(problem).partition("_")
-            if family == "sm" and int(number) < 89:
-                raise Unsupported(f"converting to float8 needs sm_89 or later, and this card is sm_{number}")
+        if problem.out.dtype.startswith("float8") and (_generation(_architecture(problem)) or 89) < 89:
+            raise Unsupported(f"converting to float8 needs sm_89 or later, and this card is {_architecture(problem)}")
         return Schedule(problem).configs()
 
     def compile(self, problem: Problem, config: Config) -> Compiled:

@@ -4,6 +4,7 @@ The order of a sum follows from which thread holds which element. For a step, th
 strides of one matrix alone: never on the batch, nor on alignment, which only decides how wide accesses are.
 """
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -105,6 +106,7 @@ class Lines:
         bounds = space.axes[0].size, space.axes[1].size, chunks, pool, pool_stride
         covered = {reduced: grid[1] * chunks * tile[reduced], 1 - reduced: grid[0] * tile[1 - reduced]}
         block["even"] = all(space.axes[axis].size == size for axis, size in covered.items())
+        block["long"] = max(map(abs, itertools.chain(bounds, *space.strides))) >= 1 << 31
         variant = Variant(walk="lines", rank=len(space.axes), reduced=reduced, slots=tuple(slots), **block, **fields)
         return [
             (variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)),

@@ -20,7 +20,9 @@ class Slot:
     by_turn: bool = False
     #: If not 0, the lanes of each vector are neighbours in memory, and start on a multiple of this many bytes.
     alignment: int = 0
-    #: Numbers which, if all are zero, make its values irrelevant and not worth loading.
+    #: In "flat": an element's number is its offset, so no coordinates are needed.
+    is_run: bool = False
+    #: Numbers which, if all are zero, mean that it must read as zeros. That saves loading it.
     scaled_by: tuple[int, ...] = ()
 
     @property
@@ -60,14 +62,15 @@ class Variant:
     packed: bool
     #: Whether rows fail to begin and end on 16-byte boundaries of slot 0. Vectors then cover the aligned
     #: body, and single elements the rim before and after it. In "tiles" each row has a rim. In "flat" the
-    #: matrix is one dense run with one rim, a vector may straddle rows, and in a slot that has an
-    #: `alignment` an element's number is its offset.
+    #: matrix is one dense run with one rim, and a vector may straddle rows.
     ragged: bool = False
     #: For "lines": 0 or 1, and whether a line is longer than a tile, so that the block loops over chunks.
     reduced: int = 0
     looped: bool = False
     #: For "lines": no tile hangs over an edge, so that only the padding of an index needs a mask.
     even: bool = False
+    #: For "lines": whether the geometry needs 64-bit integers.
+    long: bool = False
     #: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
     resident_blocks: int = 0
 
@@ -103,14 +106,14 @@ class Variant:
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
-    """The run-time sizes of one launch. Bounds, strides and offsets need 64 bits in "lines", and else 32."""
+    """The run-time sizes of one launch. They are int32 unless the variant is `long`. Offsets need 64 bits in "lines"."""
 
     blocks: int
     #: For "tiles", `(columns, rows)`. For "flat", `(elements,)`. For "lines", `(columns, rows, chunks per
     #: block, length of the pool that the index picks from, stride of that pool)`.
     bounds: tuple[int, ...]
     #: Divisors `(size, multiplier, shift)` that take a number apart, finest first, with
-    #: `number // size == number * multiplier >> shift` in 64 bits. All are int32.
+    #: `number // size == number * multiplier >> shift` in 64 bits. Always int32.
     #:
     #: For "flat" they turn an element's number into its coordinates.
     #:

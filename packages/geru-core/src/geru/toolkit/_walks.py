@@ -61,7 +61,14 @@ class Walks:
             axes = tuple(d for d, axis in enumerate(space.axes) if axis.strides[k] or k in (A, OUT))
             whole = vector > 1 and (not ragged or self._is_run(k))
             alignment = space.alignment(k, vector, ragged) if whole else 0
-            return Slot(dtype, axes, bool(axes) if ragged else 0 in axes, bool(axes), alignment)
+            return Slot(
+                dtype,
+                axes,
+                bool(axes) if ragged else 0 in axes,
+                bool(axes),
+                alignment,
+                bool(alignment) and self._is_run(k),
+            )
 
         slots = tuple(slot(k, operand.dtype) if operand else Slot() for k, operand in enumerate(space.operands))
         shape: dict[str, Any] = {"across": threads, "unroll": unroll, "vector": vector, "ragged": ragged}
