@@ -22,5 +22,6 @@ __device__ void walk(const Arguments& args, const Geometry& g) {
     const int count = g.bounds[0];
     const Run run(Matrix::data(args), count);
     update(args, Stretch{g, run});
-    if (RAGGED && blockIdx.x == 0 && run.rim(threadIdx.x) < count) update(args, Single{g, g.unravel(run.rim(threadIdx.x))});
+    const int edge = run.rim(threadIdx.x);
+    if (RAGGED && blockIdx.x == 0 && edge < count) update(args, Single{g, g.unravel(edge)});
 }

@@ -8,7 +8,8 @@ template <class T, int TURNS_ = 1, int LANES_ = 1> struct Grid {
     __device__ T& operator()(int turn, int lane) { return values[TURNS > 1 ? turn : 0][LANES > 1 ? lane : 0]; }
     __device__ T operator()(int turn, int lane) const { return values[TURNS > 1 ? turn : 0][LANES > 1 ? lane : 0]; }
 
-    template <int OTHER_TURNS, int OTHER_LANES> __device__ void operator=(const Grid<T, OTHER_TURNS, OTHER_LANES>& other) {
+    template <int OTHER_TURNS, int OTHER_LANES>
+    __device__ void operator=(const Grid<T, OTHER_TURNS, OTHER_LANES>& other) {
         for_each([&](int turn, int lane) { values[turn][lane] = other(turn, lane); });
     }
     template <class F> static __device__ void for_each(F f) {

@@ -53,13 +53,17 @@ struct Tile {
 
     static __device__ int across() { return threadIdx.x % ACROSS; }
     static __device__ int down() { return threadIdx.x / ACROSS; }
-    static __device__ Offset column_in(Offset tile) { return tile * ACROSS * VECTOR + across() * (PACKED ? VECTOR : 1); }
+    static __device__ Offset column_in(Offset tile) {
+        return tile * ACROSS * VECTOR + across() * (PACKED ? VECTOR : 1);
+    }
     static __device__ Offset row_in(Offset tile) { return tile * DOWN * UNROLL + down(); }
 
     __device__ bool has_lane(int lane) const {
         return EVEN ? !INDEXED || columns : (PACKED ? 0 : lane * SPACING) < left(columns - first.at[0]);
     }
-    __device__ bool has_turn(int turn) const { return EVEN ? !INDEXED || rows : turn * int(step) < left(rows - first.at[1]); }
+    __device__ bool has_turn(int turn) const {
+        return EVEN ? !INDEXED || rows : turn * int(step) < left(rows - first.at[1]);
+    }
     // How much of an axis remains, in 32 bits, which halves the cost of each comparison.
     static __device__ int left(Offset count) { return min(count, Offset(1 << 30)); }
 

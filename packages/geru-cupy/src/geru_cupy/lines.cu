@@ -26,13 +26,15 @@ template <bool INTO_ALL, class Combine> __device__ void share(Line& total, Combi
         if (!INTO_ALL && leader != threadIdx.x) return;
         total = board[leader].items[0];
 #pragma unroll
-        for (int other = STEP; other < END_BIT; other += STEP) total = each(combine, total, Line(board[leader + other].items[0]));
+        for (int other = STEP; other < END_BIT; other += STEP)
+            total = each(combine, total, Line(board[leader + other].items[0]));
     }
 }
 
 // Evaluate one tile, store it if this pass does, and add its terms, which are the last results, to the totals.
 template <class Formula>
-__device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Held<Tile>& held, const Line* probed, Line* totals) {
+__device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Held<Tile>& held,
+                      const Line* probed, Line* totals) {
     using Values = Grid<Real, UNROLL, VECTOR>;
     Values results[Formula::RESULTS];
     Formula::evaluate(held, probed, results);

@@ -8,7 +8,8 @@ struct Arguments {
 template <int NUMBER> struct Number {
     template <class Patch> struct Fetched {
         Grid<Real> parts[1];
-        __device__ Fetched(const Arguments& args, const Patch&) : parts{uniform(cast<Real>(args.slots[NUMBER].number))} {}
+        __device__ Fetched(const Arguments& args, const Patch&)
+            : parts{uniform(cast<Real>(args.slots[NUMBER].number))} {}
     };
 };
 
@@ -30,13 +31,16 @@ struct Array {
         Grid<Real, TURNS, LANES> parts[PARTS];
 
         __device__ Fetched(const Arguments& args, const Patch& patch) {
-            const bool wanted = sizeof...(SCALED_BY) == 0 || (... || !op::eq(cast<Real>(args.slots[SCALED_BY].number), Real(0)));
+            const bool wanted =
+                sizeof...(SCALED_BY) == 0 || (... || !op::eq(cast<Real>(args.slots[SCALED_BY].number), Real(0)));
             Grid<Real, TURNS, LANES / N>::for_each([&](int turn, int access) {
                 const int lane = access * N;
                 const auto stored = load<Pack<T, N * PARTS, (N > 1 ? ALIGNMENT : sizeof(Element))>>(
-                    data(args) + patch.template offset<Array>(turn, lane), wanted & patch.template has<Array>(turn, lane));
+                    data(args) + patch.template offset<Array>(turn, lane),
+                    wanted & patch.template has<Array>(turn, lane));
 #pragma unroll
-                for (int k = 0; k < N * PARTS; ++k) parts[k % PARTS](turn, lane + k / PARTS) = cast<Real>(stored.items[k]);
+                for (int k = 0; k < N * PARTS; ++k)
+                    parts[k % PARTS](turn, lane + k / PARTS) = cast<Real>(stored.items[k]);
             });
         }
     };
@@ -49,8 +53,8 @@ struct Array {
             Real values[N * PARTS];
 #pragma unroll
             for (int k = 0; k < N * PARTS; ++k) values[k] = parts[k % PARTS](turn, lane + k / PARTS);
-            store<N * sizeof(Element)>(
-                data(args) + patch.template offset<Array>(turn, lane), rounded<T>(values), patch.template has<Array>(turn, lane));
+            Element* to = data(args) + patch.template offset<Array>(turn, lane);
+            store<N * sizeof(Element)>(to, rounded<T>(values), patch.template has<Array>(turn, lane));
         });
     }
 };

@@ -98,7 +98,8 @@ template <class T, class Real, int N> __device__ auto rounded(const Real (&value
     if constexpr (sizeof(T) < 4) {
         Pack<Pack<T, 2>, (N + 1) / 2> pairs;
 #pragma unroll
-        for (int k = 0; k < N; k += 2) convert(cast<float>(values[k]), cast<float>(values[k + (N > 1)]), pairs.items[k / 2]);
+        for (int k = 0; k < N; k += 2)
+            convert(cast<float>(values[k]), cast<float>(values[k + (N > 1)]), pairs.items[k / 2]);
         return pairs;
     } else {
         Pack<T, N> pack;

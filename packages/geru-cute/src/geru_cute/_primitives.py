@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 from cutlass import Float32, Float64, Int64, cute
-from cutlass._mlir.dialects import arith, llvm, math
+from cutlass._mlir.dialects import arith, math
 
 from geru.toolkit import Formula
 
@@ -31,12 +31,6 @@ def _from_mlir(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: type(values[0])(operation(*(value.ir_value() for value in values)))
 
 
-def _product(p: Any, q: Any) -> Any:
-    """A plain product may be fused into a sum in one variant and not in another, and a step's bits would differ."""
-    code, registers = ("mul.rn.f32", "=f,f,f") if isinstance(p, Float32) else ("mul.rn.f64", "=d,d,d")
-    return type(p)(llvm.inline_asm(type(p).mlir_type, [p.ir_value(), q.ir_value()], f"{code} $0, $1, $2;", registers))
-
-
 def _binade(v: Float64) -> Float64:
     exponent = Int64(arith.bitcast(Int64.mlir_type, v.ir_value())) & Int64(0x7FF << 52)
     return Float64(arith.bitcast(Float64.mlir_type, exponent.ir_value()))
@@ -45,7 +39,7 @@ def _binade(v: Float64) -> Float64:
 TABLE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": _product,
+    "mul": operator.mul,
     "div": operator.truediv,
     "fma": _from_mlir(math.fma),
     "rcp": lambda v: cute.arch.rcp_approx(v) if isinstance(v, Float32) else Float64(1) / v,

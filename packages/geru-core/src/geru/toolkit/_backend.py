@@ -69,8 +69,10 @@ class KernelBackend(Backend):
         return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))).parent)}"
 
     def configs(self, problem: Problem) -> Sequence[Config]:
-        if problem.out.dtype.startswith("float8") and (_generation(_architecture(problem)) or 89) < 89:
-            raise Unsupported(f"converting to float8 needs sm_89 or later, and this card is {_architecture(problem)}")
+        architecture = _architecture(problem)
+        what, oldest = ("converting to float8", 89) if problem.out.dtype.startswith("float8") else ("it", 80)
+        if (_generation(architecture) or oldest) < oldest:
+            raise Unsupported(f"{what} needs sm_{oldest} or later, and this card is {architecture}")
         return Schedule(problem).configs()
 
     def compile(self, problem: Problem, config: Config) -> Compiled:

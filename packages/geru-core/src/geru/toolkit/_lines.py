@@ -42,6 +42,13 @@ class Lines:
         self._reduced = 0 if along else 1
         self._space = space.with_axes([line, kept, *batch] if along else [kept, line, *batch])
 
+    @property
+    def best_block(self) -> tuple[int, int]:
+        """The best guess of threads and turns. A loop hides its set-up; without one, more turns must."""
+        if self._space.axes[self._reduced].size > RESIDENT:
+            return 128, 2
+        return (128, 4) if self._reduced else (64, 4)
+
     def _block(self, threads: int, unroll: int) -> dict[str, Any]:
         space, width = self._space, self._space.width
         columns, rows = space.axes[:2]

@@ -8,14 +8,15 @@ from geru._math.program import Stored, lower
 from geru._problem import ITEMSIZES, Problem
 from geru._protocol import Config, Launch
 from geru._recipe import BETA, OUT, A, written_by
-from geru.toolkit._lines import RESIDENT, Lines
+from geru.toolkit._lines import Lines
 from geru.toolkit._space import Space
 from geru.toolkit._variant import Geometry, Variant
 from geru.toolkit._walks import Walks
 
-# (threads, turns per thread). The best guesses are the first for elementwise walks, the second for lines that
-# a block loops along, and the third for lines that it holds.
+# (threads, turns per thread): what tuning tries.
 _BLOCKS = ((256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8))
+# The best guesses, from sweeps on an H100 and an H200. `Lines` has its own.
+_BEST = {"tiles": (256, 2), "flat": (128, 2)}
 
 Launcher = Callable[[Variant, Geometry], Launch]
 
@@ -33,12 +34,17 @@ class Schedule:
         self._space = Space.of(problem, 2 if problem.a.is_complex else self._has_length)
 
     def configs(self) -> list[Config]:
-        walks, best = ["lines"], 1 if self._problem.shape[-1] > RESIDENT else 2
-        if not self._by_lines:
+        if self._by_lines:
+            best = {"lines": self._lines().best_block}
+        else:
             piece = next(self._space.pieces(), None)
-            walks, best = Walks(piece, **self._arithmetic).ranked(*_BLOCKS[0]) if piece else ["flat"], 0
-        blocks = dict.fromkeys([_BLOCKS[best], *_BLOCKS])
-        return [{"walk": walk, "threads": t, "unroll": u} for walk in walks for t, u in blocks]
+            walks = Walks(piece, **self._arithmetic).ranked(*_BEST["tiles"]) if piece else ["flat"]
+            best = {walk: _BEST[walk] for walk in walks}
+        return [
+            {"walk": walk, "threads": threads, "unroll": unroll}
+            for walk, block in best.items()
+            for threads, unroll in dict.fromkeys([block, *_BLOCKS])
+        ]
 
     def launch(self, config: Config, launcher: Launcher) -> tuple[Launch, int]:
         """The launch, which takes the arguments of the protocol, and the bytes of its workspace."""
@@ -52,23 +58,25 @@ class Schedule:
             return launcher(variant, geometry)
 
         if self._by_lines:
-            launch, workspace = self._lines(block, sparing)
+            launch, workspace = self._launch_lines(block, sparing)
         else:
             walks = ((piece, Walks(piece, **self._arithmetic)) for piece in self._space.pieces())
             launches = [_moved(sparing(*getattr(w, str(config["walk"]))(*block)), p.origins) for p, w in walks]
             launch, workspace = _in_turn(launches), 0
         return (_in_parts(launch) if problem.a.is_complex else launch), workspace
 
-    def _lines(self, block: tuple[int, int], launcher: Launcher) -> tuple[Launch, int]:
+    def _lines(self) -> Lines:
+        problem = self._problem
+        index = len(problem.operands) - 1 if problem.roles[-1].spans == "index" else None
+        slots = {"out": OUT, "line_outputs": written_by(problem.recipe)[1:], "index": index}
+        return Lines(self._space, "step" in problem.features, **slots, **self._arithmetic)
+
+    def _launch_lines(self, block: tuple[int, int], launcher: Launcher) -> tuple[Launch, int]:
         problem = self._problem
         if 0 in problem.shape[:-1]:
             return _in_turn([]), 0
         outputs, length = written_by(problem.recipe)[1:], float(problem.shape[-1])
-        index = len(problem.operands) - 1 if problem.roles[-1].spans == "index" else None
-        lines = Lines(
-            self._space, "step" in problem.features, out=OUT, line_outputs=outputs, index=index, **self._arithmetic
-        )
-        launches, partials = lines.launches(*block, pool=problem.a.shape[0])
+        launches, partials = self._lines().launches(*block, pool=problem.a.shape[0])
         first, *finishing = (launcher(*launch) for launch in launches)
         added = (length,) * self._has_length
         if not finishing:
