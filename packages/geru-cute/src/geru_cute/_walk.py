@@ -49,10 +49,15 @@ class Walk:
             grid=[blocks, 1, 1],
             block=[self.variant.threads, 1, 1],
             stream=stream,
-            # DSL 4.3.5 asks the driver about this hint, so a compilation with no GPU goes without.
-            min_blocks_per_mp=self.variant.resident_blocks if geru.backends()["cute"].available else 0,
+            min_blocks_per_mp=self._occupancy_hint(),
             use_pdl=self.overlaps,
         )
+
+    def _occupancy_hint(self) -> int:
+        if self.variant.looped:  # with no hint at all, ptxas saves registers by putting loads off until needed
+            return 1
+        # DSL 4.3.5 asks the driver about a larger hint, so a compilation with no GPU goes without.
+        return self.variant.resident_blocks if geru.backends()["cute"].available else 0
 
     def tensors(self, slots: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:
         """Each array as a tensor of the one shape. A static stride of 0 broadcasts, at no cost."""

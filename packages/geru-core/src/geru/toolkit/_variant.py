@@ -106,7 +106,7 @@ class Variant:
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
-    """The run-time sizes of one launch. They are int32 unless the variant is `long`. Offsets need 64 bits in "lines"."""
+    """The run-time sizes of one launch: int32, unless the variant is `long`. Offsets need 64 bits in "lines"."""
 
     blocks: int
     #: For "tiles", `(columns, rows)`. For "flat", `(elements,)`. For "lines", `(columns, rows, chunks per
