@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--strict", action=argparse.BooleanOptionalAction, help="count a refusal as a failure (default: own backends)")
     add("--expected-failures", type=Path, metavar="FILE", help="tests that must fail, one name to a line")
     add("--tight", action="store_true", help="no guard bands and no memory pools, for use under a sanitizer")
+    add("--cache", metavar="DIR", help="keep compiled kernels here between runs (default: start from none)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--jobs", type=int, metavar="N", help="worker processes (default: one per core on a GPU, else none)")
     return parser
@@ -79,7 +80,7 @@ def main() -> int:
     suite, report = Path(__file__).with_name("suite"), Report(name, places)
     with tempfile.TemporaryDirectory() as cache:
         # The verdict must not depend on the user's tuning or settings, nor change them.
-        os.environ["GERU_CACHE_DIR"] = cache
+        os.environ["GERU_CACHE_DIR"] = options.cache or cache
         os.environ.pop("GERU_BACKEND", None)
         isolated = [
             "-c",
@@ -95,6 +96,7 @@ def main() -> int:
         status = int(pytest.main([str(suite), *isolated, *style, *for_pytest], plugins=[report]))
     print(report.table())
     if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
         report.write(options.json)
     if status == 0 and not report.total["passed"]:
         print("nothing was exercised, so the run fails", file=sys.stderr)

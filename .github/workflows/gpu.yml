@@ -1,0 +1,22 @@
+# This workflow has not yet run on a public host. It needs a runner of your own with an NVIDIA card and the
+# CUDA toolkit, so pull requests do not start it.
+name: GPU checks
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+permissions:
+  contents: read
+concurrency: gpu
+jobs:
+  checks:
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: nvidia-smi # without a card the sessions would be skipped, not fail
+      - run: ./dev conformance-cute conformance-triton conformance-cupy conformance-torch
+      - run: ./dev gpu-tests sanitize ladders
+      - run: ./dev asv -- continuous HEAD^ HEAD

@@ -1,0 +1,24 @@
+site_name: geru
+site_dir: build/site
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+exclude_docs: |
+  data/
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Using geru: [spec.md, api.md, epilogues.md, step.md, tuning.md, performance.md, migrating.md]
+  - Tutorials:
+      - tutorials/index.md
+      - tutorials/triton.md
+      - tutorials/cute.md
+      - tutorials/cupy.md
+      - tutorials/side-by-side.md
+  - Extending geru: [architecture.md, writing-a-backend.md, contributing.md]

@@ -1,0 +1,102 @@
+"""The generated parts of the pages. cog calls these, and writes what they print between its markers."""
+
+import inspect
+import json
+import re
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import geru
+from asv_bench import report
+
+__all__ = ["api", "code", "features", "figures", "headline", "ladder"]
+
+DATA = Path("docs/data")
+FEATURES = {
+    "Six types, mixed too": ["types", "precision"],
+    "Any strides, batches, `out=`": ["layouts", "batches", "out"],
+    "Device `alpha` and `beta`": ["scalars", "zeros"],
+    "Over 2³¹ elements": ["large"],
+    "Epilogues": ["epilogue", "reduce", "quantize"],
+    "Recurrent step": ["step", "index"],
+    "Same bits in any batch": ["batch-invariance"],
+    "Streams and CUDA graphs": ["streams"],
+    "`torch.compile`": ["compile"],
+    "Autograd": ["autograd"],
+}
+
+
+def _data(name: str) -> Any:
+    return json.loads((DATA / f"{name}.json").read_text())
+
+
+def figures(name: str) -> None:
+    print(report.tables(_data("compare"))[name])
+
+
+def headline(*names: str) -> None:
+    results = _data("compare")
+    cases = {case["case"]: report.shares(results, case) for case in results["cases"]}
+    columns = ("auto", *report.PEERS)
+    rows = ([name, *(f"{cases[name][c]:.2f}" if c in cases[name] else "" for c in columns)] for name in names)
+    print(report.markdown([f"Share of the roof, {results['card']}", "geru", *report.PEERS], rows))
+    ours, addr = (results["host"][key] * 1e6 for key in ("geru auto", "addr_"))
+    print(f"\nA call costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
+
+
+def features() -> None:
+    runs = _data("conformance")
+
+    def cell(run: Any, clauses: list[str]) -> str:
+        n = sum((Counter(run["clauses"].get(clause, {})) for clause in clauses), Counter[str]())
+        if n["failed"]:
+            return "fails"
+        return ("in part" if n["unsupported"] else "yes") if n["passed"] else "no" if n["unsupported"] else "n/a"
+
+    rows = [["Tested on", *(", ".join(run["places"]) for run in runs.values())]]
+    rows += [[title, *(cell(run, clauses) for run in runs.values())] for title, clauses in FEATURES.items()]
+    print(report.markdown(["Backend", *runs], rows))
+
+
+def ladder(name: str) -> None:
+    results = _data("ladders")
+    rungs = results["ladders"][name]
+    rows = ([f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items())
+    print(report.markdown([f"Share of the roof, {results['card']}", *next(iter(rungs.values()))], rows))
+
+
+def code(path: str, start: str = "", end: str = "") -> None:
+    """The lines from the first that matches `start`, up to the next that matches `end`. Markers are left out."""
+    lines = Path(path).read_text().splitlines()
+    first = next(k for k, line in enumerate(lines) if re.search(start, line))
+    last = next((k for k in range(first + 1, len(lines)) if end and re.search(end, lines[k])), len(lines))
+    shown = "\n".join(line for line in lines[first:last] if not re.search("# (rung|part):", line))
+    shown = re.sub(r"\n+@[\w.]+$", "", textwrap.dedent(shown).strip())
+    print(f"```{'cpp' if path.endswith('.cu') else 'py'}\n{shown}\n```")
+
+
+def _entry(name: str, value: Any, level: str) -> None:
+    if inspect.isfunction(value):
+        parameters = inspect.signature(value).parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
+        name += re.sub(r"<function (\w+) at \w+>", r"geru.\1", str(bare))
+    print(f"{level} `{name}`\n")
+    if text := inspect.getdoc(value):
+        text = re.sub(r"\n {8}(?=\S)", " ", text)  # a section's entries become a list
+        text = re.sub(r"^ {4}([\w, ]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+        print(re.sub(r"^(Args|Raises):$", r"\1:\n", text, flags=re.MULTILINE) + "\n")
+
+
+def api() -> None:
+    first = ["geru", "gerc", "ger", "step", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
+    for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
+        value = getattr(geru, name)
+        _entry(f"geru.{name}", value, "##")
+        for member, attribute in vars(value).items() if inspect.isclass(value) else ():
+            if not member.startswith("_"):
+                _entry(f"{name}.{member}", attribute, "###")
+    _entry("geru.reference", geru.reference, "##")
+    for name in geru.reference.__all__:
+        _entry(f"reference.{name}", getattr(geru.reference, name), "###")
