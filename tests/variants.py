@@ -62,6 +62,7 @@ WIDE = {
 OTHERS = {
     "strided": update(array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
     "narrow strided": update(array(512, 6)[:, ::2]),
+    "complex step": step(array(2, 8, 1000, dtype="complex64")),
     "long complex step": step(array(2, 5, 2001, dtype="complex128")),
     "every step": every_step(array(3, 1 << 16)),
     "every step in float64": every_step(array(2048, 36, dtype="float64").T),

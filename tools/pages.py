@@ -63,7 +63,9 @@ def features() -> None:
 def ladder(name: str) -> None:
     results = _data("ladders")
     rungs = results["ladders"][name]
-    rows = ([f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items())
+    rows = (
+        [f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items()
+    )
     print(report.markdown([f"Share of the roof, {results['card']}", *next(iter(rungs.values()))], rows))
 
 

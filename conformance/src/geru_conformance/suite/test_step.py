@@ -144,13 +144,14 @@ def test_a_repeated_slot_spoils_nothing_else(rig):
 @mark.clause("batch-invariance")
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
-def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
+@mark.parametrize("dtype", ["float32", "complex64"])
+def test_an_entry_has_the_same_bits_in_any_batch(rig, dtype, matrix, order):
     rig.only(rig.backend == "triton" or (rig.place.on_gpu and rig.backend != "torch"), "a kernel backend")
-    S, arguments = rig.random((9, *matrix), layout=Layout(order)), everything(rig, (9, *matrix))
+    S, arguments = rig.random((9, *matrix), dtype, Layout(order)), everything(rig, (9, *matrix))
     o = rig.place.download(rig.call(geru.step, S, **arguments))
     # At another offset the entry stands as it would further on in a pool whose slots are not aligned.
     for cut, offset in [(slice(5, 6), 0), (slice(2, 5), 0), (slice(5, 6), 1)]:
-        part = rig.array(S.host[cut], layout=Layout(order, offset=offset))
+        part = rig.array(S.host[cut], dtype, Layout(order, offset=offset))
         own = {name: rig.array(value.host[cut], layout=Layout(offset=offset)) for name, value in arguments.items()}
         assert rig.place.download(rig.call(geru.step, part, **own)).tobytes() == o[cut].tobytes()
         assert part.read().tobytes() == S.read()[cut].tobytes()

@@ -65,11 +65,15 @@ def _pairwise(terms: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr, AFTE
 
 
 @triton.jit
-def _sum(terms: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """`tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not."""
+def _sum(terms: tl.tensor, V: tl.constexpr, ALONE: tl.constexpr) -> tl.tensor:
+    """`tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not.
+
+    So the order is spelled out, where alignment can vary and the sum is alone, as in a step of real numbers.
+    Two such sums side by side would take LLVM minutes to compile.
+    """
     HEIGHT: tl.constexpr = V.down * V.unroll
     WIDTH: tl.constexpr = V.across * V.vector
-    if not V.packed:
+    if not V.packed or not ALONE:
         total = tl.sum(terms, 1 - V.reduced, keep_dims=True)
     elif V.reduced:  # a thread's own turns first, which costs no shuffle
         total = tl.reshape(_pairwise(_pairwise(terms, 1, V.unroll, V.down * WIDTH), 1, V.down, WIDTH), (1, WIDTH))
@@ -84,7 +88,7 @@ def combine_lines(totals: tl.tuple, V: tl.constexpr, PROBING: tl.constexpr) -> t
     combined = ()
     for k in tl.static_range(len(totals)):
         if _op(V, PROBING, k) == "sum":
-            combined += (_sum(totals[k], V),)
+            combined += (_sum(totals[k], V, len(totals) == 1),)
         else:  # tl.max and tl.min pass over a NaN, so it is carried separately
             nan = tl.sum(tl.where(totals[k] != totals[k], totals[k], 0), 1 - V.reduced, keep_dims=True)
             if _op(V, PROBING, k) == "max":

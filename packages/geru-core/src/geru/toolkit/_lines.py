@@ -55,7 +55,10 @@ class Lines:
         matrices = [A] if self._fields["out"] is None else [A, OUT]
         packed = width > 1 and columns.size % width == 0
         packed &= all(columns.strides[k] == 1 and rows.strides[k] % width == 0 for k in matrices)
-        packed &= self._is_step or all(space.alignment(k, width) for k in matrices)
+        if self._is_step:  # complex elements are wide enough singly, and then alignment changes nothing at all
+            packed &= not any(operand and operand.is_complex for operand in space.operands)
+        else:
+            packed &= all(space.alignment(k, width) for k in matrices)
         most = min(width, 4) if self._reduced else 4
         vector = width if packed else max(1, min(most, _power_of_two(columns.size) // WARP))
         vectors, height = _power_of_two(ceil_div(columns.size, vector)), _power_of_two(rows.size)
