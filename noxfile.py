@@ -118,10 +118,10 @@ def try_installs(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Check the generated parts of the pages, and build the site in build/site. `-- --update` rewrites them."""
-    provide(session, "geru-cute", "cogapp", "matplotlib", "mkdocs-material")
+    provide(session, "geru-cute", "cogapp", "matplotlib", "mkdocs<2", "mkdocs-material")
     update = "--update" in session.posargs
     if update:
         python(session, "-m", "tools.drawings")
     pages = ["README.md", *map(str, sorted(Path("docs").rglob("*.md")))]
-    python(session, "-m", "cogapp", "-r" if update else "--check", "-I.", "-p", "from tools.pages import *", *pages)
-    python(session, "-m", "mkdocs", "build", "--strict", "--quiet")
+    python(session, "-m", "cogapp", "-r" if update else "--check", "-P", "-I.", "-p", "from tools.pages import *", *pages)
+    python(session, "-m", "mkdocs", "build", "--strict", "--quiet", NO_MKDOCS_2_WARNING="1")

@@ -5,6 +5,8 @@ import json
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +30,24 @@ FEATURES = {
 }
 
 
+@contextmanager
+def _paragraph() -> Iterator[None]:
+    """Markdown needs blank lines between a table and the comments that mark it."""
+    print()
+    yield
+    print()
+
+
 def _data(name: str) -> Any:
     return json.loads((DATA / f"{name}.json").read_text())
 
 
+@_paragraph()
 def figures(name: str) -> None:
     print(report.tables(_data("compare"))[name])
 
 
+@_paragraph()
 def headline(*names: str) -> None:
     results = _data("compare")
     cases = {case["case"]: report.shares(results, case) for case in results["cases"]}
@@ -46,8 +58,10 @@ def headline(*names: str) -> None:
     print(f"\nA call costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
 
 
+@_paragraph()
 def features() -> None:
-    runs = _data("conformance")
+    found = _data("conformance")
+    runs = {name: found[name] for name in ("cute", "cupy", "triton", "torch", "numpy") if name in found}
 
     def cell(run: Any, clauses: list[str]) -> str:
         n = sum((Counter(run["clauses"].get(clause, {})) for clause in clauses), Counter[str]())
@@ -60,6 +74,7 @@ def features() -> None:
     print(report.markdown(["Backend", *runs], rows))
 
 
+@_paragraph()
 def ladder(name: str) -> None:
     results = _data("ladders")
     rungs = results["ladders"][name]
@@ -69,6 +84,7 @@ def ladder(name: str) -> None:
     print(report.markdown([f"Share of the roof, {results['card']}", *next(iter(rungs.values()))], rows))
 
 
+@_paragraph()
 def code(path: str, start: str = "", end: str = "") -> None:
     """The lines from the first that matches `start`, up to the next that matches `end`. Markers are left out."""
     lines = Path(path).read_text().splitlines()
@@ -91,6 +107,7 @@ def _entry(name: str, value: Any, level: str) -> None:
         print(re.sub(r"^(Args|Raises):$", r"\1:\n", text, flags=re.MULTILINE) + "\n")
 
 
+@_paragraph()
 def api() -> None:
     first = ["geru", "gerc", "ger", "step", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
