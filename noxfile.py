@@ -123,5 +123,7 @@ def docs(session: nox.Session) -> None:
     if update:
         python(session, "-m", "tools.drawings")
     pages = ["README.md", *map(str, sorted(Path("docs").rglob("*.md")))]
-    python(session, "-m", "cogapp", "-r" if update else "--check", "-P", "-I.", "-p", "from tools.pages import *", *pages)
+    python(
+        session, "-m", "cogapp", "-r" if update else "--check", "-P", "-I.", "-p", "from tools.pages import *", *pages
+    )
     python(session, "-m", "mkdocs", "build", "--strict", "--quiet", NO_MKDOCS_2_WARNING="1")
