@@ -183,7 +183,7 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
     for k in tl.static_range(len(slots)):
         numbers += ((slots[k],),)
     results = evaluate(formula(V, "finish"), numbers, totals, V)
-    at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)
+    at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)  # type: ignore[misc]
     if V.reduced:
         ends = (at[0], segment) + at[2:], at[0] < columns, always, ()
     else:
