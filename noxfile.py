@@ -41,7 +41,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run all that needs no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
     provide(session, *PACKAGES, "scipy")
-    python(session, "-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", *session.posargs)
+    python(session, "-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal", *session.posargs)
 
 
 def add_conformance(backend: str) -> None:

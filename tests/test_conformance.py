@@ -4,13 +4,15 @@ import pytest
 
 from tests.plugins import python
 
-# Each program of a grid takes the interpreter milliseconds, so it gets the clauses whose cases are small.
+# Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
 INTERPRETED = [
     ["update", "out", "batches", "types", "scalars", "precision", "zeros"],
     ["layouts"],
     ["epilogue", "reduce"],
     ["step", "index", "batch-invariance"],
 ]
+TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reductions_of_each", "reductions_repeat"]
+TOO_LARGE += ["layouts_of_the_matrix and not float16"]
 
 
 def conforms(folder, *arguments, **env):
@@ -20,7 +22,7 @@ def conforms(folder, *arguments, **env):
 
 @pytest.mark.parametrize("clauses", INTERPRETED, ids=lambda clauses: clauses[0])
 def test_triton_in_its_interpreter(tmp_path, clauses):
-    options = ["--on=numpy", "--quick", "--no-strict", "-k", "not every_config and not blas"]
+    options = ["--on=numpy", "--quick", "--no-strict", "-k", f"not ({' or '.join(TOO_LARGE)})"]
     conforms(tmp_path, "triton", *options, *(f"--clause={name}" for name in clauses), TRITON_INTERPRET="1")
 
 

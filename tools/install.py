@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import venv
 from pathlib import Path
+from urllib.parse import quote
 
 import nox
 
@@ -70,7 +71,7 @@ def try_installs(session: nox.Session) -> None:
             from_wheels.install(f"--find-links={DIST}", f"geru-{name}{extra}")
             from_wheels.check(backend)
 
-            url = f"git+{ROOT.as_uri()}#subdirectory=packages/geru-"
+            url = f"git+file://localhost{quote(str(ROOT))}#subdirectory=packages/geru-"  # older pips need a host
             from_git = from_wheels.without_geru(f"{name}-git")
             from_git.install(*(f"geru-{n} @ {url}{n}" for n in own_needs), f"geru-{name}{extra} @ {url}{name}")
             from_git.check(backend)
