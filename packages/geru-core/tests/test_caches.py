@@ -8,7 +8,7 @@ import pytest
 import geru
 from geru import _disk, _dispatch, _registry, _tuned
 from geru.plugin import cached
-from tests.plugins import python
+from tests.plugins import install, python
 
 TUNE = "import geru, numpy as np; geru.tune(np.zeros((200, 300)), np.ones(200), np.ones(300), progress=False)"
 
@@ -17,7 +17,7 @@ def operands(m=200, n=300):
     return np.zeros((m, n)), np.ones(m), np.ones(n)
 
 
-def write_format_1(**changes):
+def write_format_1(name="any-name", **changes):
     """Spelled out, as users keep such files across releases."""
     record = {
         "format": 1,
@@ -29,7 +29,7 @@ def write_format_1(**changes):
         "seconds_per_element": 1e-9,
     }
     _tuned.folder().mkdir(exist_ok=True)
-    (_tuned.folder() / "any-name.json").write_text(json.dumps(record | changes))
+    (_tuned.folder() / f"{name}.json").write_text(json.dumps(record | changes))
 
 
 def test_a_stored_result_serves_its_bucket_alone():
@@ -107,3 +107,22 @@ def test_the_cache_of_calls_is_bounded():
         for _ in range(2):
             geru.geru(memory[None, :n], np.zeros(1), np.zeros(n))
     assert len(_dispatch.shared_calls.prepared) == len(_dispatch.shared_calls.shortcuts) == 2048
+
+
+@pytest.mark.parametrize(
+    ("seconds", "chosen"),
+    [({"second": 1}, "numpy"), ({"numpy": 2, "second": 1}, "second"), ({"numpy": 1, "second": 0.995}, "numpy")],
+    ids=["tuned alone", "faster", "a tie"],
+)
+def test_a_backend_goes_first_only_by_beating_another(tmp_path, seconds, chosen):
+    source = "from geru._numpy.backend import NumpyBackend\nclass Second(NumpyBackend):\n    priority = 0\n"
+    install(tmp_path, "second", source, second="Second")
+    for name, time in seconds.items():
+        version = geru.backends()["numpy"].version if name == "numpy" else "1.2"
+        write_format_1(name, backend=name, fingerprint=f"{version} numpy {np.__version__}", seconds_per_element=time)
+    script = """
+import geru, numpy as np
+operands = np.zeros((200, 300)), np.ones(200), np.ones(300)
+print(geru.plan(*operands).backend, geru.plan(*operands, backend="second").config["block"])
+"""
+    assert python(tmp_path, "-c", script).stdout == f"{chosen} 16384\n"

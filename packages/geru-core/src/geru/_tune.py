@@ -23,8 +23,6 @@ _WORKING_SET_BYTES = 256 << 20
 _MAX_SETS = 64
 _MIN_LAUNCHES = 4
 _ROUNDS = 7
-# A later candidate must win by more than the noise, so that ties go to priority and to the default config.
-_MARGIN = 0.99
 
 
 def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwargs: Any) -> Plan:
@@ -117,7 +115,7 @@ def _store(problem: Problem, results: list[tuple[Choice, float]]) -> None:
     best: dict[str, tuple[Choice, float]] = {}
     for choice, seconds in results:
         name = choice.installed.name
-        if name not in best or seconds < _MARGIN * best[name][1]:
+        if name not in best or seconds < _tuned.MARGIN * best[name][1]:
             best[name] = choice, seconds
     saved = [_tuned.save(choice.installed, problem, choice.config, time) for choice, time in best.values()]
     if not all(saved):

@@ -18,6 +18,8 @@ from geru._protocol import Config
 from geru._registry import Installed, adapter_named
 
 FORMAT = 1
+#: A later candidate must win by more than the noise, so that ties go to priority and to the default config.
+MARGIN = 0.99
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,15 +104,11 @@ def lookup(installed: Installed, problem: Problem) -> Record | None:
 
 
 def winner_first(candidates: Sequence[Installed], problem: Problem) -> Sequence[Installed]:
-    """The tuned backends, fastest first, then the others in the order given."""
-    if not records(folder()):
-        return candidates
-
-    def time(installed: Installed) -> float:
-        record = lookup(installed, problem)
-        return record.seconds_per_element if record else math.inf
-
-    return sorted(candidates, key=time)
+    """The tuned backends trade places, fastest first. One that was tuned alone has beaten none, and stays put."""
+    tuned = [(installed, record) for installed in candidates if (record := lookup(installed, problem))]
+    times = {installed.name: record.seconds_per_element / MARGIN**k for k, (installed, record) in enumerate(tuned)}
+    ranked = iter(sorted((installed for installed, _ in tuned), key=lambda installed: times[installed.name]))
+    return [next(ranked) if installed.name in times else installed for installed in candidates]
 
 
 def save(installed: Installed, problem: Problem, config: Config, seconds: float) -> bool:
