@@ -20,31 +20,33 @@ class Prepared:
 
     def __init__(self, problem: Problem, choice: Choice) -> None:
         self.problem, self.choice, self.adapter = problem, choice, adapter_named(problem.library)
-        self.aliasing = Aliasing(problem)
+        self.aliasing, self.by_address = Aliasing(problem), choice.installed.backend.takes == "addresses"
+        #: Which operand lends its type to the new output of a step.
+        self.output_like = A if problem.a.is_complex else X
+        #: In elements of the matrix's type.
+        self.workspace = -(-choice.compiled.workspace // problem.a.itemsize)
         #: Made on the second call: a signature that is seen only once would not repay it.
         self.shortcuts: Bounded[tuple[int, ...], Shortcut] = Bounded(4)
 
     def __call__(self, operands: list[Any]) -> Any:
         """The general way, which also copies clashing inputs and changes device. Returns the last output."""
-        problem, adapter, compiled = self.problem, self.adapter, self.choice.compiled
+        problem, adapter, by_address = self.problem, self.adapter, self.by_address
         written, in_place = written_by(problem.recipe), operands[OUT] is None
         if operands[written[-1]] is FRESH:
-            operands[written[-1]] = _step_output(adapter, problem.recipe, operands)
+            operands[written[-1]] = adapter.empty(operands[self.output_like], problem.shape[:-1])
         values = [operands[A] if k == OUT and in_place else value for k, value in enumerate(operands)]
         addresses = [adapter.address(v) if o else v for o, v in zip(problem.operands, values, strict=True)]
         if clashes := self.aliasing.inputs_to_copy(addresses):
             copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
             return run(shared_calls, problem.recipe, copies, self.choice.installed.name)
 
-        by_address = self.choice.installed.backend.takes == "addresses"
         arguments = addresses if by_address else values.copy()
-        if compiled.workspace:
-            memory = adapter.empty(values[A], (-(-compiled.workspace // problem.a.itemsize),), temporary=True)
+        if self.workspace:
+            memory = adapter.empty(values[A], (self.workspace,), temporary=True)
             arguments.append(adapter.address(memory) if by_address else memory)
         with adapter.on_device(problem.device):
-            compiled.launch(
-                adapter.stream(problem.device.ordinal) if problem.device.kind in GPU_KINDS else 0, *arguments
-            )
+            stream = adapter.stream(problem.device.ordinal) if problem.device.kind in GPU_KINDS else 0
+            self.choice.compiled.launch(stream, *arguments)
         if by_address:
             adapter.mark_written([values[k] for k in written])
         return values[written[-1]]
@@ -111,24 +113,18 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> 
         problem = validate(recipe, operands)
         return calls.prepared.put(key, Prepared(problem, calls.choose(problem, backend)))(operands)
     repeats = repeats_in(prepared.problem, operands)
-    quick = prepared.shortcuts.get(repeats) or prepared.shortcuts.put(
-        repeats, shortcut(prepared.problem, prepared.choice, operands)
-    )
+    quick = prepared.shortcuts.get(repeats) or prepared.shortcuts.put(repeats, shortcut(prepared, operands))
     calls.remember(recipe, backend, prepared.problem, quick)
     result = quick(*operands)
     return prepared(operands) if result is None else result
 
 
-def _step_output(adapter: Adapter, recipe: str, operands: list[Any]) -> Any:
-    state = operands[A]
-    shape = (*operands[-1].shape, *state.shape[1:-1]) if recipe.endswith("index") else state.shape[:-1]
-    return adapter.empty(state if adapter.is_complex(state) else operands[X], shape)
-
-
 def _trace(adapter: Adapter, recipe: str, operands: list[Any], backend: str | None) -> Any:
     written = (A if operands[OUT] is None else OUT, *written_by(recipe)[1:])
-    if operands[written[-1]] is FRESH:
-        operands[written[-1]] = _step_output(adapter, recipe, operands)
+    if operands[written[-1]] is FRESH:  # there is no `Problem` yet to give its shape and type
+        state = operands[A]
+        shape = (*operands[-1].shape, *state.shape[1:-1]) if recipe.endswith("index") else state.shape[:-1]
+        operands[written[-1]] = adapter.empty(state if adapter.is_complex(state) else operands[X], shape)
     adapter.trace(recipe, tuple(operands), written, backend)
     return operands[written[-1]]
 

@@ -46,7 +46,7 @@ class _PlannedCalls(Calls):
 
     def call(self, recipe: str, operands: list[Any]) -> Any:
         result = self.shortcut(*operands) if recipe == self.recipe else None
-        return run(self, recipe, operands, self.choice.installed.name) if result is None else result
+        return run(self, recipe, operands, None) if result is None else result
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
         if problem == self.problem:
@@ -118,9 +118,10 @@ class _UpdatePlan(Plan):
         if beta is _PLANNED and (beta := self._beta) is None:
             raise _not_kept("beta")
         calls = self._calls
-        plain = epilogue is None and calls.recipe == self._op
-        if not plain or calls.shortcut(A, x, y, alpha, beta, out) is None:
+        if epilogue is not None or calls.recipe != self._op:
             calls.call(*update_call(self._op, A, x, y, alpha, beta, out, epilogue))
+        elif calls.shortcut(A, x, y, alpha, beta, out) is None:
+            run(calls, self._op, [A, x, y, alpha, beta, out], None)
         return A if out is None else out
 
 

@@ -14,15 +14,17 @@ no loop and no branch that could have been decided before. For a plain update in
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from geru._cards import GPU_KINDS
-from geru._choice import Choice
-from geru._overlap import Aliasing
 from geru._problem import Problem
-from geru._recipe import OUT, A, X, written_by
-from geru._registry import adapter_named
+from geru._recipe import OUT, A, written_by
 from geru._validate import FRESH, as_number
+
+if TYPE_CHECKING:
+    from geru._dispatch import Prepared
+
+_ADAPTER_CALLS = ("address", "current_device", "empty", "mark_written", "stream")
 
 #: Takes a call's operands. Returns its last output, or None, having done nothing, if it is not the right call.
 Shortcut: TypeAlias = Callable[..., Any]
@@ -45,14 +47,13 @@ def repeats_in(problem: Problem, operands: Sequence[Any]) -> tuple[int, ...]:
     return tuple(first.setdefault(id(value), k) if operand else k for k, (operand, value) in enumerate(arrays))
 
 
-def shortcut(problem: Problem, choice: Choice, operands: Sequence[Any]) -> Shortcut:
+def shortcut(prepared: "Prepared", operands: Sequence[Any]) -> Shortcut:
     """For calls like this one. `operands` are as the caller gave them, with numbers as float or complex."""
-    adapter, device = adapter_named(problem.library), problem.device
-    by_address, in_place = choice.installed.backend.takes == "addresses", operands[OUT] is None
+    problem, adapter, aliasing, by_address = prepared.problem, prepared.adapter, prepared.aliasing, prepared.by_address
+    device, in_place, repeats = problem.device, operands[OUT] is None, repeats_in(problem, operands)
     names: dict[str, Any] = {name: getattr(adapter, name) for name in _ADAPTER_CALLS}
-    names |= {"launch": choice.compiled.launch, "ordinal": device.ordinal, "FRESH": FRESH, "as_number": as_number}
-
-    repeats = repeats_in(problem, operands)
+    names |= {"launch": prepared.choice.compiled.launch, "ordinal": device.ordinal}
+    names |= {"FRESH": FRESH, "as_number": as_number}
 
     def constant(value: Any) -> str:
         names[name := f"c{len(names)}"] = value
@@ -76,7 +77,6 @@ def shortcut(problem: Problem, choice: Choice, operands: Sequence[Any]) -> Short
     aligned = "|".join(f"p{k}" for k, operand in arrays.items() if not operand.misalignment)
     trouble = [f"({aligned or 0}) & 15"]
     trouble += [f"p{k} & 15 != {constant(o.misalignment)}" for k, o in arrays.items() if o.misalignment]
-    aliasing = Aliasing(problem)
     near = [
         f"{constant(low)} < p{place(k)} - p{place(target)} < {constant(high)}"
         for k, target, low, high in aliasing.windows
@@ -89,12 +89,12 @@ def shortcut(problem: Problem, choice: Choice, operands: Sequence[Any]) -> Short
     if device.kind in GPU_KINDS and adapter.device_count() > 1:
         trouble.append("current_device() != ordinal")
 
-    body, like = [], A if problem.a.is_complex else X
+    body = []
     arguments = [f"{'p' if by_address and operand else 'v'}{place(k)}" for k, operand in described.items()]
     for k in fresh:
-        body.append(f"v{k} = empty(v{like}, {constant(problem.shape[:-1])}); p{k} = address(v{k})")
-    if size := choice.compiled.workspace:
-        body.append(f"memory = empty(v{A}, {constant((-(-size // problem.a.itemsize),))}, True)")
+        body.append(f"v{k} = empty(v{prepared.output_like}, {constant(problem.shape[:-1])}); p{k} = address(v{k})")
+    if prepared.workspace:
+        body.append(f"memory = empty(v{A}, {constant((prepared.workspace,))}, True)")
         arguments.append("address(memory)" if by_address else "memory")
     body.append(f"launch({'stream(ordinal)' if device.kind in GPU_KINDS else 0}, {', '.join(arguments)})")
     written = list(map(place, written_by(problem.recipe)))
@@ -110,6 +110,3 @@ def shortcut(problem: Problem, choice: Choice, operands: Sequence[Any]) -> Short
     ]
     exec(_compiled("\n".join(lines)), names)
     return names.pop("shortcut")
-
-
-_ADAPTER_CALLS = ("address", "current_device", "empty", "mark_written", "stream")

@@ -28,7 +28,7 @@ class Schedule:
         program = lower(problem.recipe, stored)
         self._real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
         self._arithmetic: dict[str, Any] = {"real": self._real, "program": program}
-        self._by_lines = bool(program.reductions or program.probe.results) or "step" in problem.features
+        self._by_lines = bool(program.reductions) or "step" in problem.features
         # The numbers that the lowering adds: two imaginary parts, or the length of a row.
         self._has_length = "reduce_mean" in problem.recipe
         self._space = Space.of(problem, 2 if problem.a.is_complex else self._has_length)
