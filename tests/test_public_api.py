@@ -29,7 +29,7 @@ def describe(name, value):
         fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
         for member in sorted({*vars(value), *fields}):
             if not member.startswith("_"):
-                yield from describe(f"{name}.{member}", vars(value).get(member))
+                yield from describe(f"{name}.{member}", getattr(value, member, None))
 
 
 def public_api():

@@ -1,13 +1,12 @@
 """The CUDA C++ of one variant: the templates in the `.cu` files, with its facts and formulas between them."""
 
-import math
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
-from geru.toolkit import Formula, Variant
+from geru.toolkit import Formula, Program, Variant
 
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
@@ -24,7 +23,6 @@ _TYPES = {
     "int32": "int",
     "int64": "long long",
 }
-_IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 def _constants(v: Variant) -> str:
@@ -91,7 +89,7 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
         return "".join(f"k == {k} ? {value} : " for k, value in enumerate(values)) + "0"
 
     combined = ("op::fma(p, q, total)" if op == "sum" else f"op::{op}(total, p)" for op in reductions)
-    identities = (_literal(_IDENTITIES[op], real) for op in reductions)
+    identities = (_literal(Program.identity(op), real) for op in reductions)
     lines = [
         f"struct {name} {{",
         f"    static constexpr int RESULTS = {max(1, len(formula.results))}, TERMS = {len(reductions)};",
@@ -108,7 +106,7 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
 
 
 def _entry(v: Variant) -> str:
-    """One parameter holds everything, since CuPy's cost per launch is mostly a cost per argument."""
+    """One parameter holds everything, so that the host packs a launch with one call."""
     bounds = f"{v.threads}, {v.resident_blocks}" if v.resident_blocks else v.threads
     lines = [
         "struct Parameters { Arguments args; Geometry g; };",

@@ -1,7 +1,6 @@
 """The "lines" walk. A block owns some lines of the matrix: it can sum along them, use the sums, and sum again."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from geru_cute._walk import Walk, unravel
 
 WARP = 32
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
-IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 def sharers(v: Variant) -> tuple[int, int]:
@@ -32,7 +30,7 @@ class Pass:
         self.lines = range(v.vector if v.reduced else v.unroll)
         self.totals = cute.make_rmem_tensor((len(self.lines), max(1, len(reductions))), PART_TYPES[v.real])
         for k, op in enumerate(reductions):
-            self.totals[None, k].fill(IDENTITY[op])
+            self.totals[None, k].fill(v.program.identity(op))
 
     def of_line(self, line: int) -> list[Any]:
         return [self.totals[line, k] for k in range(len(self.reductions))]

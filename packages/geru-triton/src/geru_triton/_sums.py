@@ -1,7 +1,5 @@
 """Totals along the lines of a tile. Each pass has a tuple of them: sums while probing, then the program's."""
 
-import math
-
 import triton
 import triton.language as tl
 
@@ -19,8 +17,8 @@ def _op(V: tl.constexpr, PROBING: tl.constexpr, k: tl.constexpr) -> tl.constexpr
 
 
 @triton.constexpr_function
-def _identity(OP: tl.constexpr) -> tl.constexpr:
-    return {"sum": 0.0, "max": -math.inf, "min": math.inf}[OP]
+def _identity(V: tl.constexpr, OP: tl.constexpr) -> tl.constexpr:
+    return V.program.identity(OP)
 
 
 @triton.constexpr_function
@@ -33,7 +31,7 @@ def identities(V: tl.constexpr, PROBING: tl.constexpr) -> tl.tuple:
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
     totals = ()
     for k in tl.static_range(_count(V, PROBING)):
-        totals += (tl.full((V.down * V.unroll, V.across * V.vector), _identity(_op(V, PROBING, k)), real),)
+        totals += (tl.full((V.down * V.unroll, V.across * V.vector), _identity(V, _op(V, PROBING, k)), real),)
     return totals
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,6 +32,11 @@ class Program:
     @property
     def probe_reductions(self) -> tuple[str, ...]:
         return ("sum",) * (len(self.probe.results) // 2)
+
+    @staticmethod
+    def identity(reduction: str) -> float:
+        """The total of no terms."""
+        return {"sum": 0.0, "max": -math.inf, "min": math.inf}[reduction]
 
 
 class Stored(NamedTuple):
