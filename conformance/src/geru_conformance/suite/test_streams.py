@@ -149,8 +149,10 @@ def test_many_threads_cold_and_warm(rig):
 
     with ThreadPoolExecutor(len(cases)) as pool:
         list(pool.map(work, cases))
+    with ThreadPoolExecutor(1) as pool:  # a thread whose very first call is warm
+        list(pool.map(work, cases))
     for A, _, y in cases:
-        assert (A.read() == 10 * y.host).all()
+        assert (A.read() == 20 * y.host).all()
 
 
 @mark.clause("concurrency")
