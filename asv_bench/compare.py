@@ -21,7 +21,7 @@ from tqdm import tqdm
 from asv_bench import peers, report
 from asv_bench.suite import host, startup
 from asv_bench.suite.cases import CASES, Arrays, Case, Update, on_host
-from asv_bench.suite.gpu import available
+from asv_bench.suite.gpu import JOBS, available
 from asv_bench.suite.timing import device_seconds, host_seconds, roof, sets_of
 
 # The warm-up shares the card among processes. torch.compile must not keep what it would tune under that load.
@@ -76,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
     parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names contain this")
-    parser.add_argument("--jobs", type=int, default=min(12, os.cpu_count() or 1), help="processes that compile")
+    parser.add_argument("--jobs", type=int, default=JOBS, help="processes that compile")
     options = parser.parse_args()
     cases = [case for case in CASES if options.only in case.name]
     if not cases:

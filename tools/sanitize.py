@@ -11,6 +11,8 @@ FAULTS = {
     "racecheck": ("__shared__ volatile int s[64]; s[threadIdx.x] = 1; a[0] = s[63 - threadIdx.x];", "Race reported"),
 }
 FOUND_ERRORS = 99
+#: Compiling takes longer than checking, so the tools share their kernels.
+KERNELS = os.path.abspath("build/kernels")
 
 
 def sanitized(tool: str, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -31,7 +33,8 @@ def catches_a_fault(tool: str) -> bool:
 
 
 def is_clean(tool: str, backend: str, jobs: int) -> bool:
-    done = sanitized(tool, "-m", "geru_conformance", backend, "--tight", f"--jobs={jobs}", "-m", "ragged")
+    options = ["--tight", f"--jobs={jobs}", f"--cache={KERNELS}", "-m", "ragged"]
+    done = sanitized(tool, "-m", "geru_conformance", backend, *options)
     summary = [line for line in done.stdout.splitlines() if "SUMMARY" in line or line.startswith("total")]
     print(f"{tool} on {backend}:", *(summary if done.returncode == 0 else [done.stdout]), sep="\n  ", flush=True)
     return done.returncode == 0

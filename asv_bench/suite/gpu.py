@@ -4,16 +4,23 @@ asv gives each figure a process of its own, and starting CUDA in each would take
 So `setup_cache` measures all of a class's figures at once, and the `track_` methods look them up.
 """
 
+import contextlib
 import functools
+import importlib
+import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import geru
 
 from . import host, startup
-from .cases import CASES
+from .cases import CASES, Case
 from .timing import device_seconds, host_seconds, sets_of
 
 BACKENDS = ["cute", "triton", "cupy", "torch"]
+#: Processes that share the card to fill the compilers' disk caches.
+JOBS = min(12, os.cpu_count() or 1)
 Figures = dict[str, Any]
 
 
@@ -25,6 +32,17 @@ def available() -> list[str]:
 def sampled(samples: list[float]) -> Figures:
     """In this form asv sees the spread, and reports no change that lies within it."""
     return {"samples": samples, "number": 1}
+
+
+def _compile(case: Case) -> None:
+    import torch
+
+    with contextlib.suppress(torch.OutOfMemoryError):  # then it is compiled when it is measured
+        arrays = case.arrays()
+        for backend in set(available()) - {"torch"}:
+            case.run(backend, **arrays)
+        del arrays
+    torch.cuda.empty_cache()
 
 
 class _Measured:
@@ -41,8 +59,13 @@ class Device(_Measured):
     param_names = ("case", "backend")
 
     def setup_cache(self) -> Figures:
+        if not available():
+            return {}
+        importlib.import_module("torch")  # once, for all the forks
+        with ProcessPoolExecutor(JOBS, get_context("fork")) as pool:
+            list(pool.map(_compile, CASES))
         figures = {}
-        for case in CASES if available() else ():
+        for case in CASES:
             sets = sets_of(case)
             for backend in available():
                 figures[f"{case.name} {backend}"] = device_seconds(functools.partial(case.run, backend), sets)
