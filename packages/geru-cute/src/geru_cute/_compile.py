@@ -1,6 +1,7 @@
 """Compiling a variant. It takes no arrays and no GPU: placeholders give the arguments their types."""
 
 import tempfile
+from inspect import Parameter, Signature
 from pathlib import Path
 from types import GenericAlias
 from typing import Any
@@ -17,7 +18,7 @@ from geru_cute._walk import unknown_strides
 
 
 def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:
-    """A function `(slots, geometry, stream)` with tvm-ffi's calling convention.
+    """A function `(geometry, stream, *slots)` with tvm-ffi's calling convention.
 
     Its arrays are fake pointers rather than fake tensors. At run time they are then bare addresses, which
     serve every array library, allow negative strides, and cost no DLPack export.
@@ -38,16 +39,20 @@ def compile_variant(variant: Variant, architecture: str, options: str = "") -> A
         tuple(integers(3, Int32) for _ in range(divisors)),
         integers(len(unknown_strides(variant)), offset),
     )
-    slots = tuple(map(placeholder, variant.slots))
+    arguments = {"geometry": geometry, "stream": cute.runtime.make_fake_stream()}
+    arguments |= {f"slot{k}": placeholder(slot) for k, slot in enumerate(variant.slots)}
     walk = {"tiles": Tiles, "flat": Flat, "lines": Lines}[variant.walk](variant, architecture)
 
-    def run(slots: Any, geometry: Any, stream: Any) -> None:
+    def run(geometry: Any, stream: Any, *slots: Any) -> None:
         walk.launch(slots, geometry, stream)
 
-    # The DSL derives the calling convention from annotations, which must spell out every tuple.
-    run.__annotations__ |= {"slots": _annotation(slots), "geometry": _annotation(geometry)}
+    # The DSL derives the calling convention from the signature, which must spell out every slot and tuple.
+    spelled_out = [
+        Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, annotation=_annotation(v)) for n, v in arguments.items()
+    ]
+    run.__signature__ = Signature(spelled_out)  # type: ignore[attr-defined]
     options = f"--enable-tvm-ffi --gpu-arch {architecture} {options}"
-    return cute.compile(cute.jit(run), slots, geometry, cute.runtime.make_fake_stream(), options=options)
+    return cute.compile(cute.jit(run, preprocess=False), *arguments.values(), options=options)
 
 
 def _annotation(value: Any) -> Any:

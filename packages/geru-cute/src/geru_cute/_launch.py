@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tvm_ffi
 from cutlass import cute
@@ -51,14 +50,9 @@ class CuteKernel(Kernel):
             self._function = compile_variant(variant, architecture)
 
     def bind(self, geometry: Geometry) -> Launch:
-        function = self._function
         strides = tuple(geometry.strides[k][axis] for k, axis in unknown_strides(self._variant))
         sizes = tvm_ffi.convert((geometry.blocks, geometry.bounds, geometry.divisors, strides))
-
-        def launch(stream: int, *slots: Any) -> None:
-            function(slots, sizes, stream)
-
-        return launch
+        return functools.partial(self._function, sizes)
 
     def source(self) -> str:
         return ptx(self._variant, self._architecture)

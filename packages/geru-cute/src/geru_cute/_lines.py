@@ -1,7 +1,7 @@
 """The "lines" walk. A block owns some lines of the matrix: it can sum along them, use the sums, and sum again."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Formula, Slot, Variant
 from geru_cute._memory import Place
-from geru_cute._primitives import PART_TYPES, TABLE, Evaluator
+from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
 from geru_cute._walk import Walk, unravel
 
@@ -32,14 +32,15 @@ class Pass:
         for k, op in enumerate(reductions):
             self.totals[None, k].fill(v.program.identity(op))
 
-    def of_line(self, line: int) -> list[Any]:
-        return [self.totals[line, k] for k in range(len(self.reductions))]
+    def reader(self) -> Callable[[Place, int], Any]:
+        """What gives the totals, as they are now, for the line through a place."""
+        values = [[self.totals[line, k] for k in range(len(self.reductions))] for line in self.lines]
+        return lambda place, k: values[place[1 - self.v.reduced]][k]
 
     def visit(self, tile: Tile, read: Any) -> None:
         """Evaluate one tile, store it if this pass does, and add its terms, the last results, to the totals."""
-        v, evaluate = self.v, Evaluator(self.v.real)
-        probed = [self.probed.of_line(line) if self.probed else () for line in self.lines]
-        results = {p: evaluate(self.formula, functools.partial(read, p), probed[p[1 - v.reduced]]) for p in tile.places}
+        v = self.v
+        results = evaluate(self.formula, v.real, tile.places, read, self.probed and self.probed.reader())
         stored = len(self.formula.results) - 2 * len(self.reductions)
         if stored and v.out is not None:
             tile.store(v.out, results)
@@ -114,14 +115,11 @@ class Band:
         return tile, tile.fetch()
 
     def finish(self, last: Pass) -> None:
-        v, evaluate = self.v, Evaluator(self.v.real)
+        v = self.v
         at = (0, self.segment) if v.reduced else (self.segment, 0)
         matrices = [cute.domain_offset(at, m) if k in v.line_outputs else m for k, m in enumerate(self.matrices)]
         ends = Ends(v, matrices, self.size, self.position(Int64(0)), self.thread)
-        results = {
-            place: evaluate(v.program.finish, lambda k, part: matrices[k], last.of_line(place[1 - v.reduced]))
-            for place in ends.places
-        }
+        results = evaluate(v.program.finish, v.real, ends.places, lambda place, k, part: matrices[k], last.reader())
         for first, k in enumerate(v.line_outputs):
             ends.store(k, results, first)
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from geru.toolkit import Slot, Variant
-from geru_cute._primitives import PART_TYPES, Evaluator
+from geru_cute._primitives import PART_TYPES, bit_cast, evaluate
 
 GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
 
@@ -33,6 +33,12 @@ def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> Non
         destination,
         pred=predicate,
     )
+
+
+def _half_of_a_pair(registers: cute.Tensor, position: int) -> Float32:
+    """A bfloat16 is the upper half of a float32: one instruction, where the DSL's conversion takes up to two."""
+    pair = cute.recast_tensor(registers, Int32)[position // 2]
+    return bit_cast(pair & -0x10000 if position % 2 else pair << 16, Float32)
 
 
 class Patch(ABC):
@@ -87,7 +93,10 @@ class Patch(ABC):
 
         @functools.cache
         def widened(k: int, place: Place, position: int) -> Any:
-            return loaded[k][place][position].to(PART_TYPES[v.real])
+            registers = loaded[k][place]
+            # Not under a cap on registers: ptxas then widens all pairs at once, and puts other loads off.
+            paired = v.slots[k].dtype == "bfloat16" and cute.size(registers) > 1 and not v.resident_blocks
+            return (_half_of_a_pair(registers, position) if paired else registers[position]).to(PART_TYPES[v.real])
 
         def read(place: Place, k: int, part: int) -> Any:
             slot = v.slots[k]
@@ -120,9 +129,9 @@ class Patch(ABC):
 
         Every load is issued before the first store: bytes in flight are what fill the memory bus.
         """
-        v, read, evaluate = self.variant, self.fetch(), Evaluator(self.variant.real)
+        v = self.variant
         assert v.out is not None
-        self.store(v.out, {place: evaluate(v.program.main, functools.partial(read, place)) for place in self.places})
+        self.store(v.out, evaluate(v.program.main, v.real, self.places, self.fetch()))
 
 
 class Single(Patch):

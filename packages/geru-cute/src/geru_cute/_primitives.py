@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 from cutlass import Float32, Float64, Int64, cute
-from cutlass._mlir.dialects import arith, math
+from cutlass._mlir.dialects import arith, llvm, math
 
 from geru.toolkit import Formula
 
@@ -31,9 +31,17 @@ def _from_mlir(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: type(values[0])(operation(*(value.ir_value() for value in values)))
 
 
-def _binade(v: Float64) -> Float64:
-    exponent = Int64(arith.bitcast(Int64.mlir_type, v.ir_value())) & Int64(0x7FF << 52)
-    return Float64(arith.bitcast(Float64.mlir_type, exponent.ir_value()))
+def _extreme(name: str, operation: Callable[..., Any]) -> Callable[..., Any]:
+    """One instruction for float32. The DSL would make three, whose predicates keep ptxas from interleaving elements."""
+
+    def single(*values: Any) -> Any:
+        return llvm.inline_asm(Float32.mlir_type, values, f"{name}.NaN.f32 $0, $1, $2;", "=f,f,f")
+
+    return lambda p, q: _from_mlir(single if isinstance(p, Float32) else operation)(p, q)
+
+
+def bit_cast(value: Any, to: Any) -> Any:
+    return to(arith.bitcast(to.mlir_type, value.ir_value()))
 
 
 TABLE: dict[str, Callable[..., Any]] = {
@@ -45,42 +53,48 @@ TABLE: dict[str, Callable[..., Any]] = {
     "rcp": lambda v: cute.arch.rcp_approx(v) if isinstance(v, Float32) else Float64(1) / v,
     "neg": _from_mlir(arith.negf),
     "abs": _from_mlir(math.absf),
-    "min": _from_mlir(arith.minimumf),
-    "max": _from_mlir(arith.maximumf),
+    "min": _extreme("min", arith.minimumf),
+    "max": _extreme("max", arith.maximumf),
     "le": operator.le,
     "eq": operator.eq,
     "and": operator.and_,
     "where": lambda condition, p, q: type(p)(cutlass.select_(condition, p, q)),
     "exp2": lambda v: type(v)(cute.math.exp2(v, fastmath=isinstance(v, Float32))),
     "erf": lambda v: type(v)(cute.math.erf(v)),
-    "binade": _binade,
+    "binade": lambda v: bit_cast(bit_cast(v, Int64) & Int64(0x7FF << 52), Float64),
 }
 
 
-class Evaluator:
-    """Evaluates formulas for one element after another. What elements share is traced only once."""
+def evaluate(
+    formula: Formula,
+    real: str,
+    places: Sequence[Any],
+    read: Callable[..., Any],
+    total: Callable[..., Any] | None = None,
+) -> dict[Any, list[Any]]:
+    """The results at each place, given `read(place, slot, part)` and `total(place, k)`.
 
-    def __init__(self, real: str) -> None:
-        self._real = PART_TYPES[real]
-        self._known: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self._table = {name: self._shared(name, function) for name, function in TABLE.items()}
-        self._table["const"] = self._shared("const", self._constant)
+    Each instruction is traced for all places before the next. ptxas keeps close to that order, and so has
+    independent work to fill the wait for each result.
+    """
 
-    def _constant(self, number: float) -> Any:
+    def at_each_place(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+        def apply(*columns: list[Any]) -> list[Any]:
+            rows = list(zip(*columns, strict=True))
+            distinct = {tuple(map(id, row)): row for row in rows}  # what places share is traced once
+            traced = {key: function(*row) for key, row in distinct.items()}
+            return [traced[tuple(map(id, row))] for row in rows]
+
+        return apply
+
+    def constant(number: float) -> list[Any]:
         # Made in MLIR, since the DSL's own cache of constants confuses 0.0 with -0.0.
-        return self._real(arith.constant(self._real.mlir_type, number))
+        return [PART_TYPES[real](arith.constant(PART_TYPES[real].mlir_type, number))] * len(places)
 
-    def _shared(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def shared(*arguments: Any) -> Any:
-            key = (name, *map(id, arguments))
-            if key not in self._known:
-                self._known[key] = (
-                    function(*arguments),
-                    arguments,
-                )  # kept alive, so that their ids stay theirs
-            return self._known[key][0]
-
-        return shared
-
-    def __call__(self, formula: Formula, read: Callable[[int, int], Any], totals: Sequence[Any] = ()) -> list[Any]:
-        return formula.evaluate(self._table | {"input": read, "total": totals.__getitem__})
+    table = {name: at_each_place(function) for name, function in TABLE.items()}
+    table["const"] = constant
+    table["input"] = lambda slot, part: [read(place, slot, part) for place in places]
+    if total:
+        table["total"] = lambda k: [total(place, k) for place in places]
+    results = formula.evaluate(table)
+    return {place: [values[k] for values in results] for k, place in enumerate(places)}

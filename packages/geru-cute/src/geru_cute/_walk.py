@@ -54,10 +54,10 @@ class Walk:
         )
 
     def _occupancy_hint(self) -> int:
-        if self.variant.looped:  # with no hint at all, ptxas saves registers by putting loads off until needed
-            return 1
+        """At least 1: with no hint at all, ptxas saves registers by putting loads off until they are needed."""
+        wanted = self.variant.resident_blocks
         # DSL 4.3.5 asks the driver about a larger hint, so a compilation with no GPU goes without.
-        return self.variant.resident_blocks if geru.backends()["cute"].available else 0
+        return wanted if wanted and geru.backends()["cute"].available else 1
 
     def tensors(self, slots: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:
         """Each array as a tensor of the one shape. A static stride of 0 broadcasts, at no cost."""
