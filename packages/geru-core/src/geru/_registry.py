@@ -3,7 +3,7 @@
 import functools
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from geru._bounded import Bounded
 from geru._cards import missing_gpu
@@ -55,12 +55,18 @@ def _package(point: "EntryPoint") -> str:
 
 
 @functools.cache
-def _entry_points(group: str) -> dict[str, "EntryPoint"]:
+def _scan() -> Any:
+    """One pass over the installed packages serves both groups: it is much of the cost of a first call."""
     from importlib.metadata import entry_points
 
+    return entry_points()
+
+
+@functools.cache
+def _entry_points(group: str) -> dict[str, "EntryPoint"]:
     # The project's own packages come first, so that a stranger cannot take over one of their names.
     points = sorted(
-        entry_points(group=group), key=lambda p: (_package(p) not in ("geru-core", f"geru-{p.name}"), p.value)
+        _scan().select(group=group), key=lambda p: (_package(p) not in ("geru-core", f"geru-{p.name}"), p.value)
     )
     found: dict[str, EntryPoint] = {}
     for point in points:
