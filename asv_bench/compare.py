@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.metadata
 import json
+import math
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -55,11 +56,15 @@ def check(call: peers.Peer, case: Case, arrays: Arrays) -> None:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    sets, seconds, failures = sets_of(case), {}, {}
+    sets, failures = sets_of(case), {}
+    seconds: dict[str, float] = {}
+    # Rather than raise the peak of memory in use, torch.compile would tune with its copies on the host.
+    torch.empty(3 * case.size, dtype=torch.uint8, device="cuda")
     for name, call in contestants(case).items():
         try:
             check(call, case, case.arrays())
-            seconds[name] = device_seconds(call, sets)
+            peer = name.partition(":")[0]
+            seconds[peer] = min(device_seconds(call, sets), seconds.get(peer, math.inf))
         except Exception as error:  # reported at the end, so that the other figures are not lost
             failures[name] = repr(error)
     about = {"case": case.name, "kind": type(case).__name__, "bytes": case.traffic(sets[0])}

@@ -84,10 +84,15 @@ def fla() -> Peer:
 
 
 def peers_of(case: Case) -> dict[str, Peer]:
+    """By name. What follows a colon tells apart the forms of one peer, of which the fastest counts."""
     formula: Peer = step if isinstance(case, Step) else fused if isinstance(case, Fused) else update
     torch.compiler.reset()
     peers: dict[str, Peer] = {"torch.compile": torch.compile(formula, dynamic=False)}
     if formula is update:
+        # Its own tuning times each candidate together with a copy of the matrix, and at times picks the slower.
+        peers["torch.compile: untuned"] = torch.compile(
+            formula, dynamic=False, options={"triton.autotune_pointwise": False}
+        )
         peers["addr_"] = addr
         if len(case.shape) == 2 and case.dtype in _BLAS:
             peers["cuBLAS"] = cublas

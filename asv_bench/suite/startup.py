@@ -3,6 +3,7 @@
 Run as a script, it prints samples of those two times for one backend.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -39,6 +40,7 @@ def _first_call(backend: str) -> float:
         importlib.import_module(module)
     A, x = torch.zeros(2048, 2048, device="cuda"), torch.ones(2048, device="cuda")
     torch.cuda.synchronize()
+    gc.collect()  # the imports have made a full collection due, which would fall on whatever runs next
     start = time.perf_counter()
     geru.geru(A, x, x, backend=backend)
     torch.cuda.synchronize()
