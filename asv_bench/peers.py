@@ -88,11 +88,12 @@ def peers_of(case: Case) -> dict[str, Peer]:
     formula: Peer = step if isinstance(case, Step) else fused if isinstance(case, Fused) else update
     torch.compiler.reset()
     peers: dict[str, Peer] = {"torch.compile": torch.compile(formula, dynamic=False)}
-    if formula is update:
+    if formula is update or (isinstance(case, Fused) and case.chain == "bias, relu"):
         # Its own tuning times each candidate together with a copy of the matrix, and at times picks the slower.
         peers["torch.compile: untuned"] = torch.compile(
             formula, dynamic=False, options={"triton.autotune_pointwise": False}
         )
+    if formula is update:
         peers["addr_"] = addr
         if len(case.shape) == 2 and case.dtype in _BLAS:
             peers["cuBLAS"] = cublas
