@@ -69,6 +69,7 @@ def main() -> int:
             "expected_failures": [test for line in listed if (test := line.partition("#")[0].strip())],
         }
     )
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # spares torch.compile its slow probes of the CPU
     jobs = options.jobs
     if jobs is None:  # on a GPU the time goes into compiling
         jobs = min(16, os.cpu_count() or 1) if any(PLACES[place][1] == "cuda" for place in places) else 1
