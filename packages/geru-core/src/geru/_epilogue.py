@@ -46,17 +46,21 @@ class Epilogue:
         return self._then("residual", r)
 
     def relu(self) -> "Epilogue":
+        """`max(v, 0)`. NaN stays NaN, here and in every other step but `quantize` to int8."""
         return self._then("relu")
 
     def gelu(self, approximate: Literal["none", "tanh"] = "none") -> "Epilogue":
+        """As in torch, where "tanh" picks the tanh form, except that -Inf gives 0."""
         if approximate not in ("none", "tanh"):
             raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
         return self._then("gelu" if approximate == "none" else "gelu_tanh")
 
     def silu(self) -> "Epilogue":
+        """`v * sigmoid(v)`, and 0 at -Inf."""
         return self._then("silu")
 
     def tanh(self) -> "Epilogue":
+        """`tanh(v)`."""
         return self._then("tanh")
 
     def clamp(self, low: float | None = None, high: float | None = None) -> "Epilogue":

@@ -75,6 +75,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
+        """The name of the backend that runs it."""
         return self._backend
 
     @property

@@ -73,6 +73,7 @@ def step(
 
 
 def relu(v: ArrayLike) -> NDArray[Any]:
+    """`max(v, 0)`."""
     return np.maximum(_wide(v), 0)
 
 
@@ -81,6 +82,7 @@ def _gated(v: NDArray[Any], gate: NDArray[Any]) -> NDArray[Any]:
 
 
 def gelu(v: ArrayLike, approximate: str = "none") -> NDArray[Any]:
+    """`v` times the normal distribution function of `v`, or times its "tanh" form."""
     v = _wide(v)
     with np.errstate(all="ignore"):
         if approximate == "tanh":
@@ -89,6 +91,7 @@ def gelu(v: ArrayLike, approximate: str = "none") -> NDArray[Any]:
 
 
 def silu(v: ArrayLike) -> NDArray[Any]:
+    """`v * sigmoid(v)`."""
     v = _wide(v)
     with np.errstate(all="ignore"):
         return _gated(v, 1 / (1 + np.exp(-v)))
