@@ -3,7 +3,8 @@ site_dir: build/site
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.sections, toc.integrate]
+extra_css: [site.css]
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 exclude_docs: |
   data/
@@ -13,7 +14,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - index.md
+  - Overview: index.md
   - Using geru: [spec.md, api.md, epilogues.md, step.md, tuning.md, performance.md, migrating.md]
   - Tutorials:
       - tutorials/index.md

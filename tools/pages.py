@@ -96,11 +96,12 @@ def code(path: str, start: str = "", end: str = "") -> None:
 
 
 def _entry(name: str, value: Any, level: str) -> None:
+    print(f"{level} `{name}`\n")
     if inspect.isfunction(value):
         parameters = inspect.signature(value).parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
-        name += re.sub(r"<function (\w+) at \w+>", r"geru.\1", str(bare))
-    print(f"{level} `{name}`\n")
+        shown = re.sub(r"<function (\w+) at \w+>", r"geru.\1", str(bare))
+        print(f"`{name}{shown}`\n")
     if text := inspect.getdoc(value):
         text = re.sub(r"\n {8}(?=\S)", " ", text)  # a section's entries become a list
         text = re.sub(r"^ {4}([\w, ]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
