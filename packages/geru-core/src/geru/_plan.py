@@ -65,18 +65,17 @@ class Plan:
     """
 
     __module__ = "geru"
-    __slots__ = ("_alpha", "_backend", "_beta", "_calls", "_op")
+    __slots__ = ("_alpha", "_beta", "_calls", "_op")
     __call__: Callable[..., Any]
 
     def __init__(self, request: "Request", choice: Choice) -> None:
-        self._op, self._backend = request.op, choice.installed.name
-        self._calls = _PlannedCalls(request.problem, choice)
+        self._op, self._calls = request.op, _PlannedCalls(request.problem, choice)
         self._alpha, self._beta = request.numbers[ALPHA], request.numbers[BETA]
 
     @property
     def backend(self) -> str:
         """The name of the backend that runs it."""
-        return self._backend
+        return self._calls.choice.installed.name
 
     @property
     def config(self) -> Config:
@@ -93,7 +92,7 @@ class Plan:
         return self._calls.choice.compiled.source()
 
     def __repr__(self) -> str:
-        return f"<geru.Plan of {self._calls.problem}: {self._backend} {self.config}>"
+        return f"<geru.Plan of {self._calls.problem}: {self.backend} {self.config}>"
 
 
 def _not_kept(name: str) -> ValueError:

@@ -105,6 +105,8 @@ def lookup(installed: Installed, problem: Problem) -> Record | None:
 
 def winner_first(candidates: Sequence[Installed], problem: Problem) -> Sequence[Installed]:
     """The tuned backends trade places, fastest first. One that was tuned alone has beaten none, and stays put."""
+    if not records(folder()):
+        return candidates
     tuned = [(installed, record) for installed in candidates if (record := lookup(installed, problem))]
     times = {installed.name: record.seconds_per_element / MARGIN**k for k, (installed, record) in enumerate(tuned)}
     ranked = iter(sorted((installed for installed, _ in tuned), key=lambda installed: times[installed.name]))
