@@ -59,7 +59,6 @@ def tables(results: Results) -> dict[str, str]:
 
 def plot(results: Results, path: Path) -> None:
     """A row of dots for each case that is large enough for memory to be its limit."""
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     cases = [case for case in results["cases"] if case["bytes"] > 1e8] or results["cases"]
@@ -83,5 +82,12 @@ def plot(results: Results, path: Path) -> None:
     axes.grid(color="#e6e6e6")
     axes.spines[:].set_visible(False)
     figure.legend(loc="outside upper right", ncols=len(styles), frameon=False)
+    save(figure, path)
+
+
+def save(figure: Any, path: Path) -> None:
+    """With no date and no random names in it, so that the same figure gives the same file."""
+    from matplotlib import rc_context
+
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "geru"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from cutlass import cute
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from asv_bench import report
@@ -47,8 +46,7 @@ def draw_layouts(path: Path) -> None:
         axes.invert_yaxis()
         axes.axis("off")
         axes.set_title(f"{'Packed' if packed else 'Interleaved'}:  {text}", loc="left", size=10)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "geru"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    report.save(figure, path)
 
 
 def take_in_new_results() -> None:
