@@ -32,7 +32,7 @@ def _from_mlir(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _extreme(name: str, operation: Callable[..., Any]) -> Callable[..., Any]:
-    """One instruction for float32. The DSL would make three, whose predicates keep ptxas from interleaving elements."""
+    """One instruction for float32. DSL 4.3.5 would make two comparisons and a select."""
 
     def single(*values: Any) -> Any:
         return llvm.inline_asm(Float32.mlir_type, values, f"{name}.NaN.f32 $0, $1, $2;", "=f,f,f")
