@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from geru._recipe import Role, roles_of
+from geru._recipe import Role, is_indexed, roles_of
 
 #: The types of a matrix, a vector or a scalar.
 FLOATING = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
@@ -94,7 +94,7 @@ class Problem:
     @property
     def shape(self) -> tuple[int, ...]:
         """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length."""
-        index = self.extras[-1] if self.roles[-1].spans == "index" else None
+        index = self.extras[-1] if is_indexed(self.recipe) else None
         return (*index.shape, *self.a.shape[1:]) if index else self.a.shape
 
     @property

@@ -66,6 +66,11 @@ def written_by(recipe: str) -> tuple[int, ...]:
 written_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def is_indexed(recipe: str) -> bool:
+    """Whether the call has an index, which is then its last operand."""
+    return roles_of(recipe)[-1].spans == "index"
+
+
 def lined_up(role: Role, sizes: tuple[int, ...], rank: int, filler: int) -> tuple[int, ...]:
     """An operand's shape or strides over all the axes `(..., m, n)`, with `filler` for those it lacks."""
     if role.spans == "index":

@@ -2,7 +2,7 @@
 
 from geru._overlap import elements_are_distinct
 from geru._problem import FLOATING, INDICES, QUANTIZED, Operand
-from geru._recipe import OUT, A, Role, roles_of
+from geru._recipe import OUT, A, Role, is_indexed, roles_of
 
 MAX_BATCH_AXES = 4
 
@@ -51,7 +51,7 @@ def check_shapes(recipe: str, shapes: dict[int, Shape]) -> Shape:
         raise ValueError(
             f"{matrix} has {len(shape) - 2} batch axes in shape {shape}; reshape to {MAX_BATCH_AXES} or fewer"
         )
-    if roles[-1].spans == "index":
+    if is_indexed(recipe):
         index = shapes[len(roles) - 1]
         if len(index) != 1:
             raise ValueError(f"index has shape {index}; it must be a vector of slots")

@@ -15,7 +15,7 @@ from geru._log import log
 from geru._plan import Plan, Request
 from geru._problem import Problem
 from geru._protocol import Adapter, Config
-from geru._recipe import OUT
+from geru._recipe import OUT, is_indexed
 from geru._registry import Installed
 
 # Scratch arrays take turns until they fill this much, or a card's L2 cache would be timed, not its memory.
@@ -46,7 +46,7 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
 
 def _with_small_pool(problem: Problem) -> Problem:
     """The caller's pool may fill the card. This one has just the slots that a scratch index counts through."""
-    index = problem.extras[-1] if problem.roles[-1].spans == "index" else None
+    index = problem.extras[-1] if is_indexed(problem.recipe) else None
     if index is None:
         return problem
     pool = replace(problem.a, shape=(min(*index.shape, problem.a.shape[0]), *problem.a.shape[1:]))

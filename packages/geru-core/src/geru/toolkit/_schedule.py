@@ -7,7 +7,7 @@ from typing import Any
 from geru._math.program import Stored, lower
 from geru._problem import ITEMSIZES, Problem
 from geru._protocol import Config, Launch
-from geru._recipe import BETA, OUT, A, written_by
+from geru._recipe import BETA, OUT, A, is_indexed, written_by
 from geru.toolkit._lines import Lines
 from geru.toolkit._space import Space
 from geru.toolkit._variant import Geometry, Variant
@@ -67,7 +67,7 @@ class Schedule:
 
     def _lines(self) -> Lines:
         problem = self._problem
-        index = len(problem.operands) - 1 if problem.roles[-1].spans == "index" else None
+        index = len(problem.operands) - 1 if is_indexed(problem.recipe) else None
         slots = {"out": OUT, "line_outputs": written_by(problem.recipe)[1:], "index": index}
         return Lines(self._space, "step" in problem.features, **slots, **self._arithmetic)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from geru._math.program import Stored, lower
 from geru._math.tape import Formula
-from geru._recipe import OUT, A, roles_of
+from geru._recipe import OUT, A, is_indexed, roles_of
 
 Cuts = tuple[slice, ...]
 Table = Mapping[str, Callable[..., Any]]
@@ -28,7 +28,7 @@ class _Cutter:
 
     def __init__(self, recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None) -> None:
         roles, rank = roles_of(recipe), len(operands[A].shape)
-        self.indexed = roles[-1].spans == "index"
+        self.indexed = is_indexed(recipe)
         self.shape = (*operands[-1].shape, *operands[A].shape[1:]) if self.indexed else tuple(operands[A].shape)
         new_axes = _NEW_AXES | {"index": (..., *[None] * (rank - 1))}
         self._lined_up = [
