@@ -1,8 +1,6 @@
 """geru against cuBLAS, torch and fla, and against the card's memory roof, all in one run."""
 
 import argparse
-import contextlib
-import functools
 import importlib.metadata
 import json
 import math
@@ -22,7 +20,7 @@ from tqdm import tqdm
 from asv_bench import peers, report
 from asv_bench.suite import host, startup
 from asv_bench.suite.cases import CASES, Arrays, Case, Update, on_host
-from asv_bench.suite.gpu import JOBS, available
+from asv_bench.suite.gpu import JOBS, available, calls, warm_up
 from asv_bench.suite.timing import device_seconds, host_seconds, roof, sets_of
 
 # The warm-up shares the card among processes. torch.compile must not keep what it would tune under that load.
@@ -30,18 +28,11 @@ torch._inductor.config.autotune_local_cache = False
 
 
 def contestants(case: Case) -> dict[str, peers.Peer]:
-    ours = {name: functools.partial(case.run, None if name == "auto" else name) for name in ["auto", *available()]}
-    return ours | peers.peers_of(case)
+    return calls(case, ["auto", *available()]) | peers.peers_of(case)
 
 
-def warm_up(case: Case) -> None:
-    """Fill the compilers' disk caches."""
-    arrays = case.arrays()
-    for call in contestants(case).values():
-        with contextlib.suppress(Exception):  # `measure` meets it again
-            call(**arrays)
-    del arrays
-    torch.cuda.empty_cache()
+def compile_all(case: Case) -> None:
+    warm_up(case, contestants(case))
 
 
 def check(call: peers.Peer, case: Case, arrays: Arrays) -> None:
@@ -91,11 +82,11 @@ def main() -> None:
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with ProcessPoolExecutor(min(options.jobs, len(cases)), get_context("spawn")) as pool:
-        list(tqdm(pool.map(warm_up, cases), "compiling", len(cases), mininterval=2))
+        list(tqdm(pool.map(compile_all, cases), "compiling", len(cases), mininterval=2))
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
     results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
-    calls = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
-    results["host"] = {name: median(samples) for name, samples in host_seconds(calls, torch.cuda.synchronize).items()}
+    eager = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
+    results["host"] = {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
     first_calls = startup.first_calls([] if options.only else available())
     results["startup"] = {name: {kind: median(s[kind]) for kind in s} for name, s in first_calls.items()}
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
@@ -22,6 +23,7 @@ BACKENDS = ["cute", "triton", "cupy", "torch"]
 #: Processes that share the card to fill the compilers' disk caches.
 JOBS = min(12, os.cpu_count() or 1)
 Figures = dict[str, Any]
+Calls = dict[str, Callable[..., Any]]
 
 
 def available() -> list[str]:
@@ -34,13 +36,19 @@ def sampled(samples: list[float]) -> Figures:
     return {"samples": samples, "number": 1}
 
 
-def _compile(case: Case) -> None:
+def calls(case: Case, backends: list[str]) -> Calls:
+    return {name: functools.partial(case.run, None if name == "auto" else name) for name in backends}
+
+
+def warm_up(case: Case, contestants: Calls) -> None:
+    """Fill the compilers' disk caches. What fails here, as for want of memory, runs again when it is measured."""
     import torch
 
-    with contextlib.suppress(torch.OutOfMemoryError):  # then it is compiled when it is measured
+    with contextlib.suppress(torch.OutOfMemoryError):
         arrays = case.arrays()
-        for backend in set(available()) - {"torch"}:
-            case.run(backend, **arrays)
+        for call in contestants.values():
+            with contextlib.suppress(Exception):
+                call(**arrays)
         del arrays
     torch.cuda.empty_cache()
 
@@ -62,13 +70,14 @@ class Device(_Measured):
         if not available():
             return {}
         importlib.import_module("torch")  # once, for all the forks
+        compiling = [name for name in available() if name != "torch"]
         with ProcessPoolExecutor(JOBS, get_context("fork")) as pool:
-            list(pool.map(_compile, CASES))
+            list(pool.map(warm_up, CASES, [calls(case, compiling) for case in CASES]))
         figures = {}
         for case in CASES:
             sets = sets_of(case)
-            for backend in available():
-                figures[f"{case.name} {backend}"] = device_seconds(functools.partial(case.run, backend), sets)
+            for backend, call in calls(case, available()).items():
+                figures[f"{case.name} {backend}"] = device_seconds(call, sets)
         return figures
 
     def track_call(self, figures: Figures, case: str, backend: str) -> float:
