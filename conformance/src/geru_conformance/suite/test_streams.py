@@ -106,6 +106,28 @@ def test_work_queues_on_the_current_stream_and_the_host_goes_on(rig):
     assert (A.read() == 1 + R).all()
 
 
+@mark.required
+def test_each_call_sees_what_the_one_before_it_wrote(rig):
+    """In a graph the launches follow so closely that a kernel which starts early, and does not wait, is caught."""
+    rig.only(rig.place.on_gpu, "a GPU")
+    p, q = rig.generator.integers(-9, 9, (2, 64, 4096))
+    P, Q, ones = rig.array(p), rig.array(q), rig.array(np.ones(64))
+    rounds = 25
+
+    def chain():
+        for _ in range(rounds):
+            rig.call(geru.geru, P, ones, Q.native[-1], 1.0)
+            rig.call(geru.geru, Q, ones, P.native[-1], -1.0)
+
+    chain()
+    rig.place.capture(chain)()
+    for _ in range(2 * rounds):
+        p += q[-1]
+        q -= p[-1]
+    assert (P.read() == p).all()
+    assert (Q.read() == q).all()
+
+
 def test_no_warm_call_synchronises(rig):
     rig.only(rig.place.name == "torch-cuda", "torch's sync debug mode")
     A, x, y = rig.operands((2, 8, 16))
