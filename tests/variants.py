@@ -7,6 +7,7 @@ import numpy as np
 
 import geru
 from geru._plan import Request
+from geru.toolkit import overlaps_launches
 from geru.toolkit._schedule import Schedule
 
 
@@ -82,6 +83,8 @@ def check_ptx(name, architecture, ptx_of):
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
         assert name not in FLOAT8 or "satfinite" in ptx, "core leaves saturation to the conversion"
+        if overlaps_launches(architecture):
+            assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
         if name in WIDE:
             for access in ("ld", "st"):
                 assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= variant.unroll

@@ -9,7 +9,7 @@ from tests.variants import NVIDIA, check_ptx
 
 
 def ptx(variant, architecture):
-    program = nvrtc.createProgram(source(variant), "kernel.cu", [], [])
+    program = nvrtc.createProgram(source(variant, architecture), "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={architecture}"])  # as CuPy does
     except nvrtc.NVRTCError:

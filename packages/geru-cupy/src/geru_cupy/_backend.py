@@ -25,4 +25,4 @@ class CupyBackend(KernelBackend):
     def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_cupy._launch import CupyKernel
 
-        return CupyKernel(variant)
+        return CupyKernel(variant, architecture)

@@ -1,7 +1,8 @@
 """Compiling a variant through CuPy, which keeps it on disk, and launching it."""
 
+import ctypes
 import struct
-from ctypes import addressof, c_char_p
+import sys
 from itertools import chain
 from typing import Any
 
@@ -10,14 +11,21 @@ import numpy as np
 from cupy.cuda import driver
 
 from geru.plugin import Launch
-from geru.toolkit import Geometry, Kernel, Variant
+from geru.toolkit import Geometry, Kernel, Variant, overlaps_launches
 from geru_cupy._source import OPTIONS, source
+
+# CuPy has no binding for the launch that takes attributes.
+_launch_kernel = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
+#: CUlaunchConfig: the grid, the block, bytes of shared memory, the stream, the attributes and their number.
+_config = struct.Struct("3I 3I I P P I 0P").pack
+#: A CUlaunchAttribute that sets number 6, programmatic stream serialization, to 1.
+_START_EARLY = (ctypes.c_int64 * 9)(6, 1)
 
 
 class CupyKernel(Kernel):
-    def __init__(self, variant: Variant) -> None:
-        self._variant = variant
-        self._function = cupy.RawModule(code=source(variant), options=OPTIONS).get_function(variant.walk).kernel
+    def __init__(self, variant: Variant, architecture: str) -> None:
+        self._variant, self._architecture = variant, architecture
+        self._function = cupy.RawModule(code=self.source(), options=OPTIONS).get_function(variant.walk).kernel
         self._context = driver.ctxGetCurrent()
 
     def bind(self, geometry: Geometry) -> Launch:
@@ -26,15 +34,19 @@ class CupyKernel(Kernel):
         fields = [*geometry.bounds, *chain(*geometry.divisors, *geometry.strides)]
         sizes = np.array(fields, np.int64 if variant.long else np.int32).tobytes()
         pack = struct.Struct("".join("Q" if slot.dtype else "d" for slot in variant.slots) + f"{len(sizes)}s0Q").pack
+        function = ctypes.c_void_p(self._function.ptr)
+        attributes, count = ctypes.addressof(_START_EARLY), int(overlaps_launches(self._architecture))
 
         def launch(stream: int, *slots: Any) -> None:
             if not driver.ctxGetCurrent():  # this thread has not used CUDA yet
                 driver.ctxSetCurrent(self._context)
+            config = _config(blocks, 1, 1, threads, 1, 1, 0, stream, attributes, count)
             # The driver takes a list of pointers to the parameters. There is one: the Parameters struct.
-            pointer = c_char_p(pack(*slots, sizes))
-            driver.launchKernel(self._function.ptr, blocks, 1, 1, threads, 1, 1, 0, stream, addressof(pointer), 0)
+            parameters = ctypes.byref(ctypes.c_char_p(pack(*slots, sizes)))
+            if status := _launch_kernel(config, function, parameters, None):
+                raise driver.CUDADriverError(status)
 
         return launch
 
     def source(self) -> str:
-        return source(self._variant)
+        return source(self._variant, self._architecture)

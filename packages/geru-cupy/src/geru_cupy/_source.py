@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from geru.toolkit import Formula, Program, Variant
+from geru.toolkit import Formula, Program, Variant, overlaps_launches
 
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 
@@ -105,19 +105,22 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
     return "\n".join(lines) + "\n"
 
 
-def _entry(v: Variant) -> str:
+def _entry(v: Variant, architecture: str) -> str:
     """One parameter holds everything, so that the host packs a launch with one call."""
     bounds = f"{v.threads}, {v.resident_blocks}" if v.resident_blocks else v.threads
+    # The kernel may start early. It waits for the one before it, and then lets the next one start up.
+    wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
     lines = [
         "struct Parameters { Arguments args; Geometry g; };",
         f'extern "C" __global__ void __launch_bounds__({bounds}) {v.walk}(const Parameters p) {{',
+        *([f"    {wait}"] if overlaps_launches(architecture) else []),
         "    walk(p.args, p.g);",
         "}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def source(variant: Variant) -> str:
+def source(variant: Variant, architecture: str) -> str:
     def read(name: str) -> str:
         return files("geru_cupy").joinpath(f"{name}.cu").read_text(encoding="utf-8")
 
@@ -130,4 +133,4 @@ def source(variant: Variant) -> str:
         parts.append(_formula("Finish", program.finish, (), real))
     else:
         parts.append(read("update"))
-    return "\n".join([*parts, read(variant.walk), _entry(variant)])
+    return "\n".join([*parts, read(variant.walk), _entry(variant, architecture)])
