@@ -17,9 +17,9 @@ def array(*shape, dtype="float32"):
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 16)
 
 
-def launches(op, *args, **kwargs):
+def launches(op, *args, prefetch_bytes=0, **kwargs):
     """The variant and geometry of each launch of the default config."""
-    schedule, found = Schedule(Request(op, args, kwargs).problem), []
+    schedule, found = Schedule(Request(op, args, kwargs).problem, prefetch_bytes), []
     schedule.launch(schedule.configs()[0], lambda *launch: found.append(launch))
     return found
 
@@ -29,11 +29,11 @@ def update(a, **kwargs):
     return [variant for variant, _ in launches(geru.geru, a, x, y, 0.5, **kwargs)]
 
 
-def step(state):
+def step(state, **options):
     batch, dtype = state.shape[:-2], "bfloat16"
     x, (y, query) = array(*state.shape[:-1], dtype=dtype), array(2, *batch, state.shape[-1], dtype=dtype)
     rest = {"decay": array(*batch, 1, 1), "probe": y, "query": query, "index": array(len(state), dtype="int32")}
-    return [variant for variant, _ in launches(geru.step, state, x, y, array(*batch), **rest)]
+    return [variant for variant, _ in launches(geru.step, state, x, y, array(*batch), **rest, **options)]
 
 
 def fused(a, dtype):
@@ -72,17 +72,23 @@ FLOAT8 = {
     "e4m3": fused(array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
     "e5m2": fused(array(33, 77), ml_dtypes.float8_e5m2),
 }
+PREFETCHING = {
+    "prefetching step": step(array(4, 8, 128, 128, dtype="bfloat16").mT, prefetch_bytes=1 << 20),
+    "prefetching, with edges": step(array(4, 100, 40).mT, prefetch_bytes=1 << 20),
+}
 
 #: `(name, architecture)` for each kernel and NVIDIA generation that CI compiles.
 NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (FLOAT8 if n > 80 else {})]
+NVIDIA += [(name, "sm_90") for name in PREFETCHING]
 
 
 def check_ptx(name, architecture, ptx_of):
-    for variant in (WIDE | OTHERS | FLOAT8)[name]:
+    for variant in (WIDE | OTHERS | FLOAT8 | PREFETCHING)[name]:
         ptx = ptx_of(variant, architecture)
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
         assert name not in FLOAT8 or "satfinite" in ptx, "core leaves saturation to the conversion"
+        assert ("prefetch.global.L2" in ptx) == (name in PREFETCHING)
         if overlaps_launches(architecture):
             assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
         if name in WIDE:

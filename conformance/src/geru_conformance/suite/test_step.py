@@ -118,6 +118,15 @@ def test_padding_where_tiles_fit_exactly(rig, layout):
 
 
 @mark.clause("index")
+@mark.ragged
+@mark.slow
+def test_enough_entries_for_a_kernel_to_read_ahead(rig):
+    slots = rig.generator.permutation(300) - 20  # some are padding, at either end
+    S = rig.random((260, 120, 128), layout="column")
+    rig.step(S, **everything(rig, (300, 120, 128)), index=rig.array(slots, "int32"))
+
+
+@mark.clause("index")
 def test_other_pools(rig):
     index = rig.array([1, -1, 0], "int32")
     rig.step(rig.random((0, 4, 8)), **everything(rig, (3, 4, 8)), index=index)

@@ -27,7 +27,7 @@ _TYPES = {
 
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
-    sizes = {name: getattr(v, name) for name in ("rank", "across", "down", "unroll", "vector", "reduced")}
+    sizes = {name: getattr(v, name) for name in ("rank", "across", "down", "unroll", "vector", "reduced", "ahead")}
     sizes |= {
         "slots": len(v.slots),
         "bounds": bounds,

@@ -40,6 +40,10 @@ template <class P> __device__ P load(const void* from, bool go) {
     return bit_cast<P>(words);
 }
 
+__device__ void prefetch(const void* from, int go) {
+    asm volatile(WHEN("%1", "prefetch.global.L2 [%0]") :: "l"(from), "r"(go));
+}
+
 // A store is one word, of the first BYTES of the value.
 template <int BYTES, class P> __device__ void store(void* to, const P& value, bool go) {
     bit_cast<Word<BYTES>>(value).store(to, go);

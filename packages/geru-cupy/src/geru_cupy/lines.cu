@@ -87,9 +87,9 @@ template <class Fetch> __device__ void both_passes(const Arguments& args, Tile t
     LineOutputs::write(args, Ends{tile}, results);
 }
 
-__device__ void walk(Arguments args, const Geometry& g) {
-    const auto block = g.unravel(blockIdx.x);
-    const Offset segment = block.at[1], chunk = segment * g.bounds[2];
+// The first tile of a block. With an index, this also points the arguments at that block's slot in the pool.
+__device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>& block) {
+    const Offset chunk = block.at[1] * g.bounds[2];
     Tile tile{g, block, DOWN, g.bounds[0], g.bounds[1]};
     tile.first.at[0] = Tile::column_in(REDUCED ? block.at[0] : chunk);
     tile.first.at[1] = Tile::row_in(REDUCED ? chunk : block.at[0]);
@@ -99,11 +99,29 @@ __device__ void walk(Arguments args, const Geometry& g) {
     // The lines of a padding entry are empty: it touches no state, and its sums are zero.
     if (picked < 0 || picked >= g.bounds[3]) (REDUCED ? tile.rows : tile.columns) = 0;
 #endif
+    return tile;
+}
+
+// Ask L2 for what a later block will load.
+__device__ void look_ahead(Arguments args, const Geometry& g) {
+    const bool exists = gridDim.x - blockIdx.x > AHEAD;
+    const Tile tile = first_tile(args, g, g.unravel(blockIdx.x + exists * AHEAD));
+#pragma unroll
+    for (int turn = 0; turn < UNROLL; ++turn)
+        prefetch(Matrix::data(args) + tile.offset<Matrix>(turn, 0), exists & tile.has<Matrix>(turn, 0));
+}
+
+__device__ void walk(const Arguments& given, const Geometry& g) {
+    const auto block = g.unravel(blockIdx.x);
+    const Offset segment = block.at[1];
+    Arguments args = given;
+    const Tile tile = first_tile(args, g, block);
 
     if constexpr (LOOPED) {
         both_passes(args, tile, segment, [&](const Tile& next) { return Inputs::Held<Tile>(args, next); });
     } else {  // a short line is loaded once, and stays in registers
         const Inputs::Held<Tile> held(args, tile);
+        if constexpr (AHEAD > 0) look_ahead(given, g);
         both_passes(args, tile, segment, [&](const Tile&) -> const auto& { return held; });
     }
 }

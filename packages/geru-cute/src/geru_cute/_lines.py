@@ -84,34 +84,37 @@ class Ends(Tile):
 class Band:
     """The lines of one block: a strip of one matrix, one tile thick."""
 
-    def __init__(self, walk: Walk, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+    def __init__(self, walk: Walk, block: Int32, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         v = self.v = walk.variant
-        self.thread, block = cute.arch.thread_idx()[0], unravel(cute.arch.block_idx()[0], divisors)
-        self.strip, self.segment, *batch = map(Int64, block)
-        *self.size, self.chunks, pool, pool_stride = map(Int64, bounds)  # offsets need 64 bits here
+        self.thread = cute.arch.thread_idx()[0]
+        self.strip, self.segment, *batch = map(Int64, unravel(block, divisors))
+        *self.size, self.chunks, self.pool, self.pool_stride = map(Int64, bounds)  # offsets need 64 bits here
         tensors = walk.tensors(slots, (*self.size, *(Int64(size) for size, _, _ in divisors[2:])), strides)
 
         def matrix(tensor: cute.Tensor) -> cute.Tensor:
             return tensor[(None, None, *batch)] if batch else tensor
 
         self.matrices = [matrix(t) if slot.dtype else t for t, slot in zip(tensors, v.slots, strict=True)]
-        walk.take_turn()
+
+    def pick(self) -> None:
+        """Move to the slot of the pool that the index names, if there is one."""
+        v = self.v
         if v.index is not None and v.out is not None:
             picked, state = Int64(self.matrices[v.index][0, 0]), self.matrices[0]
-            start = state.iterator + picked * pool_stride * v.slots[0].parts
+            start = state.iterator + picked * self.pool_stride * v.slots[0].parts
             self.matrices[0] = self.matrices[v.out] = cute.make_tensor(start, state.layout)
             # The lines of a padding entry are empty: it touches no state, and its sums are zero.
-            self.size[v.reduced] = TABLE["where"]((picked >= 0) & (picked < pool), self.size[v.reduced], Int64(0))
-
-        lines, real = v.vector if v.reduced else v.unroll, PART_TYPES[v.real]
-        memory = cute.arch.alloc_smem(real, lines * v.threads, alignment=16)
-        self.board = cute.make_tensor(memory, cute.make_layout((lines, v.threads)))
+            used = (picked >= 0) & (picked < self.pool)
+            self.size[v.reduced] = TABLE["where"](used, self.size[v.reduced], Int64(0))
 
     def position(self, chunk: Any) -> tuple[Any, Any]:
         return (self.strip, chunk) if self.v.reduced else (chunk, self.strip)
 
+    def tile(self, chunk: Any) -> Tile:
+        return Tile(self.v, self.matrices, self.size, self.position(self.segment * self.chunks + chunk), self.thread)
+
     def load(self, chunk: Any) -> tuple[Tile, Any]:
-        tile = Tile(self.v, self.matrices, self.size, self.position(self.segment * self.chunks + chunk), self.thread)
+        tile = self.tile(chunk)
         return tile, tile.fetch()
 
     def finish(self, last: Pass) -> None:
@@ -141,18 +144,30 @@ def when(condition: Boolean, body: cutlass.Constexpr) -> None:
 class Lines(Walk):
     @cute.kernel
     def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.both_passes(Band(self, slots, bounds, divisors, strides))
+        self.both_passes(slots, bounds, divisors, strides)
 
-    def both_passes(self, band: Band) -> None:
-        v, program = self.variant, self.variant.program
+    def both_passes(self, *arguments: Any) -> None:
+        v, program, block = self.variant, self.variant.program, cute.arch.block_idx()[0]
+        lines = v.vector if v.reduced else v.unroll
+        memory = cute.arch.alloc_smem(PART_TYPES[v.real], lines * v.threads, alignment=16)
+        board = cute.make_tensor(memory, cute.make_layout((lines, v.threads)))
+
+        band = Band(self, block, *arguments)
+        self.take_turn()
+        band.pick()
         held = None if v.looped else band.load(0)  # a short line is loaded once, and stays in registers
+        if v.ahead:
+            exists = cute.arch.grid_dim()[0] - block > v.ahead
+            later = Band(self, block + Int32(exists) * v.ahead, *arguments)
+            later.pick()
+            later.tile(0).prefetch(exists)
 
         def run(sweep: Pass) -> Pass:
             if held:
                 sweep.visit(*held)
             else:
                 repeat(Int32(band.chunks), lambda chunk: sweep.visit(*band.load(Int64(chunk))))
-            sweep.share(band.board, band.thread)
+            sweep.share(board, band.thread)
             return sweep
 
         probed = run(Pass(v, program.probe, program.probe_reductions)) if program.probe.results else None

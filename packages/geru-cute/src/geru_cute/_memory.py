@@ -9,6 +9,7 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
+from cutlass._mlir.dialects import llvm
 
 from geru.toolkit import Slot, Variant
 from geru_cute._primitives import PART_TYPES, bit_cast, evaluate
@@ -107,6 +108,13 @@ class Patch(ABC):
             return widened(k, (lane - within, turn), within * slot.parts + part)
 
         return read
+
+    def prefetch(self, wanted: Boolean) -> None:
+        """Ask L2 for the memory around each vector of the matrix."""
+        code = "{ .reg .pred go; setp.ne.b32 go, $1, 0; @go prefetch.global.L2 [$0]; }"
+        for place in ((0, turn) for turn in range(self.turns)):
+            operands = self.pointer(0, place).toint(), Int32(wanted & self.has(self.variant.slots[0], place))
+            llvm.inline_asm(None, [value.ir_value() for value in operands], code, "l,r", has_side_effects=True)
 
     def store(self, k: int, results: Results, first: int = 0) -> None:
         """Round and write the results from number `first` on."""

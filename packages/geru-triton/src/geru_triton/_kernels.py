@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from geru_triton._memory import fetch, slot, store
+from geru_triton._memory import fetch, prefetch, slot, store
 from geru_triton._primitives import evaluate, formula
 from geru_triton._sums import accumulate, combine_lines, identities
 
@@ -99,10 +99,12 @@ def flat(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tupl
 
 
 @triton.jit
-def _tile_of_lines(block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.constexpr) -> tl.tuple:
+def _tile_of_lines(
+    block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.constexpr, EVERY: tl.constexpr = 1
+) -> tl.tuple:
     HEIGHT: tl.constexpr = V.down * V.unroll
     WIDTH: tl.constexpr = V.across * V.vector
-    j = (block[0] if V.reduced else chunk) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    j = (block[0] if V.reduced else chunk) * WIDTH + tl.arange(0, WIDTH // EVERY)[None, :] * EVERY
     i = (chunk if V.reduced else block[0]) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     if V.even:
         lanes = tl.full((1, 1), True, tl.int1) if V.index is None else tl.broadcast_to(sizes[V.reduced], (1, 1)) > 0
@@ -156,13 +158,17 @@ def _sweep(
 
 
 @triton.jit
-def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
-    """One program owns some lines: it can sum along them, use the sums, and sum again."""
-    columns, rows, chunks, pool, pool_stride = bounds
-    block, narrow = (), unravel(tl.program_id(0), divisors)
+def _wide_coordinates(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
+    block, narrow = (), unravel(number, divisors)
     for axis in tl.static_range(len(narrow)):  # offsets need 64 bits here
         block += (narrow[axis].to(tl.int64),)
-    take_turn(V)
+    return block
+
+
+@triton.jit
+def _pick(block: tl.tuple, slots: tl.tuple, bounds: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> tl.tuple:
+    """The size of a program's matrix, and the slots, with the state that its index picks."""
+    columns, rows, _, pool, pool_stride = bounds
     if V.index is not None:
         picked = tl.load(slots[V.index] + block[V.rank - 1] * strides[V.index][V.rank - 1]).to(tl.int64)
         # The lines of a padding entry are empty: it touches no state, and its sums are zero.
@@ -170,24 +176,45 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
         columns, rows = (columns, rows * used) if V.reduced else (columns * used, rows)
         state = slots[0] + picked * pool_stride
         slots = (state,) + slots[1 : V.out] + (state,) + slots[V.out + 1 :]
+    return (columns, rows), slots
+
+
+@triton.jit
+def _look_ahead(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
+    """Ask L2 for what a later program will load. One element stands for each vector."""
+    exists = tl.num_programs(0) - tl.program_id(0) > V.ahead
+    block = _wide_coordinates(tl.program_id(0) + tl.where(exists, V.ahead, 0), divisors)
+    sizes, picked = _pick(block, slots, bounds, strides, V)
+    at, lanes, turns, _ = _tile_of_lines(block, tl.full((), 0, tl.int64), sizes, V, V.vector)
+    prefetch(picked[0], strides[0], at, exists & lanes & turns)
+
+
+@triton.jit
+def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
+    """One program owns some lines: it can sum along them, use the sums, and sum again."""
+    given, block, chunks = slots, _wide_coordinates(tl.program_id(0), divisors), bounds[2]
+    take_turn(V)
+    sizes, slots = _pick(block, given, bounds, strides, V)
 
     # A short line is loaded once and stays in registers for both passes.
-    patch = _tile_of_lines(block, tl.full((), 0, tl.int64), (columns, rows), V)
+    patch = _tile_of_lines(block, tl.full((), 0, tl.int64), sizes, V)
     held = () if V.looped else (patch, fetch(slots, strides, patch, V, True))
+    if V.ahead:
+        _look_ahead(given, bounds, divisors, strides, V)
     probed = ()
     if len(V.program.probe.results):
-        probed = _sweep(slots, strides, block, (columns, rows), chunks, held, probed, V, True)
-    totals = _sweep(slots, strides, block, (columns, rows), chunks, held, probed, V, False)
+        probed = _sweep(slots, strides, block, sizes, chunks, held, probed, V, True)
+    totals = _sweep(slots, strides, block, sizes, chunks, held, probed, V, False)
 
     numbers = ()
     for k in tl.static_range(len(slots)):
         numbers += ((slots[k],),)
     results = evaluate(formula(V, "finish"), numbers, totals, V)
-    at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)  # type: ignore[misc]
+    at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)
     if V.reduced:
-        ends = (at[0], segment) + at[2:], at[0] < columns, always, ()
+        ends = (at[0], segment) + at[2:], at[0] < sizes[0], always, ()
     else:
-        ends = (segment, at[1]) + at[2:], always, at[1] < rows, ()
+        ends = (segment, at[1]) + at[2:], always, at[1] < sizes[1], ()
     for k in tl.static_range(len(V.line_outputs)):
         store(
             slots[V.line_outputs[k]], strides[V.line_outputs[k]], ends, results[k:], slot(V, V.line_outputs[k]), False

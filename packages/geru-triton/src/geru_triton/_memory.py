@@ -94,6 +94,15 @@ def _load(
 
 
 @triton.jit
+def prefetch(base: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.tensor) -> None:
+    """Ask L2 for the memory around each element."""
+    for axis in tl.static_range(len(at)):
+        base += at[axis] * strides[axis]
+    code: tl.constexpr = "{ .reg .pred go; setp.ne.b32 go, $2, 0; @go prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [base.to(tl.int64), mask.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
 def store(
     base: tl.tensor, strides: tl.tuple, patch: tl.tuple, parts: tl.tuple, S: tl.constexpr, WIDE: tl.constexpr
 ) -> None:

@@ -86,7 +86,7 @@ class KernelBackend(Backend):
             with _compiling:
                 return "\n".join(kernel.source() for kernel in dict.fromkeys(kernels))
 
-        launch, workspace = Schedule(problem).launch(config, launcher)
+        launch, workspace = Schedule(problem, _prefetch_bytes(problem)).launch(config, launcher)
         return Compiled(launch, source, workspace)
 
     def _kernel(self, variant: Variant, problem: Problem) -> Kernel:
@@ -104,6 +104,16 @@ class KernelBackend(Backend):
 
 def _architecture(problem: Problem) -> str:
     return adapter_named(problem.library).architecture(problem.device)
+
+
+def _prefetch_bytes(problem: Problem) -> int:
+    """How far ahead to prefetch, from sweeps on an H100 and an H200.
+
+    At three times this, data is evicted before its use and read twice. So it would be in a smaller L2, such as a
+    MIG slice's.
+    """
+    whole = "MIG" not in adapter_named(problem.library).device_name(problem.device)
+    return 7 << 20 if _architecture(problem) == "sm_90" and whole else 0
 
 
 def _source_digest(package: Path) -> str:

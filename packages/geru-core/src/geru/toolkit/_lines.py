@@ -31,8 +31,8 @@ def _power_of_two(size: int) -> int:
 class Lines:
     """The launches for one space, whose last axis is the one to reduce."""
 
-    def __init__(self, space: Space, is_step: bool, **fields: Any) -> None:
-        self._is_step, self._fields = is_step, fields
+    def __init__(self, space: Space, is_step: bool, prefetch_bytes: int = 0, **fields: Any) -> None:
+        self._is_step, self._prefetch_bytes, self._fields = is_step, prefetch_bytes, fields
         *others, line = space.axes
         others.reverse()
         if not is_step:
@@ -82,6 +82,11 @@ class Lines:
             if self._is_step and space.itemsize == 2 and unroll == 8:
                 # Left alone the compilers take up to 170 registers, and too few blocks fit to keep the bus full.
                 block["resident_blocks"] = max(1, MAX_THREADS // (across * down))
+            if self._is_step and packed and self._prefetch_bytes:
+                # Such blocks are few, and compute for long with no load in flight. Prefetches keep the bus busy.
+                block["ahead"] = self._prefetch_bytes // (across * down * unroll * vector * space.itemsize)
+                if (space.itemsize, unroll, across * down) == (4, 16, 128):
+                    block["resident_blocks"] = 3  # or the prefetches' addresses would take the third's registers
         return block | {"across": across, "down": down, "unroll": unroll}
 
     def launches(self, threads: int, unroll: int, pool: int = 0) -> tuple[list[tuple[Variant, Geometry]], int]:

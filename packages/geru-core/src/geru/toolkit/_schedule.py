@@ -22,8 +22,8 @@ Launcher = Callable[[Variant, Geometry], Launch]
 
 
 class Schedule:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, prefetch_bytes: int = 0) -> None:
+        self._problem, self._prefetch_bytes = problem, prefetch_bytes
         stored = tuple(Stored(o.dtype, o.conj, o.neg) if o else Stored(None) for o in problem.operands)
         program = lower(problem.recipe, stored)
         self._real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
@@ -69,7 +69,7 @@ class Schedule:
         problem = self._problem
         index = len(problem.operands) - 1 if is_indexed(problem.recipe) else None
         slots = {"out": OUT, "line_outputs": written_by(problem.recipe)[1:], "index": index}
-        return Lines(self._space, "step" in problem.features, **slots, **self._arithmetic)
+        return Lines(self._space, "step" in problem.features, self._prefetch_bytes, **slots, **self._arithmetic)
 
     def _launch_lines(self, block: tuple[int, int], launcher: Launcher) -> tuple[Launch, int]:
         problem = self._problem

@@ -73,6 +73,8 @@ class Variant:
     long: bool = False
     #: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
     resident_blocks: int = 0
+    #: For "lines": if not 0, a block should ask L2 for the tile of slot 0 that lies this many blocks further on.
+    ahead: int = 0
 
     #: The type of the arithmetic, or of each part if that is complex: "float32" or "float64".
     real: str
