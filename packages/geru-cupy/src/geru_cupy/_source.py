@@ -107,7 +107,8 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
 
 def _entry(v: Variant, architecture: str) -> str:
     """One parameter holds everything, so that the host packs a launch with one call."""
-    bounds = f"{v.threads}, {v.resident_blocks}" if v.resident_blocks else v.threads
+    # With no number of blocks at all, ptxas saves registers by putting loads off until they are needed.
+    bounds = f"{v.threads}, {v.resident_blocks or 1}"
     # The kernel may start early. It waits for the one before it, and then lets the next one start up.
     wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
     lines = [
