@@ -1,11 +1,16 @@
 """The choices that core makes for all the kernel backends."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import geru
+from geru._plan import Request
+from geru._registry import adapter_named
+from geru.toolkit import KernelBackend
 from geru.toolkit._space import REACH_LIMIT, divisor
 from tests.variants import array, launches, step, update
 
@@ -56,3 +61,17 @@ def test_only_a_few_long_rows_get_a_finishing_launch():
         )
 
     assert [count(2, 1 << 22), count(8192, 2048), count(1 << 20, 1)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("card", "architecture", "prefetches"),
+    [("NVIDIA H200", "sm_90", True), ("NVIDIA H200 MIG 1g.18gb", "sm_90", False), ("NVIDIA A10", "sm_86", False)],
+)
+def test_only_a_large_l2_is_prefetched_into(monkeypatch, card, architecture, prefetches):
+    monkeypatch.setattr(type(adapter_named("numpy")), "device_name", lambda self, device: card)
+    monkeypatch.setattr(type(adapter_named("numpy")), "architecture", lambda self, device: architecture)
+    backend, state, vector = Mock(KernelBackend), array(4, 128, 128).mT, array(4, 128)
+    problem = Request(geru.step, (state, vector, vector), {}).problem
+    KernelBackend.compile(backend, problem, KernelBackend.configs(backend, problem)[0])
+    variant, _ = backend._kernel.call_args.args
+    assert bool(variant.ahead) == prefetches
