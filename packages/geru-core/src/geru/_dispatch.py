@@ -9,7 +9,7 @@ from geru._choice import Choice, ambient_backend, choose
 from geru._overlap import Aliasing
 from geru._problem import Problem
 from geru._protocol import Adapter
-from geru._recipe import OUT, A, X, roles_of, written_by
+from geru._recipe import OUT, A, X, is_indexed, roles_of, written_by
 from geru._registry import adapter_named, adapters, library_of, named
 from geru._shortcut import Shortcut, missing, repeats_in, shortcut
 from geru._validate import FRESH, as_number, validate
@@ -123,7 +123,7 @@ def _trace(adapter: Adapter, recipe: str, operands: list[Any], backend: str | No
     written = (A if operands[OUT] is None else OUT, *written_by(recipe)[1:])
     if operands[written[-1]] is FRESH:  # there is no `Problem` yet to give its shape and type
         state = operands[A]
-        shape = (*operands[-1].shape, *state.shape[1:-1]) if recipe.endswith("index") else state.shape[:-1]
+        shape = (*operands[-1].shape, *state.shape[1:-1]) if is_indexed(recipe) else state.shape[:-1]
         operands[written[-1]] = adapter.empty(state if adapter.is_complex(state) else operands[X], shape)
     adapter.trace(recipe, tuple(operands), written, backend)
     return operands[written[-1]]

@@ -62,13 +62,14 @@ def written_by(recipe: str) -> tuple[int, ...]:
     return tuple(position for position, role in enumerate(roles_of(recipe)) if role.written)
 
 
-# Dynamo must call this rather than trace it. See `_registry.library_of`.
-written_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def is_indexed(recipe: str) -> bool:
     """Whether the call has an index, which is then its last operand."""
     return roles_of(recipe)[-1].spans == "index"
+
+
+# Dynamo must call these rather than trace them. See `_registry.library_of`.
+written_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_indexed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def lined_up(role: Role, sizes: tuple[int, ...], rank: int, filler: int) -> tuple[int, ...]:
