@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import geru
 from geru._plan import Request
 from geru._registry import adapter_named
-from geru.toolkit import KernelBackend
+from geru.toolkit import KernelBackend, _backend
 from geru.toolkit._space import REACH_LIMIT, divisor
 from tests.variants import array, launches, step, update
 
@@ -70,6 +70,7 @@ def test_only_a_few_long_rows_get_a_finishing_launch():
 def test_only_a_large_l2_is_prefetched_into(monkeypatch, card, architecture, prefetches):
     monkeypatch.setattr(type(adapter_named("numpy")), "device_name", lambda self, device: card)
     monkeypatch.setattr(type(adapter_named("numpy")), "architecture", lambda self, device: architecture)
+    monkeypatch.setattr(_backend, "_prefetch_bytes", _backend._prefetch_bytes.__wrapped__)  # it remembers the card
     backend, state, vector = Mock(KernelBackend), array(4, 128, 128).mT, array(4, 128)
     problem = Request(geru.step, (state, vector, vector), {}).problem
     KernelBackend.compile(backend, problem, KernelBackend.configs(backend, problem)[0])

@@ -86,7 +86,8 @@ class KernelBackend(Backend):
             with _compiling:
                 return "\n".join(kernel.source() for kernel in dict.fromkeys(kernels))
 
-        launch, workspace = Schedule(problem, _prefetch_bytes(problem)).launch(config, launcher)
+        schedule = Schedule(problem, _prefetch_bytes(problem.library, problem.device))
+        launch, workspace = schedule.launch(config, launcher)
         return Compiled(launch, source, workspace)
 
     def _kernel(self, variant: Variant, problem: Problem) -> Kernel:
@@ -106,14 +107,15 @@ def _architecture(problem: Problem) -> str:
     return adapter_named(problem.library).architecture(problem.device)
 
 
-def _prefetch_bytes(problem: Problem) -> int:
+@functools.cache
+def _prefetch_bytes(library: str, device: Device) -> int:
     """How far ahead to prefetch, from sweeps on an H100 and an H200.
 
     At three times this, data is evicted before its use and read twice. So it would be in a smaller L2, such as a
     MIG slice's.
     """
-    whole = "MIG" not in adapter_named(problem.library).device_name(problem.device)
-    return 7 << 20 if _architecture(problem) == "sm_90" and whole else 0
+    adapter = adapter_named(library)
+    return 7 << 20 if adapter.architecture(device) == "sm_90" and "MIG" not in adapter.device_name(device) else 0
 
 
 def _source_digest(package: Path) -> str:
