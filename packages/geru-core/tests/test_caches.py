@@ -1,5 +1,6 @@
 import json
 import logging
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -48,8 +49,9 @@ def test_a_stored_result_serves_its_bucket_alone():
         {"config": None},
         {"bucket": ["x"]},
         {"seconds_per_element": "fast"},
+        {"seconds_per_element": 10**400},
     ],
-    ids=str,
+    ids=lambda change: str(change)[:40],
 )
 def test_a_foreign_result_is_ignored(change):
     write_format_1(**change)
@@ -126,3 +128,28 @@ operands = np.zeros((200, 300)), np.ones(200), np.ones(300)
 print(geru.plan(*operands).backend, geru.plan(*operands, backend="second").config["block"])
 """
     assert python(tmp_path, "-c", script).stdout == f"{chosen} 16384\n"
+
+
+def test_tuning_a_view_of_much_memory_takes_about_as_much_again():
+    data = np.zeros((256, 20_000), np.float32)
+    tracemalloc.start()
+    try:
+        geru.tune(np.zeros((256, 256), np.float32), data[:, 0], np.ones(256, np.float32), progress=False)
+        assert tracemalloc.get_traced_memory()[1] < 3 * data.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_fingerprint_covers_a_backends_subfolders(tmp_path):
+    source = """
+from geru.toolkit import KernelBackend
+class Mine(KernelBackend):
+    kernel, toolchain = None, lambda self: "mine"
+"""
+    (tmp_path / "mine" / "kernels").mkdir(parents=True)
+    (tmp_path / "mine" / "__init__.py").write_text(source)
+    found = []
+    for text in ("one", "one", "two"):
+        (tmp_path / "mine" / "kernels" / "tile.cu").write_text(text)
+        found.append(python(tmp_path, "-c", "import mine; print(mine.Mine().fingerprint())").stdout)
+    assert found[0] == found[1] != found[2]

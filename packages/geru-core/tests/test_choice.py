@@ -62,7 +62,7 @@ def test_an_uninstalled_backend_says_how_to_install_it(monkeypatch):
     points = _registry._entry_points
     monkeypatch.setattr(_registry, "_entry_points", lambda group: {"numpy": points(group)["numpy"]})
     monkeypatch.setattr(_registry, "working", tuple)
-    with pytest.raises(geru.BackendUnavailable, match="pip install geru-cute"):
+    with pytest.raises(geru.BackendUnavailable, match=r"pip install \S*packages/geru-torch \S*packages/geru-cute"):
         geru.geru(*operands(), backend="cute")
 
 

@@ -2,16 +2,22 @@ import re
 
 import pytest
 
+import geru
 from geru._cli import main
 from tests.plugins import python
 
 
-@pytest.mark.parametrize("options", ["300x200", "3x40x50 --dtype bfloat16 --column-major", "9,9 --backend torch"])
+@pytest.mark.parametrize("options", ["300X200", "3x40x50 --dtype bfloat16 --column-major", "9,9 --backend torch"])
 def test_run(capsys, options):
     assert main(["run", *options.split()]) == 0
     out = capsys.readouterr().out
     assert 0 < float(re.search(r"reference: (\S+)", out)[1]) < (1e-2 if "bfloat16" in options else 1e-6)
-    assert re.search(r"backend: \w+\n.*\nspeed: [\d.]+ GB/s", out)
+    assert re.search(r"backend: \w+\n.*\nspeed: [\d.]+ GB/s, [\d.]+ of the roof", out)
+
+
+def test_version(tmp_path):
+    assert python(tmp_path, "-m", "geru", "--version").stdout == f"geru {geru.__version__}\n"
+    assert geru.__version__ == geru.backends()["numpy"].version
 
 
 def test_info(capsys):

@@ -10,6 +10,12 @@ FAULTS = {
     "no version": ("mine", HEAD + COMPILE, "api_version"),
     "not a backend": ("mine", "class Faulty: pass", "not a subclass"),
     "name in use": ("numpy", f"{HEAD}    api_version = 1\n{COMPILE}", "geru-core already uses"),
+    "cannot say if it is available": (
+        "mine",
+        f"{HEAD}    api_version = 1\n    unavailable = None\n{COMPILE}",
+        "check raised",
+    ),
+    "says what it needs": ("mine", f"{HEAD}    api_version = 1\n    needs = 'foo 2'\n{COMPILE}", "It needs foo 2"),
     "fails to compile": ("mine", f"{HEAD}    api_version = 1\n{COMPILE}", "no compiler"),
 }
 SCRIPT = """

@@ -76,3 +76,13 @@ def test_only_a_large_l2_is_prefetched_into(monkeypatch, card, architecture, pre
     KernelBackend.compile(backend, problem, KernelBackend.configs(backend, problem)[0])
     variant, _ = backend._kernel.call_args.args
     assert bool(variant.ahead) == prefetches
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "oldest"), [("sm_75", "int8", "sm_80"), ("sm_86", "float8_e5m2", "sm_89")]
+)
+def test_an_old_card_is_refused(monkeypatch, architecture, dtype, oldest):
+    monkeypatch.setattr(type(adapter_named("numpy")), "architecture", lambda self, device: architecture)
+    rest = {"out": array(4, 4, dtype=dtype), "epilogue": geru.Epilogue().quantize()}
+    with pytest.raises(geru.Unsupported, match=f"needs {oldest} or later"):
+        KernelBackend.configs(Mock(KernelBackend), Request(geru.geru, (array(4, 4), array(4), array(4)), rest).problem)

@@ -25,3 +25,12 @@ __all__ = [
     "tune",
     "use",
 ]
+
+
+def __getattr__(name: str) -> str:
+    """`__version__` is looked up on demand, as importlib.metadata would add half to the time of `import geru`."""
+    if name != "__version__":
+        raise AttributeError(f"module 'geru' has no attribute {name!r}")
+    from importlib.metadata import version
+
+    return version("geru-core")

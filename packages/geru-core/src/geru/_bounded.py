@@ -1,8 +1,9 @@
 """A cache that cannot grow without limit."""
 
-import threading
 from collections import OrderedDict
 from typing import TypeVar
+
+from geru._locks import storing
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -17,15 +18,14 @@ class Bounded(OrderedDict[K, V]):
     def __init__(self, limit: int) -> None:
         super().__init__()
         self._limit = limit
-        self._lock = threading.Lock()
 
     def put(self, key: K, value: V) -> V:
-        with self._lock:
+        with storing:
             self[key] = value
             if len(self) > self._limit:
                 self.popitem(last=False)
         return value
 
     def clear(self) -> None:
-        with self._lock:
+        with storing:
             super().clear()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from geru import _registry, _tuned
 from geru._errors import Error, Unsupported
+from geru._locks import preparing
 from geru._log import log
 from geru._problem import Problem
 from geru._protocol import FEATURES, Compiled, Config
@@ -50,20 +51,22 @@ class Choice:
 
 
 @contextmanager
-def _blaming(installed: Installed, problem: Problem) -> Iterator[None]:
-    """Put the backend's name on whatever it raises."""
+def _blaming(installed: Installed) -> Iterator[None]:
+    """Enter a backend's code, and put its name on whatever it raises."""
     try:
-        yield
+        with preparing:
+            yield
     except Unsupported as refusal:
         raise Unsupported(f"backend {installed.name!r} cannot run this call: {refusal}") from None
     except Exception as error:
-        raise Error(f"backend {installed.name!r} failed to compile: {error!r}") from error
+        needs = f". It needs {installed.backend.needs}" if installed.backend.needs else ""
+        raise Error(f"backend {installed.name!r} failed to compile: {error!r}{needs}") from error
 
 
 def configs_of(installed: Installed, problem: Problem) -> Sequence[Config]:
     """The backend's configs for the problem. It is never asked about a call beyond what it declares."""
     backend = installed.backend
-    with _blaming(installed, problem):
+    with _blaming(installed):
         if backend.libraries is not None and problem.library not in backend.libraries:
             raise Unsupported(f"it takes {' or '.join(sorted(backend.libraries))} arrays, not {problem.library}")
         if backend.devices is not None and problem.device.kind not in backend.devices:
@@ -86,14 +89,19 @@ def build(installed: Installed, problem: Problem, config: Config | None = None) 
     elif config not in configs:
         raise ValueError(f"config {config!r} is not one of those of {installed.name!r} here: {configs}")
     log.debug("chose %s %s for %s", installed.name, config, problem)
-    with _blaming(installed, problem), _registry.adapter_named(problem.library).on_device(problem.device):
+    with _blaming(installed), _registry.adapter_named(problem.library).on_device(problem.device):
         return Choice(installed, config, installed.backend.compile(problem, config))
 
 
 def choose(problem: Problem, name: str | None, config: Config | None = None) -> Choice:
     """A named backend never falls back. Otherwise the tuned winner goes first, then priority."""
-    if name is not None:
-        return build(_registry.named(name, problem.device.kind), problem, config)
+    with preparing:
+        if name is not None:
+            return build(_registry.named(name, problem.device.kind), problem, config)
+        return _first_that_can(problem, config)
+
+
+def _first_that_can(problem: Problem, config: Config | None) -> Choice:
     reasons = []
     for installed in _tuned.winner_first(_registry.working(), problem):
         try:

@@ -3,27 +3,35 @@
 import argparse
 import importlib.util
 import math
+import operator
+import re
 import shutil
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import geru
-from geru import _cards, _disk, _registry, _tuned
+from geru import _cards, _disk, _registry, _remedies, _tuned
 from geru._choice import ambient_backend
 from geru._problem import FLOATING, Device, Operand
 from geru._protocol import Adapter
 
 
 def _info(options: argparse.Namespace) -> None:
-    print("cards:", ", ".join(_cards.nvidia_cards()) or "no NVIDIA card was found")
+    driver = _cards.nvidia_driver()
+    print("cards:", ", ".join(driver.cards) or "no NVIDIA card was found")
+    if driver.version:
+        print("driver:", driver.version)
+    needs = {installed.name: installed.backend.needs for installed in _registry.working()}
     for name, info in geru.backends().items():
         print(f"{name:<8} {info.version:<8}", "available" if info.available else f"unavailable: {info.reason}")
-    for name in sorted(_registry.INSTALL.keys() - geru.backends().keys()):
-        print(f"{name:<8} {'':<8} not installed: {_registry.INSTALL[name]}")
+        if needs.get(name):
+            print(f"{'':<17} needs {needs[name]}")
+    for name in sorted(_remedies.PACKAGES.keys() - geru.backends().keys()):
+        print(f"{name:<8} {'':<8} not installed: {_remedies.install_command(name)}")
 
 
 def _cache(options: argparse.Namespace) -> None:
@@ -87,12 +95,21 @@ def _run(options: argparse.Namespace) -> None:
     plan(A, x, y)
     expected = geru.reference.geru(before[0], before[1], before[2], 0.5)
     error = np.linalg.norm(_on_host(A[last][corner, corner]) - expected) / np.linalg.norm(expected)
-    stopwatch = adapter.stopwatch(lambda: plan(A, x, y), device)
-    seconds = statistics.median(stopwatch() for _ in range(5))
+    size = math.prod(A.shape) * FLOATING[options.dtype]
+    plain = adapter.scratch(Operand(shape=(-(-size // 4),), strides=(1,), dtype="float32"), device)
+
+    def speed(work: Callable[[], object]) -> float:
+        """In GB/s. On a GPU several calls share a graph, or the wait for its start would be timed too."""
+        calls = 1 if device.kind == "cpu" else 4
+        work()
+        stopwatch = adapter.stopwatch(lambda: [work() for _ in range(calls)], device)
+        return 2 * size * calls / statistics.median(stopwatch() for _ in range(5)) / 1e9
+
+    ours, roof = speed(lambda: plan(A, x, y)), speed(lambda: operator.imul(plain, 1.0001))
     print(f"A += 0.5 * x yT on {'x'.join(map(str, A.shape))} {options.dtype}, {adapter.device_name(device)}")
     print(f"backend: {plan.backend}")
     print(f"error against the reference: {error:.1e} (relative, over the last {'x'.join(map(str, expected.shape))})")
-    print(f"speed: {2 * math.prod(A.shape) * FLOATING[options.dtype] / seconds / 1e9:.1f} GB/s")
+    print(f"speed: {ours:.1f} GB/s, {ours / roof:.2f} of the roof (scaling as many bytes in place: {roof:.1f} GB/s)")
 
 
 def _tune(options: argparse.Namespace) -> None:
@@ -101,7 +118,7 @@ def _tune(options: argparse.Namespace) -> None:
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    sizes = text.replace(",", "x").split("x")
+    sizes = [size.strip() for size in re.split("[xX×*,]", text.strip("()[] "))]
     if len(sizes) < 2 or not all(size.isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 4096x4096 or 32x128x128")
     return tuple(map(int, sizes))
@@ -109,6 +126,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="geru", description="The rank-1 update, A += alpha * x yT.")
+    parser.add_argument("--version", action="version", version=f"geru {geru.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Any, text: str) -> argparse.ArgumentParser:
@@ -117,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     for sized in (
-        command(_run, "update a random matrix, and print the backend, the error and the speed"),
+        command(_run, "update a random matrix, and print the backend, the error, and the speed beside the roof"),
         command(_tune, "time every config on a random matrix, and store the winners"),
     ):
         sized.add_argument("shape", nargs="?", type=_shape, help="default: 16384x16384 on a GPU, else 4096x4096")

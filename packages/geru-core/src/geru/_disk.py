@@ -1,22 +1,32 @@
 """Files in the user's cache directory. No state of that directory makes a call fail."""
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from geru._locks import preparing
 from geru._log import log
 
 _DIGEST_BYTES = 32
+_MAX_KERNEL_BYTES = 256 << 20
 
 
 def root() -> Path:
-    if chosen := os.environ.get("GERU_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
+    return _folder_named(os.environ.get("GERU_CACHE_DIR", ""))
 
-    return platformdirs.user_cache_path("geru")
+
+@functools.lru_cache(maxsize=1)
+def _folder_named(chosen: str) -> Path:
+    with preparing:
+        import platformdirs
+
+    try:
+        return Path(chosen or platformdirs.user_cache_dir("geru")).expanduser()
+    except RuntimeError:  # the user has no home, as in a container that runs under a bare number
+        return Path(os.devnull)
 
 
 def kernel_folder() -> Path:
@@ -29,22 +39,25 @@ def digest(text: str) -> str:
 
 def write(path: Path, data: bytes) -> bool:
     """Replace the file in one step, so that no reader sees half of it. Returns whether that worked."""
-    import tempfile  # here, as it would add a tenth to the time of `import geru`
-
-    draft = None
+    draft = path.with_name(f"{os.urandom(8).hex()}.draft")  # not tempfile's, whose mode ignores the umask
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
-        with os.fdopen(handle, "wb") as file:
-            file.write(data)
-        os.replace(draft, path)
+        draft.write_bytes(data)
+        draft.replace(path)
     except OSError as error:
         log.info("cannot write %s: %s", path, error)
-        if draft is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
+        with contextlib.suppress(OSError):
+            draft.unlink()
         return False
     return True
+
+
+def read(path: Path, limit: int) -> bytes:
+    """The contents; or nothing, if it is not a readable regular file of at most `limit` bytes."""
+    try:
+        return path.read_bytes() if path.is_file() and path.stat().st_size <= limit else b""
+    except OSError:
+        return b""
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
@@ -58,12 +71,11 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     def checksum(payload: bytes) -> bytes:
         return hashlib.sha256(key.encode() + payload).digest()
 
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        payload = stored[_DIGEST_BYTES:]
-        if stored[:_DIGEST_BYTES] == checksum(payload):
-            log.debug("disk cache hit: %s", path)
-            return payload
+    stored = read(path, _MAX_KERNEL_BYTES)
+    payload = stored[_DIGEST_BYTES:]
+    if stored[:_DIGEST_BYTES] == checksum(payload):
+        log.debug("disk cache hit: %s", path)
+        return payload
     log.debug("disk cache miss: %s", path)
     payload = make()
     write(path, checksum(payload) + payload)

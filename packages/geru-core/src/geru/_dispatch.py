@@ -11,6 +11,7 @@ from geru._problem import Problem
 from geru._protocol import Adapter
 from geru._recipe import OUT, A, X, is_indexed, roles_of, written_by
 from geru._registry import adapter_named, adapters, library_of, named
+from geru._rules import warn_of_ambiguous_shapes
 from geru._shortcut import Shortcut, missing, repeats_in, shortcut
 from geru._validate import FRESH, as_number, validate
 
@@ -35,6 +36,9 @@ class Prepared:
         if operands[written[-1]] is FRESH:
             operands[written[-1]] = adapter.empty(operands[self.output_like], problem.shape[:-1])
         values = [operands[A] if k == OUT and in_place else value for k, value in enumerate(operands)]
+        for role, operand, value in zip(problem.roles, problem.operands, values, strict=True):
+            if operand and not adapter.has_memory(value):
+                raise ValueError(f"{role.name} has no memory: its storage was freed or shrunk; restore it first")
         addresses = [adapter.address(v) if o else v for o, v in zip(problem.operands, values, strict=True)]
         if clashes := self.aliasing.inputs_to_copy(addresses):
             copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
@@ -60,6 +64,7 @@ class Calls:
         self.shortcuts: Bounded[Hashable, Shortcut] = Bounded(limit)
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
+        warn_of_ambiguous_shapes(problem)
         return choose(problem, backend)
 
     def remember(self, recipe: str, backend: str | None, problem: Problem, shortcut: Shortcut) -> None:
@@ -131,6 +136,8 @@ def _trace(adapter: Adapter, recipe: str, operands: list[Any], backend: str | No
 
 def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_only: bool = False) -> None:
     """Make the call that `Adapter.trace` was given, now on real arrays; or only raise what it would raise."""
+    if len(operands) != len(roles_of(recipe)):
+        raise ValueError(f"{recipe!r} takes {len(roles_of(recipe))} operands, not {len(operands)}")
     if check_only:
         choose(validate(recipe, operands), ambient_backend() if backend is None else backend)
     else:

@@ -79,7 +79,7 @@ class Epilogue:
     def quantize(self, scale: Any = 1.0) -> "Epilogue":
         """The last step: `v / scale`, rounded and saturated to the type of the call's `out`.
 
-        `scale` is a number, 0-d, or ends in `(1, 1)`, `(m, 1)` or `(1, n)`.
+        `scale` is a number, 0-d, or ends in `(1, 1)`, `(m, 1)` or `(1, n)`. Where it and `v` are 0, so is the result.
         """
         return self._then("quantize", scale)
 

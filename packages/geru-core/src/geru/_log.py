@@ -1,5 +1,6 @@
-"""The `geru` logger, which `GERU_LOG=debug` sends to standard error."""
+"""Warnings, and the `geru` logger, which `GERU_LOG=debug` sends to standard error."""
 
+import inspect
 import logging
 import os
 import warnings
@@ -14,3 +15,11 @@ if _level := os.environ.get("GERU_LOG", "").upper():
         log.setLevel(_level)
     else:
         warnings.warn(f"GERU_LOG={_level.lower()} is not a level; use debug, info or warning", stacklevel=1)
+
+
+def warn_the_caller(message: str) -> None:
+    """The warning names the first line outside geru."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("geru", "geru_torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -1,7 +1,8 @@
 """Plans: a choice of backend and config, made once and kept."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from geru._api import Array, ger, gerc, geru, step
@@ -9,9 +10,11 @@ from geru._calls import step_call, update_call
 from geru._choice import Choice, ambient_backend, build, choose, configs_of
 from geru._dispatch import Calls, run
 from geru._epilogue import Epilogue
-from geru._problem import Operand, Problem
+from geru._problem import Device, Operand, Problem
 from geru._protocol import Config
 from geru._recipe import ALPHA, BETA, OUT
+from geru._registry import named
+from geru._rules import warn_of_ambiguous_shapes
 from geru._shortcut import Shortcut, missing
 from geru._validate import as_number, validate
 
@@ -35,11 +38,22 @@ def _layouts(problem: Problem) -> list[tuple[str, str]]:
 
 
 class _PlannedCalls(Calls):
-    def __init__(self, problem: Problem, choice: Choice) -> None:
+    def __init__(self, problem: Problem, backend: str, config: Config) -> None:
         super().__init__(256)
-        self.problem, self.choice = problem, choice
+        self.problem, self.backend, self.config = problem, backend, config
+        self.compiled: Choice | None = None
         self.recipe = ""
         self.shortcut: Shortcut = missing
+
+    @property
+    def choice(self) -> Choice:
+        """A plan from a pickle compiles when it is first used, so that it can be loaded on any machine."""
+        self.compiled = self.compiled or self._build(self.problem)
+        return self.compiled
+
+    def _build(self, problem: Problem) -> Choice:
+        installed = named(self.backend, problem.device.kind)
+        return build(installed, problem, self.config if self.config in configs_of(installed, problem) else None)
 
     def remember(self, recipe: str, backend: str | None, problem: Problem, shortcut: Shortcut) -> None:
         self.recipe, self.shortcut = recipe, shortcut
@@ -54,33 +68,53 @@ class _PlannedCalls(Calls):
         for (name, got), (_, planned) in zip(_layouts(problem), _layouts(self.problem), strict=True):
             if got != planned:
                 raise ValueError(f"{name} is {got}, but in the plan it is {planned}; make another plan")
-        installed, config = self.choice.installed, self.choice.config
-        return build(installed, problem, config if config in configs_of(installed, problem) else None)
+        return self._build(problem)
 
 
 class Plan:
     """A call prepared for arrays of one layout. `geru.plan` makes it; it keeps no arrays.
 
     It takes the arguments of its `op`, less `backend`. An omitted number keeps its planned value.
+    It can be copied and pickled, and so can a module that holds it.
     """
 
     __module__ = "geru"
     __slots__ = ("_alpha", "_beta", "_calls", "_op")
     __call__: Callable[..., Any]
 
-    def __init__(self, request: "Request", choice: Choice) -> None:
-        self._op, self._calls = request.op, _PlannedCalls(request.problem, choice)
-        self._alpha, self._beta = request.numbers[ALPHA], request.numbers[BETA]
+    def __init__(self, op: str, numbers: Sequence[Any], calls: _PlannedCalls) -> None:
+        self._op, (self._alpha, self._beta), self._calls = op, numbers, calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        calls = self._calls
+        saved = {"format": 1, "op": self._op, "numbers": (self._alpha, self._beta), "backend": calls.backend}
+        saved |= {"config": dict(calls.config), "problem": asdict(calls.problem) | {"device": (*calls.problem.device,)}}
+        return Plan._from_pickle, (saved,)
+
+    @classmethod
+    def _from_pickle(cls, saved: dict[str, Any]) -> "Plan":
+        """Pickles name this method, and hold only built-in types. Every later release must read them."""
+        if saved["format"] != 1:
+            raise ValueError(f"this plan was pickled in format {saved['format']}; a later geru reads it")
+
+        def operand(fields: dict[str, Any] | None) -> Operand | None:
+            return Operand(**fields) if fields else None
+
+        fields = dict(saved["problem"])
+        fields |= {name: operand(fields[name]) for name in ("a", "x", "y", "alpha", "beta", "out")}
+        fields |= {"device": Device(*fields["device"]), "extras": tuple(map(operand, fields["extras"]))}
+        calls = _PlannedCalls(Problem(**fields), saved["backend"], saved["config"])
+        return (_StepPlan if saved["op"] == "step" else _UpdatePlan)(saved["op"], saved["numbers"], calls)
 
     @property
     def backend(self) -> str:
         """The name of the backend that runs it."""
-        return self._calls.choice.installed.name
+        return self._calls.backend
 
     @property
     def config(self) -> Config:
         """The backend's settings. Their names and values may change between releases."""
-        return dict(self._calls.choice.config)
+        return dict(self._calls.config)
 
     @property
     def configs(self) -> list[Config]:
@@ -164,13 +198,17 @@ class Request:
         backend = bound.arguments.pop("backend")
         recipe, operands = step_call(**bound.arguments) if op is step else update_call(self.op, **bound.arguments)
         self.problem = validate(recipe, operands)
+        warn_of_ambiguous_shapes(self.problem)
         self.backend: str | None = ambient_backend() if backend is None else backend
         described = zip(self.problem.roles, self.problem.operands, operands, strict=True)
         #: For each operand its value, if it is a number.
         self.numbers = [None if operand else as_number(role.name, value) for role, operand, value in described]
 
     def plan(self, config: Config | None = None) -> Plan:
-        return (_StepPlan if self.op == "step" else _UpdatePlan)(self, choose(self.problem, self.backend, config))
+        choice = choose(self.problem, self.backend, config)
+        calls = _PlannedCalls(self.problem, choice.installed.name, choice.config)
+        calls.compiled = choice
+        return (_StepPlan if self.op == "step" else _UpdatePlan)(self.op, self.numbers[ALPHA : BETA + 1], calls)
 
 
 def plan(*args: Any, op: Callable[..., Any] = geru, config: Config | None = None, **kwargs: Any) -> Plan:

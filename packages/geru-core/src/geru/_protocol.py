@@ -55,6 +55,10 @@ class Backend(ABC):
     libraries: frozenset[str] | None = None
     #: Core refuses, on the backend's behalf, any call that needs a feature missing here.
     features: frozenset[str] = frozenset()
+    #: The optional clauses of the spec that it keeps, and is then tested on. There is one: "batch-invariance".
+    promises: frozenset[str] = frozenset()
+    #: The systems, drivers and library versions that it supports. `geru info` and any failure to compile quote it.
+    needs: str = ""
     #: Whether a launch gets the caller's arrays, or the addresses of their first elements. Either way
     #: a number is a float or a complex, `out` repeats `a` in place, and `stream` is the handle of the
     #: current stream. Nothing overlaps an output, except that a matrix may be exactly `out`.
@@ -70,7 +74,10 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, problem: Problem, config: Config) -> Compiled:
-        """Build the launch. The problem's device is current here, and during each launch."""
+        """Build the launch. The problem's device is current here, and during each launch.
+
+        Whatever can fail should fail here: automatic choice then moves on, which it cannot do after a launch.
+        """
 
     def fingerprint(self) -> str:
         """A string that changes whenever timings could. Core adds the package's version."""
@@ -134,6 +141,13 @@ class Adapter(ABC):
     def address(self, array: Any) -> int:
         """The second half of `signature`, where a library has a quicker way to it."""
         return self.signature(array)[1]
+
+    def has_memory(self, array: Any) -> bool:
+        """Whether its elements are still allocated, in a library that can free them under a live array.
+
+        A warm call asks only about an address below 2⁴⁰, as a null pointer plus an offset would be.
+        """
+        return True
 
     def is_complex(self, array: Any) -> bool:
         return array.dtype.kind == "c"

@@ -6,7 +6,7 @@ The string is a cheap key, and can pass through a compiler's graph. It fixes wha
 import functools
 from typing import Literal, NamedTuple
 
-from geru._math.steps import operands_of
+from geru._math.steps import STEPS, operands_of
 
 #: The positions of the operands that every call has.
 A, X, Y, ALPHA, BETA, OUT = range(6)
@@ -44,6 +44,9 @@ _STEP_PARTS = {
 }
 
 
+_REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max", "reduce_min")
+
+
 def _of_epilogue_step(step: str) -> tuple[Role, ...]:
     if step.startswith("reduce_"):
         return (Role(f"the out of reduce({step.removeprefix('reduce_')!r})", "rows", written=True),)
@@ -52,10 +55,12 @@ def _of_epilogue_step(step: str) -> tuple[Role, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def roles_of(recipe: str) -> tuple[Role, ...]:
-    op, *parts = recipe.split()
-    if op == "step":
+    op, *parts = recipe.split(" ")
+    if op == "step" and parts == [part for part in _STEP_PARTS if part in parts]:
         return sum((_STEP_PARTS[part] for part in parts), _STEP)
-    return sum(map(_of_epilogue_step, parts), _UPDATE)
+    if op in ("geru", "gerc", "ger") and set(parts) <= {*STEPS, *_REDUCTIONS} and "quantize" not in parts[:-1]:
+        return sum(map(_of_epilogue_step, parts), _UPDATE)
+    raise ValueError(f"{recipe!r} is not the recipe of any call")
 
 
 def written_by(recipe: str) -> tuple[int, ...]:

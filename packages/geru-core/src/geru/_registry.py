@@ -1,27 +1,21 @@
 """Finding backends and array adapters by their entry points."""
 
 import functools
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from geru._bounded import Bounded
 from geru._cards import missing_gpu
 from geru._errors import BackendUnavailable
+from geru._locks import preparing
+from geru._log import warn_the_caller
 from geru._protocol import API_VERSION, Adapter, Backend
+from geru._remedies import PACKAGES, install_command
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 P = TypeVar("P", Backend, Adapter)
-
-# Names that deserve an install command when they are absent, not "unknown".
-INSTALL = {
-    "cupy": "pip install 'geru-cupy[cu12]' (or [cu13], for CUDA 13)",
-    "cute": "pip install geru-cute",
-    "torch": "pip install geru-torch",
-    "triton": "pip install geru-triton",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +41,7 @@ _reported: set[str] = set()
 def report_once(message: str) -> None:
     if message not in _reported:
         _reported.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn_the_caller(message)
 
 
 def _package(point: "EntryPoint") -> str:
@@ -57,7 +51,8 @@ def _package(point: "EntryPoint") -> str:
 @functools.cache
 def _scan() -> Any:
     """One pass over the installed packages serves both groups: it is much of the cost of a first call."""
-    from importlib.metadata import entry_points
+    with preparing:
+        from importlib.metadata import entry_points
 
     return entry_points()
 
@@ -78,7 +73,8 @@ def _entry_points(group: str) -> dict[str, "EntryPoint"]:
 def _construct(point: "EntryPoint", base: type[P]) -> P | str:
     """The plugin, or the reason why there is none."""
     try:
-        plugin = point.load()()
+        with preparing:
+            plugin = point.load()()
         if not isinstance(plugin, base):
             raise TypeError(f"{point.value} is not a subclass of geru.plugin.{base.__name__}")
         if plugin.api_version not in range(1, API_VERSION + 1):
@@ -86,7 +82,7 @@ def _construct(point: "EntryPoint", base: type[P]) -> P | str:
     except Exception as error:
         return (
             f"{_package(point)} failed to load ({type(error).__name__}: {error}); "
-            f"try `pip install --upgrade geru-core {_package(point)}`"
+            "reinstall it, in a version that was made for this geru-core"
         )
     return plugin
 
@@ -97,7 +93,8 @@ def _load_backend(name: str) -> Backend | str:
     backend = _construct(_entry_points("geru.backends")[name], Backend)  # type: ignore[type-abstract]
     if not isinstance(backend, str):
         try:
-            return backend.unavailable() or backend
+            with preparing:
+                return backend.unavailable() or backend
         except Exception as error:
             backend = f"its availability check raised {error!r}"
     report_once(f"geru backend {name!r} is unavailable: {backend}")
@@ -139,8 +136,8 @@ def named(name: object, device_kind: str | None = None) -> Installed:
             break
     if name in _entry_points("geru.backends"):
         raise BackendUnavailable(f"backend {name!r} is unavailable: {_reason(name)}")
-    if name in INSTALL:
-        raise BackendUnavailable(f"backend {name!r} is not installed: {INSTALL[name]}")
+    if name in PACKAGES:
+        raise BackendUnavailable(f"backend {name!r} is not installed: {install_command(name)}")
     raise ValueError(f"unknown backend {name!r}; the installed ones are {', '.join(backends())}")
 
 
@@ -157,7 +154,8 @@ def adapter_named(library: str) -> Adapter:
     if library not in adapters:
         point = _entry_points("geru.arrays").get(library)
         if point is None:
-            raise BackendUnavailable(f"{library} arrays need a plugin: {INSTALL.get(library, 'none is known')}")
+            remedy = install_command(library) if library in PACKAGES else "none is known"
+            raise BackendUnavailable(f"{library} arrays need a plugin: {remedy}")
         adapter = _construct(point, Adapter)  # type: ignore[type-abstract]
         if isinstance(adapter, str):
             raise BackendUnavailable(f"{library} arrays cannot be used: {adapter}")

@@ -1,10 +1,15 @@
 """The spec's rules on types, shapes and targets. Operands come by position; absent ones are numbers."""
 
+import math
+
+from geru._log import warn_the_caller
 from geru._overlap import elements_are_distinct
-from geru._problem import FLOATING, INDICES, QUANTIZED, Operand
+from geru._problem import FLOATING, INDICES, QUANTIZED, Operand, Problem
 from geru._recipe import OUT, A, Role, is_indexed, roles_of
 
 MAX_BATCH_AXES = 4
+#: The operands that have one value for each matrix, row or column, and the names of their parameters.
+_FACTORS = {"decay": "decay", "the scale of quantize()": "scale"}
 
 Shape = tuple[int, ...]
 
@@ -85,9 +90,23 @@ def _wanted(role: Role, got: Shape, shape: Shape) -> str | None:
         return wanted + (f"; pass {role.name}[..., 0]" if got[-2:] == (length, 1) else "")
     if role.spans == "batch":
         return None if _broadcasts(got, batch) else f"broadcast to the batch shape, {batch}"
-    if role.name in ("decay", "the scale of quantize()") and got and got[-2:] not in ((1, 1), (m, 1), (1, n)):
+    if role.name in _FACTORS and got and got[-2:] not in ((1, 1), (m, 1), (1, n)):
         return f"be 0-d, or end in (1, 1), in ({m}, 1) for one per row, or in (1, {n}) for one per column"
     return None if role.spans == "index" or _broadcasts(got, shape) else f"broadcast to {shape}"
+
+
+def warn_of_ambiguous_shapes(problem: Problem) -> None:
+    """A factor with exactly the batch shape was probably meant for each matrix, but it broadcasts from the right."""
+    batch = problem.shape[:-2]
+    for role, operand in zip(problem.roles, problem.operands, strict=True):
+        if role.name in _FACTORS and operand and operand.shape == batch and math.prod(batch) > 1:
+            name, spelled_out = _FACTORS[role.name], (1, 1, *batch)
+            meaning = "column" if batch[-1] > 1 else "row"
+            warn_the_caller(
+                f"{role.name} has the batch shape, {batch}, but is read as one value for each {meaning}. For one "
+                f"value for each matrix, pass {name}[..., None, None]. To keep this meaning, give it the shape "
+                f"{spelled_out}"
+            )
 
 
 def check_target(name: str, writable: bool, target: Operand) -> None:

@@ -24,7 +24,10 @@ from geru._validate import FRESH, as_number
 if TYPE_CHECKING:
     from geru._dispatch import Prepared
 
-_ADAPTER_CALLS = ("address", "current_device", "empty", "mark_written", "stream")
+_ADAPTER_CALLS = ("address", "current_device", "empty", "has_memory", "mark_written", "stream")
+
+#: An array whose memory was freed has its offset for an address, and no allocation is as large as this.
+_LOW_ADDRESS = 1 << 40
 
 #: Takes a call's operands. Returns its last output, or None, having done nothing, if it is not the right call.
 Shortcut: TypeAlias = Callable[..., Any]
@@ -77,6 +80,8 @@ def shortcut(prepared: "Prepared", operands: Sequence[Any]) -> Shortcut:
     aligned = "|".join(f"p{k}" for k, operand in arrays.items() if not operand.misalignment)
     trouble = [f"({aligned or 0}) & 15"]
     trouble += [f"p{k} & 15 != {constant(o.misalignment)}" for k, o in arrays.items() if o.misalignment]
+    low = " or ".join(f"p{k} < {_LOW_ADDRESS}" for k in arrays)
+    trouble.append(f"({low}) and not ({' and '.join(f'has_memory(v{k})' for k in arrays)})")
     near = [
         f"{constant(low)} < p{place(k)} - p{place(target)} < {constant(high)}"
         for k, target, low, high in aliasing.windows

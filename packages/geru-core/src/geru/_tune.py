@@ -11,9 +11,10 @@ from geru._api import geru
 from geru._choice import Choice, build, choose, configs_of
 from geru._dispatch import Prepared, shared_calls
 from geru._errors import Error, Unsupported
+from geru._locks import preparing
 from geru._log import log
 from geru._plan import Plan, Request
-from geru._problem import Problem
+from geru._problem import Operand, Problem
 from geru._protocol import Adapter, Config
 from geru._recipe import OUT, is_indexed
 from geru._registry import Installed
@@ -28,7 +29,8 @@ _ROUNDS = 7
 def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwargs: Any) -> Plan:
     """Time every config of every backend for `op(*args, **kwargs)`, store the winners and return the best plan.
 
-    The arrays only lend their layout: the timing runs on scratch arrays, which need as much memory again.
+    The arrays only lend their layout: the timing runs on scratch arrays, which need about as much memory again,
+    or up to 256 MiB each for a small matrix.
     A named backend is tuned alone. The results serve all calls of similar size, in later processes too.
     """
     request = Request(op, args, kwargs)
@@ -66,23 +68,28 @@ def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[I
 
 
 def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> list[list[Any]]:
-    """Operands for a prepared call."""
-    operands, (low, high) = problem.operands, problem.a.span
-    sets = []
-    for _ in range(max(1, min(_MAX_SETS, _WORKING_SET_BYTES // max(1, (high - low) * problem.a.itemsize)))):
-        values = [
-            adapter.scratch(operand, problem.device) if operand and (k != OUT or "out" in problem.features) else number
-            for k, (operand, number) in enumerate(zip(operands, numbers, strict=True))
-        ]
-        sets.append(values)
-    return sets
+    """Operands for a prepared call. A view needs all the memory that it spans, so a wide one has fewer copies."""
+    matrix_bytes = math.prod(problem.a.shape) * problem.a.itemsize
+    count = max(1, min(_MAX_SETS, _WORKING_SET_BYTES // max(1, matrix_bytes)))
+
+    def copies(operand: Operand) -> list[Any]:
+        low, high = operand.span
+        affordable = count * matrix_bytes // max(1, (high - low) * operand.itemsize)
+        return [adapter.scratch(operand, problem.device) for _ in range(max(1, min(count, affordable)))]
+
+    choices = [
+        copies(operand) if operand and (k != OUT or "out" in problem.features) else [number]
+        for k, (operand, number) in enumerate(zip(problem.operands, numbers, strict=True))
+    ]
+    return [[values[turn % len(values)] for values in choices] for turn in range(count)]
 
 
 def _race(
     problem: Problem, candidates: list[tuple[Installed, Config]], numbers: list[Any], progress: bool
 ) -> list[tuple[Choice, float]]:
     """The seconds per call of each candidate that compiles."""
-    from tqdm import tqdm
+    with preparing:
+        from tqdm import tqdm
 
     adapter = _registry.adapter_named(problem.library)
     results = []

@@ -7,6 +7,7 @@ users keep these files across releases, so a change to it or to `bucket` needs a
 import functools
 import json
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from geru._protocol import Config
 from geru._registry import Installed, adapter_named
 
 FORMAT = 1
+_MAX_FILE_BYTES = 1 << 20
 #: A later candidate must win by more than the noise, so that ties go to priority and to the default config.
 MARGIN = 0.99
 
@@ -64,18 +66,21 @@ def _card(problem: Problem) -> str:
 
 
 def _fingerprint(installed: Installed) -> str:
-    return f"{installed.version} {installed.backend.fingerprint()}".strip()
+    try:
+        return f"{installed.version} {installed.backend.fingerprint()}".strip()
+    except Exception:  # its toolchain is broken, which compiling will report
+        return ""
 
 
 def _parse(path: Path) -> Record | None:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(_disk.read(path, _MAX_FILE_BYTES))
         record = Record(**{name: fields[name] for name in Record.__dataclass_fields__})
         texts = (record.card, record.bucket, record.backend, record.fingerprint)
         well_typed = all(isinstance(text, str) for text in texts) and isinstance(record.config, dict)
-        if fields["format"] == FORMAT and well_typed and 0 < record.seconds_per_element < math.inf:
+        if fields["format"] == FORMAT and well_typed and 0 < record.seconds_per_element < sys.float_info.max:
             return record
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         pass
     log.info("ignoring %s: not a tuning result of format %d", path, FORMAT)
     return None

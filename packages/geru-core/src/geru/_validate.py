@@ -94,13 +94,13 @@ def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dic
         if not library:
             wanted = f"a number or {_ARRAY}" if scalar else _ARRAY
             raise TypeError(f"{name} must be {wanted}, not {type(array).__name__}")
-        first = first or library
-        if library != first:
-            raise TypeError(f"{name} is a {library} array but {matrix} is a {first} array; convert it to {first}")
         try:
             info = infos[k] = adapters[library].describe(array)
         except TypeError as error:
             raise TypeError(f"{name} is {error}") from None
+        first = first or library
+        if library != first:
+            raise TypeError(f"{name} is a {library} array but {matrix} is a {first} array; convert it to {first}")
         # A 0-d host array is a number anywhere. It gets this far when its gradient is wanted.
         on_host = scalar and info.tracked and info.shape == () and info.device.kind == "cpu"
         if info.device != infos[A].device and not on_host:

@@ -98,11 +98,15 @@ def silu(v: ArrayLike) -> NDArray[Any]:
 
 
 def quantize(v: ArrayLike, scale: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
-    """The finite value of `dtype` nearest to `v / scale`, ties to even, as a float64. In int8, NaN gives 0."""
+    """The finite value of `dtype` nearest to `v / scale`, ties to even, as a float64.
+
+    0 / 0 gives 0, and in int8 so does NaN.
+    """
     import ml_dtypes  # here, as it can take longer to import than all of geru
 
     with np.errstate(all="ignore"):
-        v = _wide(v) / _wide(scale)
+        v, scale = _wide(v), _wide(scale)
+        v = np.where((v == 0) & (scale == 0), v, v / scale)
         if np.dtype(dtype) == np.int8:
             return np.where(np.isnan(v), 0, np.rint(np.clip(v, -128, 127)))
         # The positive values in rising order. Each one's place in the list is its bit pattern.

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from geru._locks import preparing
 from geru._math.tape import Value, apply, derived
 
 SIGMOID_SCALE = -math.log2(math.e)
@@ -41,18 +42,21 @@ def clamped(v: Value, low: Value | float, high: Value | float) -> Value:
     return apply("min", apply("max", v, low), high)
 
 
-@derived
 def quotient(v: Value, divisor: Value) -> Value:
-    """`v / divisor`, for a divisor that many elements share.
+    """`v / divisor`, where 0 / 0 is 0, for a divisor that many elements share.
 
     A GPU's division is a long routine, and longer still for a zero. One reciprocal and a correction by the
     exact residual (Markstein, 1990) give the same rounding, except close to underflow.
     """
-    one = v.tape.record("const", 1.0)
+    if "quotient" in v.tape.natives:  # which is plain division
+        return apply("quotient", v, divisor.unless(apply("and", v.equals(0), divisor.equals(0)), 1))
+    one, huge = v.tape.record("const", 1.0), 2.0 ** (1023 if v.tape.is_double else 127)
     size = apply("abs", divisor)
     boost = one.unless(size <= 2.0**-100, 2.0**64).unless(apply("le", 2.0**100, size), 2.0**-64)  # keeps 1/x normal
+    # Dividing by zero becomes two huge factors: 0 stays 0 and the rest overflow, with no test on each element.
+    boost = boost.unless(divisor.equals(0), huge)
     v, divisor = v * boost, divisor * boost
-    reciprocal = apply("div", one, divisor)
+    reciprocal = clamped(apply("div", one, divisor), -huge, huge)
     guess = v * reciprocal
     better = apply("fma", apply("fma", -guess, divisor, v), reciprocal, guess)
     # The correction would turn an infinite guess into NaN, and -0 into 0.
@@ -75,7 +79,8 @@ def _polynomial(polynomial: Any, v: Value) -> Value:
 @derived
 def tanh(v: Value) -> Value:
     """Near 0, where `2*sigmoid(2v) - 1` loses digits, Lambert's v / (1 + v² / (3 + v² / (5 + ...)))."""
-    from numpy.polynomial import Polynomial
+    with preparing:
+        from numpy.polynomial import Polynomial
 
     depth = 9 if v.tape.is_double else 5
     above, below = Polynomial([2 * depth + 1]), Polynomial([1])

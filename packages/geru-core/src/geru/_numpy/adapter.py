@@ -30,7 +30,8 @@ class NumpyAdapter(Adapter):
         )
 
     def number(self, array: Any) -> complex | None:
-        return array.item() if array.ndim == 0 and np.can_cast(array.dtype, np.clongdouble) else None
+        is_number = array.ndim == 0 and np.can_cast(array.dtype, np.clongdouble)
+        return array.item() if is_number and not getattr(array, "mask", False) else None
 
     def copy(self, array: Any) -> Any:
         return array.copy()

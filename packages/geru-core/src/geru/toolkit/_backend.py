@@ -3,22 +3,19 @@
 import functools
 import hashlib
 import inspect
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
 from geru._errors import Unsupported
+from geru._locks import preparing
 from geru._log import log
 from geru._problem import Device, Problem
 from geru._protocol import Backend, Compiled, Config, Launch
 from geru._registry import adapter_named
 from geru.toolkit._schedule import Schedule
 from geru.toolkit._variant import Geometry, Variant
-
-# The compilers are not safe to enter from two threads.
-_compiling = threading.RLock()
 
 
 def _generation(architecture: str) -> int | None:
@@ -41,6 +38,15 @@ class Kernel(ABC):
     @abstractmethod
     def source(self) -> str:
         """The generated code."""
+
+    def rehearse(self, variant: Variant) -> None:
+        """Make a launch of no blocks, for a kernel that allows one.
+
+        A toolchain may leave loading to the first launch. This brings a failure forward into compiling.
+        """
+        bounds, divisors = variant.counts
+        geometry = Geometry(0, (0,) * bounds, ((1, 1, 0),) * divisors, ((0,) * variant.rank,) * len(variant.slots))
+        self.bind(geometry)(0, *(0 if slot.dtype else 0.0 for slot in variant.slots))
 
 
 class KernelBackend(Backend):
@@ -66,7 +72,7 @@ class KernelBackend(Backend):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))).parent)}"
+        return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))))}"
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         architecture = _architecture(problem)
@@ -83,7 +89,7 @@ class KernelBackend(Backend):
             return kernels[-1].bind(geometry)
 
         def source() -> str:
-            with _compiling:
+            with preparing:
                 return "\n".join(kernel.source() for kernel in dict.fromkeys(kernels))
 
         schedule = Schedule(problem, _prefetch_bytes(problem.library, problem.device))
@@ -95,7 +101,7 @@ class KernelBackend(Backend):
         if (kernel := self._kernels.get(key)) is not None:
             log.debug("kernel cache hit: %s", variant)
             return kernel
-        with _compiling:
+        with preparing:
             if key not in self._kernels:
                 start = time.perf_counter()
                 self._kernels[key] = self.kernel(variant, _architecture(problem))
@@ -118,8 +124,11 @@ def _prefetch_bytes(library: str, device: Device) -> int:
     return 7 << 20 if adapter.architecture(device) == "sm_90" and "MIG" not in adapter.device_name(device) else 0
 
 
-def _source_digest(package: Path) -> str:
+def _source_digest(module: Path) -> str:
     """Changes with the backend's kernels, and with the analysis and the arithmetic that feed them."""
-    folders = package, Path(__file__).parent, Path(__file__).parent.with_name("_math")
-    files = [file for folder in folders for file in sorted(folder.glob("*.*")) if file.is_file()]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    folders = [Path(__file__).parent, Path(__file__).parent.with_name("_math")]
+    if module.with_name("__init__.py").exists():  # the folder of a lone module may hold all of site-packages
+        folders.append(module.parent)
+    files = [module, *(file for folder in folders for file in sorted(folder.rglob("*")))]
+    sources = (file.read_bytes() for file in files if file.is_file() and file.parent.name != "__pycache__")
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

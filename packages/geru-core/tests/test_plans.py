@@ -1,0 +1,83 @@
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import geru
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("state", torch.zeros(2, 3))
+        self.update = geru.plan(self.state, torch.ones(2), torch.ones(3), 0.5)
+
+    def forward(self):
+        return self.update(self.state, torch.ones(2), torch.ones(3)).sum().item()
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))], ids=["copy", "pickle"]
+)
+def test_a_module_that_holds_a_warm_plan(clone):
+    layer = Layer()
+    assert [layer(), layer(), layer()] == [3, 6, 9]
+    twin = clone(layer)
+    assert [twin(), twin(), layer()] == [12, 15, 12]
+
+
+def test_a_pickle_of_format_1():
+    """It is of `plan(zeros((2, 3)), x, y, 0.5, op=step, decay=2.0, query=y, config={"block": 16384})`."""
+    plan = pickle.loads(Path(__file__).with_name("plan-format-1.pickle").read_bytes())
+    assert (plan.backend, plan.config) == ("numpy", {"block": 16384})
+    assert plan(np.ones((2, 3)), np.ones(2), np.ones(3), query=np.ones(3)).tolist() == [7.5, 7.5]
+    with pytest.raises(ValueError, match="in the plan"):
+        plan(np.ones((2, 4)), np.ones(2), np.ones(4), query=np.ones(4))
+
+
+def test_a_pickle_loads_where_its_backend_cannot_run():
+    saved = pickle.dumps(geru.plan(np.zeros((2, 3)), np.ones(2), np.ones(3)))
+    restore, (fields,) = pickle.loads(saved).__reduce__()
+    plan = restore(fields | {"backend": "elsewhere"})
+    with pytest.raises(ValueError, match="unknown backend 'elsewhere'"):
+        plan(np.zeros((2, 3)), np.ones(2), np.ones(3))
+    with pytest.raises(ValueError, match="format 2"):
+        restore(fields | {"format": 2})
+
+
+@pytest.mark.parametrize(("op", "name"), [(geru.geru, "beta"), (geru.step, "decay")])
+def test_a_plan_asks_again_for_scalars_that_were_arrays(op, name):
+    A, v, scalars = (
+        np.zeros((1, 2, 2)),
+        np.ones(2),
+        {"alpha": np.ones(1), name: np.ones((1, 1, 1)[: 1 + 2 * (op is geru.step)])},
+    )
+    plan = geru.plan(A, v, v, op=op, **scalars)
+    for omitted in scalars:
+        with pytest.raises(ValueError, match=f"^{omitted} is an array in the plan"):
+            plan(A, v, v, **{key: value for key, value in scalars.items() if key != omitted})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"op": print}, TypeError, "op must be"),
+        ({"gamma": 1}, TypeError, "those of geru.geru"),
+        ({"config": {"block": 7}}, ValueError, "not one of"),
+    ],
+)
+def test_bad_requests(options, error, message):
+    with pytest.raises(error, match=message):
+        geru.plan(np.zeros((2, 2)), np.ones(2), np.ones(2), **options)
+
+
+def test_a_scale_shaped_like_the_batch_warns_once_in_a_plan():
+    A, v, out = np.ones((4, 1, 4, 2)), np.zeros(4), np.zeros((4, 1, 4, 2), np.int8)
+    epilogue = geru.Epilogue().quantize(1 / np.arange(1.0, 5)[:, None])
+    with pytest.warns(RuntimeWarning, match=r"each row.*scale\[\.\.\., None, None\]") as caught:
+        geru.plan(A, v, v[:2], out=out, epilogue=epilogue)(A, v, v[:2], out=out, epilogue=epilogue)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert (out[..., 0] == [1, 2, 3, 4]).all()
