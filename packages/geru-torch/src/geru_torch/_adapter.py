@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
-from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru_torch import _private
+from geru_torch._private import dual_levels
 
 _GPU = "hip" if torch.version.hip else "cuda"
 
@@ -22,7 +23,11 @@ def _torch_device(device: Device) -> torch.device:
 def _tracked(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return dual_levels._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 class TorchAdapter(Adapter):
@@ -30,16 +35,10 @@ class TorchAdapter(Adapter):
     array_type = torch.Tensor
 
     def __init__(self) -> None:
-        # The public forms of these build Python objects, at up to several microseconds a call. A CPU
-        # build of torch lacks the first two.
-        hot = {
-            "current_device": getattr(torch._C, "_cuda_getDevice", None),
-            "stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
-            "address": torch.Tensor.data_ptr,
-            "mark_written": torch._C._increment_version,
-            "tracing": is_dynamo_compiling,
-        }
-        vars(self).update({name: function for name, function in hot.items() if function})
+        # With no Python frame in between, as a warm call makes several of these.
+        vars(self).update(
+            address=torch.Tensor.data_ptr, mark_written=_private.increment_versions, tracing=is_dynamo_compiling
+        )
 
     def has(self, device: Device) -> bool:
         return torch.cuda.is_available() if device.kind == _GPU else device.kind == "cpu"
@@ -47,14 +46,8 @@ class TorchAdapter(Adapter):
     def device_count(self) -> int:
         return torch.cuda.device_count()
 
-    def current_device(self) -> int:
-        return torch.cuda.current_device()
-
-    def stream(self, ordinal: int) -> int:
-        return torch.cuda.current_stream(ordinal).cuda_stream
-
     def mode(self) -> Hashable:
-        if forward_ad._current_level >= 0:
+        if dual_levels._current_level >= 0:
             # Whether a tensor has a tangent is too slow to ask in `signature`, so match no earlier call.
             return object()
         return is_grad_enabled(), is_inference_mode_enabled()
@@ -75,23 +68,21 @@ class TorchAdapter(Adapter):
         ), address
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        # Dynamo's guards compare class, type, device, shape, strides, requires_grad and dispatch keys, which
-        # cover the lazy bits and inference mode. In C++, that takes a fifth of the time of `signature`.
-        sizes: Any = [list(array.shape) for array in arrays]
-        strides: Any = [list(array.stride()) for array in arrays]
-        check = TensorGuards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-        if forward_ad._current_level >= 0:
+        if _private.guard is None:
+            return super().matcher(arrays)
+        check = _private.guard(arrays)  # in C++, it takes a fifth of the time of `signature`
+        if dual_levels._current_level >= 0:
             return lambda *others: False
         if any(array.requires_grad for array in arrays):
             recording = is_grad_enabled()
-            return lambda *others: check(*others) and forward_ad._current_level < 0 and is_grad_enabled() == recording
-        return lambda *others: check(*others) and forward_ad._current_level < 0
+            return lambda *others: check(*others) and dual_levels._current_level < 0 and is_grad_enabled() == recording
+        return lambda *others: check(*others) and dual_levels._current_level < 0
 
     def describe(self, array: Any) -> ArrayInfo:
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
             raise TypeError(f"a {kind} tensor; pass a dense one")
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not _is_plain(array):
             raise TypeError(f"a {type(array).__name__}, which hides its memory; pass a plain tensor")
         try:
             address = array.data_ptr()
@@ -100,6 +91,8 @@ class TorchAdapter(Adapter):
                 "a tensor without memory, as inside torch.func; use batch axes and torch.autograd instead"
             ) from None
         device = array.device
+        if device.type == "cuda" and "stream" not in vars(self):
+            vars(self).update(_private.gpu_functions())
         return ArrayInfo(
             shape=tuple(array.shape),
             byte_strides=tuple(stride * array.element_size() for stride in array.stride()),
@@ -112,8 +105,13 @@ class TorchAdapter(Adapter):
             tracked=_tracked(array),
         )
 
+    def has_memory(self, array: Any) -> bool:
+        last = array.storage_offset() + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
+        return array.numel() == 0 or last * array.element_size() < array.untyped_storage().nbytes()
+
     def number(self, array: Any) -> complex | None:
-        return array.item() if array.is_cpu and array.ndim == 0 and not _tracked(array) else None
+        is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not _tracked(array)
+        return array.item() if is_number and self.has_memory(array) else None
 
     def copy(self, array: Any) -> Any:
         return array.clone()

@@ -1,5 +1,6 @@
 """The launches of the `torch` backend."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from geru.plugin import Compiled, Problem
 from geru.toolkit import blocks, sweep
 from geru_torch import _primitives
-from geru_torch._primitives import arithmetic_type, rounded, table
+from geru_torch._primitives import arithmetic_type, rounded, store, table
 
 
 def by_numbers(a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, out: Tensor) -> None:
@@ -18,19 +19,35 @@ def by_numbers(a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, o
     alpha, beta = rounded(alpha, dtype), rounded(beta, dtype)
     old = a if beta == 1 else a.new_zeros(()).expand_as(a) if beta == 0 else beta * a.to(dtype)
     if alpha == 0:
-        out.copy_(old)
+        store(out, old)
     else:
         torch.addcmul(old, alpha * x.to(dtype), y.to(dtype), out=out)
+
+
+def check_autograd_allows_writing(target: Tensor) -> None:
+    """Raise now what torch would raise only at the write, when another output may already have changed.
+
+    An in-place operation makes autograd's checks first. This one then stops at its impossible axis.
+    """
+    with contextlib.suppress(IndexError):
+        target.index_fill_(target.ndim, target.new_zeros(1, dtype=torch.int64), torch.zeros((), requires_grad=True))
 
 
 def compiled(problem: Problem, limit: int) -> Compiled:
     recipe, strides, recorded = problem.recipe, problem.out.strides, "autograd" in problem.features
 
-    def plain(stream: int, *operands: Any) -> None:
-        for a, x, y, alpha, beta, out in blocks(recipe, operands, strides, limit):
+    outputs = [k for k, role in enumerate(problem.roles) if role.written]
+
+    def plain(stream: int, matrix: Tensor, *others: Any) -> None:
+        if matrix is not others[-1] and problem.a.strides == strides:
+            # `out` may be the matrix itself. torch sees that only if even their axes of length 1 have equal strides.
+            matrix = matrix.as_strided(matrix.shape, others[-1].stride())
+        for a, x, y, alpha, beta, out in blocks(recipe, (matrix, *others), strides, limit):
             by_numbers(a, x, y.conj() if problem.conjugate else y, alpha, beta, out)
 
     def general(stream: int, *operands: Any) -> None:
+        for k in outputs if recorded else ():
+            check_autograd_allows_writing(operands[k])
         sweep(recipe, operands, strides, None if recorded else limit, table(operands[0], recorded))
 
     if problem.features.isdisjoint({"autograd", "array-scalars", "epilogue", "step"}):

@@ -48,6 +48,11 @@ def binade(v: Tensor) -> Tensor:
     return (v.detach().view(torch.int64) & 0x7FF << 52).view(torch.float64)
 
 
+def store(target: Tensor, value: Tensor) -> None:
+    # On a CPU, torch's copy from float32 to float16 ignores the target's neg bit. Between equal types it does not.
+    target.copy_(value.to(target.dtype) if target.is_neg() else value)
+
+
 def gather(pool: Tensor, slots: Tensor, valid: Tensor) -> Tensor:
     if len(pool) == 0:
         return pool.new_zeros((len(slots), *pool.shape[1:]))
@@ -55,20 +60,34 @@ def gather(pool: Tensor, slots: Tensor, valid: Tensor) -> Tensor:
 
 
 def scatter(pool: Tensor, slots: Tensor, valid: Tensor, value: Tensor) -> None:
-    """Dropping the padding would need its count on the host, so each padding entry repeats a harmless write.
-
-    That is the write of the first valid entry, or if there is none, slot 0 taking its own values.
-    """
+    """A padding entry must not even write a slot's own values back: another thread or stream may be updating it."""
     if len(pool) == 0:
         return
-    if value.requires_grad:  # repeated writes would confuse autograd, so padding gets a slot of its own
-        roomy = torch.cat([pool, pool[:1]])
-        roomy[torch.where(valid.reshape(-1), slots, len(pool))] = value.to(pool.dtype)
-        pool.copy_(roomy[:-1])
+    value, used = value.to(pool.dtype), valid.reshape(-1)
+    if pool.is_cpu:
+        pool[slots[used]] = value[used]
         return
-    first, some = valid.reshape(-1).int().argmax(0, keepdim=True), valid.any()
-    spare_slot, spare_value = torch.where(some, slots[first], 0), torch.where(some, value[first], pool[:1])
-    pool[torch.where(valid.reshape(-1), slots, spare_slot)] = torch.where(valid, value, spare_value).to(pool.dtype)
+    # Elsewhere, dropping the padding would wait for the device. So every entry atomically adds the difference
+    # between the new bits and the old, as integers, and for padding that is 0.
+    slots, bits = slots.clamp(0, len(pool) - 1), _bits(pool)
+    stored = value.conj_physical() if pool.is_conj() else value
+    change = _bits(-stored if pool.is_neg() else stored) - bits[slots]
+    bits.index_add_(0, slots, change * valid[..., None])
+    torch.autograd.graph.increment_version(pool)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """What memory holds, as integers, with a last axis for the real and imaginary parts."""
+    plain = tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    parts = torch.view_as_real(plain) if plain.is_complex() else plain[..., None]
+    return parts.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[parts.element_size()])
+
+
+def recorded_scatter(pool: Tensor, slots: Tensor, valid: Tensor, value: Tensor) -> None:
+    """The same in operations that autograd can follow. Padding goes to a spare slot."""
+    roomy = torch.cat([pool, pool.new_zeros((1, *pool.shape[1:]))])
+    roomy[torch.where(valid.reshape(-1), slots, len(pool))] = value.to(pool.dtype)
+    pool.copy_(roomy[:-1])
 
 
 def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
@@ -83,7 +102,7 @@ def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
     return {
         "const": load,
         "load": load,
-        "store": Tensor.copy_,
+        "store": store,
         "add": torch.add,
         "sub": torch.sub,
         "mul": torch.mul,
@@ -104,7 +123,8 @@ def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
         "erf": torch.erf,
         "gate": lambda w: torch.sigmoid(w * -math.log(2)),
         "tanh": torch.tanh,
-        **{function.__name__: function for function in (scaled, add_outer, rint, binade, gather, scatter)},
+        **{function.__name__: function for function in (scaled, add_outer, rint, binade, gather)},
+        "scatter": recorded_scatter if recorded else scatter,
         "row_sum": functools.partial(torch.sum, dim=-1, keepdim=True),
         "row_max": functools.partial(torch.amax, dim=-1, keepdim=True),
         "row_min": functools.partial(torch.amin, dim=-1, keepdim=True),
