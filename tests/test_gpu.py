@@ -54,7 +54,7 @@ def test_a_second_process_compiles_nothing(kernel_backend, tmp_path):
     script = (
         f"import torch, geru; A = torch.ones(8, 8).cuda(); geru.geru(A, A[0] + 1, A[0] + 2, backend={kernel_backend!r})"
     )
-    env = os.environ | {"GERU_CACHE_DIR": str(tmp_path), "CUPY_CACHE_DIR": str(tmp_path / "cupy")}
+    env = os.environ | {"GERU_CACHE_DIR": str(tmp_path)}
 
     def files_after_a_run():
         subprocess.run([sys.executable, "-c", f"{script}; assert A.sum() == 64 * 7"], env=env, check=True)

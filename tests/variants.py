@@ -80,6 +80,8 @@ PREFETCHING = {
 #: `(name, architecture)` for each kernel and NVIDIA generation that CI compiles.
 NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (FLOAT8 if n > 80 else {})]
 NVIDIA += [(name, "sm_90") for name in PREFETCHING]
+# The consumer cards share most instructions with those, so they get one kernel of each walk, and float8.
+NVIDIA += [(name, f"sm_{n}") for n in (86, 89, 120) for name in ["odd", "view", "step", *(FLOAT8 if n > 86 else {})]]
 
 
 def check_ptx(name, architecture, ptx_of):

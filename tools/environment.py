@@ -50,6 +50,8 @@ def _closure(wanted: list[str], present: set[str]) -> list[str]:
         needs = project["dependencies"]
         if name == "geru-cupy" and not any(other.startswith("cupy") for other in present):
             needs = needs + project["optional-dependencies"]["cu12" if cuda_version() == 12 else "cu13"]
+        if name == "geru-triton":
+            needs = needs + project["optional-dependencies"]["triton"]
         found |= dict.fromkeys(_closure(needs, present))
     return list(found)
 

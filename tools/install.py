@@ -63,7 +63,7 @@ def try_installs(session: nox.Session) -> None:
             ("core", "", "empty", []),
             ("cupy", "[cu12]", "core", ["core"]),
             ("torch", "", "core", ["core"]),
-            ("triton", "", "torch", ["core", "torch"]),
+            ("triton", "[triton]", "torch", ["core", "torch"]),
             ("cute", "", "torch", ["core", "torch"]),
         ]:
             backend = "numpy" if name == "core" else name

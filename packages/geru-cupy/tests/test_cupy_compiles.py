@@ -1,25 +1,30 @@
 import importlib.util
 
+import cupy
 import pytest
-from cupy_backends.cuda.libs import nvrtc
 
+from geru.plugin import Device
+from geru_cupy._adapter import CupyAdapter
 from geru_cupy._backend import CupyBackend
-from geru_cupy._source import OPTIONS, source
+from geru_cupy._compile import compile_variant, newest_known
 from tests.variants import NVIDIA, check_ptx
-
-
-def ptx(variant, architecture):
-    program = nvrtc.createProgram(source(variant, architecture), "kernel.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={architecture}"])  # as CuPy does
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    return nvrtc.getPTX(program).decode()
 
 
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, ptx)
+    check_ptx(name, architecture, lambda *what: compile_variant(*what, "ptx").decode())
+
+
+def test_a_card_that_is_newer_than_nvrtc_gets_an_older_target(monkeypatch):
+    monkeypatch.setattr(cupy.cuda.nvrtc, "getSupportedArchs", lambda: (80, 90, 100))
+    assert [newest_known("sm_90"), newest_known("sm_130")] == ["sm_90", "sm_100"]
+
+
+def test_the_architecture_and_name_of_an_amd_card(monkeypatch):
+    properties = {"gcnArchName": b"gfx942:sramecc+:xnack-", "name": b"MI300\xf8"}
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceProperties", lambda ordinal: properties)
+    assert CupyAdapter().architecture(Device("hip")) == "gfx942"
+    assert CupyAdapter().device_name(Device("hip")).startswith("MI300")
 
 
 def test_without_cupy_it_says_which_to_install(monkeypatch):

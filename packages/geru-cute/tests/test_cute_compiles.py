@@ -1,8 +1,15 @@
+from types import SimpleNamespace
+
+import cutlass
 import pytest
 
+import geru
+from geru_cute import _stored
+from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
-from geru_cute._launch import shared_library
-from tests.variants import NVIDIA, WIDE, check_ptx
+from tests.variants import NVIDIA, PREFETCHING, WIDE, check_ptx
+
+(VARIANT,) = WIDE["float32"]
 
 
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
@@ -10,7 +17,34 @@ def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, ptx)
 
 
-def test_what_goes_to_disk_is_a_library_with_a_tvm_ffi_entry():
-    library = shared_library(WIDE["float32"][0], "sm_90")
-    assert library.startswith(b"\x7fELF")
-    assert b"__tvm_ffi_run" in library
+@pytest.mark.skipif(not hasattr(cutlass, "__version__"), reason="DSL 4.3 loads nothing without a driver")
+def test_with_no_c_compiler_the_second_time_comes_from_disk(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    _stored.stored_function(VARIANT, "sm_90", "toolchain")
+    monkeypatch.setattr(_stored, "compile_variant", lambda *what: pytest.fail("it compiled again"))
+    with pytest.raises(TypeError, match="Expects 8 parameters"):  # this is the loaded code speaking
+        _stored.stored_function(VARIANT, "sm_90", "toolchain")()
+
+
+@pytest.mark.skipif(not hasattr(cutlass, "__version__"), reason="DSL 4.3 loads nothing without a driver")
+@pytest.mark.skipif(geru.backends()["cute"].available, reason="needs a machine with no driver")
+def test_an_insufficient_driver_shows_while_compiling_and_is_remembered(monkeypatch):
+    backend = CuteBackend()
+    for variant in (VARIANT, *WIDE["float64"]):
+        with pytest.raises(RuntimeError, match="InsufficientDriver"):
+            backend.kernel(variant, "sm_90")
+        monkeypatch.setattr(_stored, "compile_variant", lambda *what: pytest.fail("it compiled in vain"))
+
+
+@pytest.mark.parametrize("change", ["compiler", "setting", "occupancy hint"])
+def test_whatever_changes_the_binary_changes_the_key(monkeypatch, change):
+    (variant,) = PREFETCHING["prefetching step"]
+    before = _stored.key_of(variant, "sm_90", "toolchain")
+    if change == "compiler":
+        monkeypatch.setattr(cutlass, "CUDA_VERSION", "another", raising=False)
+    elif change == "setting":
+        monkeypatch.setenv("CUTE_DSL_ENABLE_ASSERTIONS", "1")
+    else:
+        opposite = not geru.backends()["cute"].available
+        monkeypatch.setattr(geru, "backends", lambda: {"cute": SimpleNamespace(available=opposite)})
+    assert _stored.key_of(variant, "sm_90", "toolchain") != before

@@ -1,23 +1,68 @@
+import re
+
 import pytest
 
-from geru_triton import _launch
+from geru_triton import _stored
+from geru_triton._compile import compile_variant
+from tests.plugins import python
 from tests.variants import FLOAT8, NVIDIA, OTHERS, WIDE, check_ptx
+
+(VARIANT,) = WIDE["float32"]
+
+
+def binary():
+    return _stored.stored_kernel(VARIANT, "sm_90", "toolchain").kernel
 
 
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, lambda *what: _launch.compile_variant(*what).asm["ptx"])
+    check_ptx(name, architecture, lambda *what: compile_variant(*what).asm["ptx"])
 
 
 @pytest.mark.parametrize("name", WIDE | OTHERS | FLOAT8)
 def test_for_amd(name):
     for variant in (WIDE | OTHERS | FLOAT8)[name]:
-        assembly = _launch.compile_variant(variant, "gfx942").asm["amdgcn"]
+        assembly = compile_variant(variant, "gfx942").asm["amdgcn"]
         assert "gfx942" in assembly
         assert name not in WIDE or ("load_dwordx4" in assembly and "store_dwordx4" in assembly)
 
 
+def test_on_amd_float8_is_clamped_before_it_is_converted():
+    code = compile_variant(FLOAT8["e5m2"][0], "gfx1201").asm["ttir"]
+    (clamped,) = re.findall(r"(%\w+) = tt\.clampf .* propagateNan = all", code)
+    assert f"tt.fp_to_fp {clamped}" in code
+
+
 def test_the_second_time_comes_from_disk(monkeypatch):
-    first = _launch.cached_kernel(WIDE["float32"][0], "sm_90", "toolchain")
-    monkeypatch.setattr(_launch, "compile_variant", lambda *what: pytest.fail("it compiled again"))
-    assert _launch.cached_kernel(WIDE["float32"][0], "sm_90", "toolchain").kernel == first.kernel
+    first = binary()
+    monkeypatch.setattr(_stored, "compile_variant", lambda *what: pytest.fail("it compiled again"))
+    assert binary() == first
+
+
+def test_a_binary_made_under_a_setting_is_not_served_without_it(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("DISABLE_PTXAS_OPT", "1")
+        unoptimised = binary()
+    assert binary() != unoptimised
+
+
+def test_with_no_writable_home(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "file"))
+    assert binary().startswith(b"\x7fELF")
+
+
+def test_the_interpreter_refuses_what_it_misrounds(tmp_path):
+    script = "import ml_dtypes, numpy, geru; v = numpy.ones(1, 'bfloat16'); geru.geru(v[None], v, v, backend='triton')"
+    assert "Unsupported" in python(tmp_path, "-c", script, TRITON_INTERPRET="1").stderr
+
+
+def test_a_triton_that_has_changed_gets_a_message_with_the_supported_versions(tmp_path):
+    script = """
+import numpy as np, triton.compiler, geru
+del triton.compiler.ASTSource
+try: geru.geru(np.zeros((1, 1)), np.ones(1), np.ones(1), backend="triton")
+except geru.Error as error: print(error)
+"""
+    assert "It needs Triton 3.6 to" in python(tmp_path, "-c", script, TRITON_INTERPRET="1").stdout

@@ -63,9 +63,11 @@ class CupyAdapter(Adapter):
         return cupy.cuda.get_current_stream(ordinal).ptr
 
     def device_name(self, device: Device) -> str:
-        return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode()
+        return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode(errors="replace")
 
     def architecture(self, device: Device) -> str:
+        if device.kind == "hip":  # such as b"gfx942:sramecc+:xnack-"
+            return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["gcnArchName"].decode().partition(":")[0]
         return f"sm_{cupy.cuda.Device(device.ordinal).compute_capability}"
 
     def scratch(self, operand: Operand, device: Device) -> Any:

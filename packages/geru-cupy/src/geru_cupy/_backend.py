@@ -1,6 +1,7 @@
 """The `cupy` backend. Importing this does not import CuPy."""
 
 import importlib.util
+import sys
 
 from geru.toolkit import Kernel, KernelBackend, Variant
 
@@ -8,13 +9,17 @@ from geru.toolkit import Kernel, KernelBackend, Variant
 class CupyBackend(KernelBackend):
     api_version = 1
     priority = 30
+    promises = frozenset({"batch-invariance"})
+    needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
 
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("cupy"):
             return None
+        if sys.platform == "darwin":
+            return "CuPy does not exist for macOS"
         return (
-            "CuPy is not installed: pip install 'geru-cupy[cu12]' (cupy-cuda12x) or 'geru-cupy[cu13]' "
-            "(cupy-cuda13x), after the CUDA version that nvidia-smi shows"
+            "CuPy is not installed: pip install cupy-cuda12x 'cuda-toolkit[cudart,nvrtc]==12.*', as the extra [cu12] "
+            "does. If nvidia-smi shows CUDA 13, write 13 for 12, as in [cu13]"
         )
 
     def toolchain(self) -> str:
@@ -25,4 +30,4 @@ class CupyBackend(KernelBackend):
     def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_cupy._launch import CupyKernel
 
-        return CupyKernel(variant, architecture)
+        return CupyKernel(variant, architecture, self.fingerprint())

@@ -1,18 +1,19 @@
-"""Compiling a variant through CuPy, which keeps it on disk, and launching it."""
+"""Loading a compiled variant, and launching it."""
 
 import ctypes
 import struct
 import sys
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import cupy
 import numpy as np
 from cupy.cuda import driver
 
-from geru.plugin import Launch
+from geru.plugin import Launch, cached
 from geru.toolkit import Geometry, Kernel, Variant, overlaps_launches
-from geru_cupy._source import OPTIONS, source
+from geru_cupy._compile import compile_variant, newest_known
+from geru_cupy._source import source
 
 # CuPy has no binding for the launch that takes attributes.
 _launch_kernel = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
@@ -23,9 +24,13 @@ _START_EARLY = (ctypes.c_int64 * 9)(6, 1)
 
 
 class CupyKernel(Kernel):
-    def __init__(self, variant: Variant, architecture: str) -> None:
-        self._variant, self._architecture = variant, architecture
-        self._function = cupy.RawModule(code=self.source(), options=OPTIONS).get_function(variant.walk).kernel
+    def __init__(self, variant: Variant, architecture: str, fingerprint: str) -> None:
+        self._variant, self._architecture = variant, newest_known(architecture)
+        output: Literal["cubin", "ptx"] = "cubin" if self._architecture == architecture else "ptx"
+        key = f"cupy {fingerprint} {architecture} {variant!r}"
+        module = cupy.cuda.Module()
+        module.load(cached(key, lambda: compile_variant(variant, self._architecture, output)))
+        self._function = module.get_function(variant.walk)
         self._context = driver.ctxGetCurrent()
 
     def bind(self, geometry: Geometry) -> Launch:

@@ -8,8 +8,6 @@ import numpy as np
 
 from geru.toolkit import Formula, Program, Variant, overlaps_launches
 
-OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
-
 _TYPES = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",

@@ -1,8 +1,8 @@
 // The primitives that core's formulas are made of, and the storage types. Nothing is included, so NVRTC
 // needs no CUDA headers.
 //
-// CuPy compiles with -ftz=true, which would read a subnormal x as zero however large alpha is. Instructions
-// written in PTX are exempt, and are never fused behind our back, so float arithmetic is written that way.
+// As in CuPy, this is compiled with -ftz=true, which would read a subnormal x as zero however large alpha is.
+// Instructions in PTX are exempt, and are never fused behind our back, so float arithmetic is written that way.
 
 namespace op {
 #define BINARY(name, Type, constraint, instruction)                                         \

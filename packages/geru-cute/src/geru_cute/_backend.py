@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import sys
 
 from geru.toolkit import Kernel, KernelBackend, Variant
 
@@ -9,10 +10,18 @@ from geru.toolkit import Kernel, KernelBackend, Variant
 class CuteBackend(KernelBackend):
     api_version = 1
     priority = 40
+    promises = frozenset({"batch-invariance"})
+    needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 575 (CUDA 12.9) or later"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._driver_error = ""
 
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("cutlass") and importlib.util.find_spec("tvm_ffi"):
             return None
+        if sys.platform == "darwin":
+            return "the CuTe DSL does not exist for macOS"
         return "the CuTe DSL is not installed: pip install nvidia-cutlass-dsl apache-tvm-ffi"
 
     def toolchain(self) -> str:
@@ -22,4 +31,11 @@ class CuteBackend(KernelBackend):
     def kernel(self, variant: Variant, architecture: str) -> Kernel:
         from geru_cute._launch import CuteKernel
 
-        return CuteKernel(variant, architecture, self.fingerprint())
+        if self._driver_error:  # or each new variant would be compiled in vain
+            raise RuntimeError(self._driver_error)
+        try:
+            return CuteKernel(variant, architecture, self.fingerprint())
+        except RuntimeError as error:
+            if "InsufficientDriver" in str(error):
+                self._driver_error = str(error)
+            raise

@@ -11,7 +11,7 @@ from geru.toolkit import Formula, Slot, Variant
 from geru_cute._memory import Place
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
-from geru_cute._walk import Walk, unravel
+from geru_cute._walk import Walk, unravel, when
 
 WARP = 32
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
@@ -132,13 +132,6 @@ def repeat(count: Int32, body: cutlass.Constexpr) -> None:
     """A loop in the kernel, not unrolled."""
     for k in cutlass.range(count, unroll=1):
         body(k)
-
-
-@cute.jit
-def when(condition: Boolean, body: cutlass.Constexpr) -> None:
-    """A branch in the kernel."""
-    if condition:
-        body()
 
 
 class Lines(Walk):

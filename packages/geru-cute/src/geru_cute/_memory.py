@@ -42,6 +42,16 @@ def _half_of_a_pair(registers: cute.Tensor, position: int) -> Float32:
     return bit_cast(pair & -0x10000 if position % 2 else pair << 16, Float32)
 
 
+def _to_float8(exact: cute.Tensor, rounded: cute.Tensor) -> None:
+    """Four values at a time, in PTX: the conversion of DSL 4.3 and 4.4 does not compile for sm_89."""
+    convert = f"cvt.rn.satfinite.{'e4m3' if rounded.element_type is cutlass.Float8E4M3FN else 'e5m2'}x2.f32"
+    code = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+    words = cute.recast_tensor(rounded, Int32)
+    for k in range(cute.size(words)):
+        values = [exact[4 * k + position].ir_value() for position in range(4)]
+        words[k] = Int32(llvm.inline_asm(Int32.mlir_type, values, code, "=r,f,f,f,f"))
+
+
 class Patch(ABC):
     lanes = turns = 1
 
@@ -129,7 +139,10 @@ class Patch(ABC):
             for position in range(cute.size(exact)):
                 exact[position] = values[position % len(values)].to(through)
             rounded = cute.make_rmem_tensor(exact.layout, memory.element_type)
-            rounded.store(exact.load().to(memory.element_type))
+            if str(slot.dtype).startswith("float8"):
+                _to_float8(exact, rounded)
+            else:
+                rounded.store(exact.load().to(memory.element_type))
             _copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(slot, (start, turn)))
 
     def update(self) -> None:

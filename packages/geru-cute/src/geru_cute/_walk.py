@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 import geru
 from geru.toolkit import Slot, Variant, overlaps_launches
@@ -29,6 +29,19 @@ def unknown_strides(v: Variant) -> list[tuple[int, int]]:
     return [(k, axis) for k, slot in enumerate(v.slots) for axis in slot.axes if axis or not slot.alignment]
 
 
+def occupancy_hint(v: Variant) -> int:
+    """At least 1: with no hint at all, ptxas saves registers by putting loads off until they are needed."""
+    # DSL 4.3.5 asks the driver about a larger hint, so a compilation with no GPU goes without.
+    return v.resident_blocks if v.resident_blocks and geru.backends()["cute"].available else 1
+
+
+@cute.jit
+def when(condition: Boolean, body: cutlass.Constexpr) -> None:
+    """A branch in the generated code."""
+    if condition:
+        body()
+
+
 class Walk:
     """A kernel for one variant. `geru.toolkit.Geometry` describes its sizes."""
 
@@ -45,19 +58,17 @@ class Walk:
 
     def launch(self, slots: Any, geometry: Any, stream: Any) -> None:
         blocks, bounds, divisors, strides = geometry
-        self.kernel(slots, bounds, divisors, strides).launch(
-            grid=[blocks, 1, 1],
-            block=[self.variant.threads, 1, 1],
-            stream=stream,
-            min_blocks_per_mp=self._occupancy_hint(),
-            use_pdl=self.overlaps,
-        )
 
-    def _occupancy_hint(self) -> int:
-        """At least 1: with no hint at all, ptxas saves registers by putting loads off until they are needed."""
-        wanted = self.variant.resident_blocks
-        # DSL 4.3.5 asks the driver about a larger hint, so a compilation with no GPU goes without.
-        return wanted if wanted and geru.backends()["cute"].available else 1
+        def start() -> None:
+            self.kernel(slots, bounds, divisors, strides).launch(
+                grid=[blocks, 1, 1],
+                block=[self.variant.threads, 1, 1],
+                stream=stream,
+                min_blocks_per_mp=occupancy_hint(self.variant),
+                use_pdl=self.overlaps,
+            )
+
+        when(blocks > 0, start)  # a rehearsal has none
 
     def tensors(self, slots: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:
         """Each array as a tensor of the one shape. A static stride of 0 broadcasts, at no cost."""

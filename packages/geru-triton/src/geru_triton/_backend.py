@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 
 import geru
@@ -13,6 +14,8 @@ class TritonBackend(KernelBackend):
     api_version = 1
     priority = 20
     devices = frozenset({"cuda", "hip"})
+    promises = frozenset({"batch-invariance"})
+    needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
 
     def __init__(self) -> None:
         super().__init__()
@@ -22,7 +25,11 @@ class TritonBackend(KernelBackend):
             self.devices, self.priority = frozenset({"cpu"}), -1
 
     def unavailable(self) -> str | None:
-        return None if importlib.util.find_spec("triton") else "Triton is not installed: pip install triton"
+        if importlib.util.find_spec("triton"):
+            return None
+        if sys.platform != "linux":
+            return "Triton is not installed, and its makers publish it for Linux alone"
+        return "Triton is not installed. It comes with torch's CUDA and ROCm builds; beside another, pip install triton"
 
     def toolchain(self) -> str:
         import triton

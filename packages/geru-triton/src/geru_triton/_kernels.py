@@ -33,7 +33,7 @@ def take_turn(V: tl.constexpr) -> None:
 def update(slots: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> None:
     """Load, compute, store. `V.program.main` is `beta*a + alpha*x*y`, and then any epilogue."""
     result = evaluate(formula(V, "main"), fetch(slots, strides, patch, V, WIDE), (), V)
-    store(slots[V.out], strides[V.out], patch, result, slot(V, V.out), WIDE)
+    store(slots[V.out], strides[V.out], patch, result, slot(V, V.out), V, WIDE)
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def _visit(
     """Evaluate one tile, store it unless probing, and add its terms to the totals."""
     results = evaluate(formula(V, "probe") if PROBING else formula(V, "main"), inputs, probed, V)
     if not PROBING and V.out is not None:
-        store(slots[V.out], strides[V.out], patch, results, slot(V, V.out), True)
+        store(slots[V.out], strides[V.out], patch, results, slot(V, V.out), V, True)
     return accumulate(totals, results, patch[1] & patch[2], V, PROBING)
 
 
@@ -174,7 +174,8 @@ def _pick(block: tl.tuple, slots: tl.tuple, bounds: tl.tuple, strides: tl.tuple,
         # The lines of a padding entry are empty: it touches no state, and its sums are zero.
         used = (picked >= 0) & (picked < pool)
         columns, rows = (columns, rows * used) if V.reduced else (columns * used, rows)
-        state = slots[0] + picked * pool_stride
+        PARTS: tl.constexpr = 2 if slot(V, 0).dtype == "complex128" else 1  # its pointers count float64 values
+        state = slots[0] + picked * pool_stride * PARTS
         slots = (state,) + slots[1 : V.out] + (state,) + slots[V.out + 1 :]
     return (columns, rows), slots
 
@@ -217,5 +218,11 @@ def lines(slots: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tup
         ends = (segment, at[1]) + at[2:], always, at[1] < sizes[1], ()
     for k in tl.static_range(len(V.line_outputs)):
         store(
-            slots[V.line_outputs[k]], strides[V.line_outputs[k]], ends, results[k:], slot(V, V.line_outputs[k]), False
+            slots[V.line_outputs[k]],
+            strides[V.line_outputs[k]],
+            ends,
+            results[k:],
+            slot(V, V.line_outputs[k]),
+            V,
+            False,
         )

@@ -104,7 +104,13 @@ def prefetch(base: tl.tensor, strides: tl.tuple, at: tl.tuple, mask: tl.tensor) 
 
 @triton.jit
 def store(
-    base: tl.tensor, strides: tl.tuple, patch: tl.tuple, parts: tl.tuple, S: tl.constexpr, WIDE: tl.constexpr
+    base: tl.tensor,
+    strides: tl.tuple,
+    patch: tl.tuple,
+    parts: tl.tuple,
+    S: tl.constexpr,
+    V: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     pointers, mask = _locate(base, strides, patch, S, WIDE)
     if S.dtype == "complex128":
@@ -115,6 +121,10 @@ def store(
             parts[1].to(tl.float32).to(tl.int32, bitcast=True),
         )
         stored = re.to(tl.int64) | (im.to(tl.int64) << 32)
+    elif V.on_amd and (S.dtype == "float8_e4m3fn" or S.dtype == "float8_e5m2"):
+        # NVIDIA's conversion saturates by itself. That of gfx12 lets ±Inf through.
+        LARGEST: tl.constexpr = 448.0 if S.dtype == "float8_e4m3fn" else 57344.0
+        stored = tl.clamp(parts[0].to(tl.float32), -LARGEST, LARGEST, tl.PropagateNan.ALL).to(base.dtype.element_ty)
     elif S.itemsize <= 2:
         stored = parts[0].to(tl.float32).to(base.dtype.element_ty)
     else:
