@@ -1,5 +1,6 @@
 """Every task of the project. `nox --list` names them, and `./dev NAME` runs one where nox is not installed."""
 
+import itertools
 import shutil
 import sys
 from pathlib import Path
@@ -62,6 +63,15 @@ for name in (*KERNEL_BACKENDS, "torch", "numpy"):
 
 
 @nox.session
+def fuzz(session: nox.Session) -> None:
+    """Check random calls on every backend that can run here. After `--` come names, then options such as `--fuzz N`."""
+    provide(session, *PACKAGES)
+    named = list(itertools.takewhile(lambda word: not word.startswith("-"), session.posargs))
+    for backend in named or ["numpy", "torch", *(KERNEL_BACKENDS if cuda_version() else ())]:
+        python(session, "-m", "geru_conformance", backend, "--fuzz=500", *session.posargs[len(named) :])
+
+
+@nox.session
 def sanitize(session: nox.Session) -> None:
     """Run the ragged and view cases of the kernel backends under compute-sanitizer."""
     needs_gpu(session)
@@ -84,7 +94,8 @@ def gpu_tests(session: nox.Session) -> None:
     """Run the examples and the tests that need a card, with fla as a peer."""
     needs_gpu(session)
     provide(session, *PACKAGES, "scipy", "fla-core==0.6.0")
-    python(session, "-m", "pytest", "tests/test_gpu.py", "tests/test_examples.py", "--numprocesses=8", *session.posargs)
+    files = [f"tests/test_{name}.py" for name in ("slim_hosts", "gpu", "examples")]
+    python(session, "-m", "pytest", *files, "--numprocesses=logical", "--dist=worksteal", *session.posargs)
 
 
 @nox.session

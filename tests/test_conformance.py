@@ -26,6 +26,12 @@ def test_triton_in_its_interpreter(tmp_path, clauses):
     conforms(tmp_path, "triton", *options, *(f"--clause={name}" for name in clauses), TRITON_INTERPRET="1")
 
 
+@pytest.mark.parametrize("backend", ["numpy", "torch", "triton"])
+def test_a_short_fuzz(tmp_path, backend):
+    options = ["--on=numpy", "--no-strict", "--fuzz=10"] if backend == "triton" else ["--fuzz=40"]
+    conforms(tmp_path, backend, *options, "--seed=0", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
 @pytest.mark.parametrize(("backend", "place"), [("numpy", "numpy"), ("torch", "torch-cpu")])
 def test_on_the_cpu(tmp_path, backend, place):
     conforms(tmp_path, backend, f"--on={place}", "-k", "not more_than_2_to_the_31")

@@ -100,6 +100,15 @@ def remembers_a_number(launch, problem, a, x, y, alpha, *rest):
     launch(a, x, y, _first_alpha.setdefault(problem, alpha), *rest)
 
 
+_seen = set()
+
+
+@caught_by("properties")
+def forgets_beta_when_warm(launch, problem, a, x, y, alpha, beta, *rest):
+    launch(a, x, y, alpha, 1.0 if problem in _seen and isinstance(beta, float) else beta, *rest)
+    _seen.add(problem)
+
+
 @caught_by("index")
 def wraps_a_negative_index(launch, problem, a, *rest):
     launch(a, *rest[:-1], np.where(rest[-1] == -1, len(a) - 1, rest[-1]))

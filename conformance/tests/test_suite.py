@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import geru
+from geru_conformance._features import FEATURES, covering, pairs_of, valid_pairs
 from tests.plugins import install, python
 
 SOURCE = Path(__file__).with_name("broken_backends.py")
@@ -73,3 +74,17 @@ def test_an_unavailable_backend_does_not_pass(tmp_path):
     done = python(tmp_path, "-m", "geru_conformance", "cute")
     assert done.returncode == 77
     assert "no GPU" in done.stderr
+
+
+@pytest.mark.parametrize("kind", FEATURES)
+def test_the_covering_set_has_every_valid_pair_and_no_other(kind):
+    assert set().union(*map(pairs_of, covering(kind))) == set(valid_pairs(kind))
+
+
+def test_the_fuzzer_prints_a_seed_that_replays_a_failure(judge):
+    done, _ = judge("forgets_beta_when_warm", "--fuzz=30", "--seed=5", "--exitfirst")
+    options = re.search(r"to replay a failure: python -m geru_conformance broken (.*)", done.stdout)[1].split()
+    assert judge("forgets_beta_when_warm", *options)[1]["properties"] == judge("none", *options)[1]["properties"] | {
+        "passed": 0,
+        "failed": 1,
+    }

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -32,6 +34,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--on", action="append", choices=PLACES, help="arrays to test on (default: all that it serves here)")
     add("--clause", action="append", default=[], help="test only this clause; may be repeated")
     add("--quick", action="store_true", help="skip cases that need gigabytes, new processes or torch.compile")
+    add("--fuzz", type=int, default=0, metavar="N", help="instead of the suite, check N random calls")
+    add("--seed", type=int, help="that of the first such call; each later one adds 1 (default: a random one)")
     add("--strict", action=argparse.BooleanOptionalAction, help="count a refusal as a failure (default: own backends)")
     add("--expected-failures", type=Path, metavar="FILE", help="tests that must fail, one name to a line")
     add("--tight", action="store_true", help="no guard bands and no memory pools, for use under a sanitizer")
@@ -58,10 +62,12 @@ def main() -> int:
         print(f"nothing was tested: no installed array library has a device that {name!r} serves", file=sys.stderr)
         return UNAVAILABLE
 
+    seed = random.randrange(10**9) if options.seed is None else options.seed
     os.environ[SETTINGS] = json.dumps(
         {
             "backend": name,
             "places": places,
+            "seeds": [seed, seed + options.fuzz],
             "clauses": options.clause,
             "tight": options.tight,
             "quick": options.quick,
@@ -96,6 +102,10 @@ def main() -> int:
         style = ["-q", "--tb=short", "--import-mode=importlib", "-p", "geru_conformance._hooks"]
         status = int(pytest.main([str(suite), *isolated, *style, *for_pytest], plugins=[report]))
     print(report.table())
+    if options.fuzz:
+        print(f"the seeds were {seed} to {seed + options.fuzz - 1}")
+    for place, failing in re.findall(r"test_fuzz\[([\w-]+)-(\d+)\]", " ".join(report.failures())):
+        print(f"to replay a failure: python -m geru_conformance {name} --on {place} --fuzz 1 --seed {failing}")
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         report.write(options.json)

@@ -64,6 +64,14 @@ class Array:
         self.memory, self.host = memory, host
         self._offset = host.ctypes.data - memory.expected.ctypes.data if host.size else 0
         self.native = memory.place.view(memory.device, host.dtype.name, host.shape, host.strides, self._offset)
+        self._lazy_bit = ""
+
+    def set_lazy_bit(self, bit: str) -> None:
+        """Make a tensor stand for the "conj" or the "neg" of what its memory holds."""
+        self._lazy_bit, self.native = bit, self.native.conj() if bit == "conj" else self.native._neg_view()
+
+    def meaning(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return stored.conj() if self._lazy_bit == "conj" else -stored if self._lazy_bit else stored
 
     @classmethod
     def of(cls, place: Place, values: NDArray[Any], layout: Layout, guard: float, margin: int) -> "Array":
@@ -81,7 +89,10 @@ class Array:
         return cls(memory, host)
 
     def view(self, function: Callable[[NDArray[Any]], NDArray[Any]]) -> "Array":
-        return Array(self.memory, function(self.host))
+        view = Array(self.memory, function(self.host))
+        if self._lazy_bit:
+            view.set_lazy_bit(self._lazy_bit)
+        return view
 
     def __getitem__(self, index: Any) -> "Array":
         return self.view(lambda host: host[index])
@@ -102,4 +113,4 @@ def wide(value: Any) -> Any:
     """An argument's values now, in float64 or complex128."""
     if not isinstance(value, Array):
         return value
-    return value.host.astype(np.complex128 if value.host.dtype.kind == "c" else np.float64)
+    return value.meaning(value.host.astype(np.complex128 if value.host.dtype.kind == "c" else np.float64))

@@ -122,7 +122,7 @@ class Arithmetic:
                 return held, 1, abs(held)
             case "quantize", scale:
                 limits: Any = np.iinfo(dtype) if dtype == np.int8 else ml_dtypes.finfo(dtype)
-                held = np.clip(v / scale, float(limits.min), float(limits.max))
+                held = np.clip(np.where((v == 0) & (scale == 0), 0, v / scale), float(limits.min), float(limits.max))
                 held = np.where(np.isnan(held), 0, held) if dtype == np.int8 else held
                 return held, 1 / abs(np.asarray(scale)), 2 * abs(held)
         raise ValueError(f"no bound is known for {method}")

@@ -39,6 +39,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("rig", _settings()["places"], indirect=True)
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(*_settings()["seeds"]))
 
 
 @pytest.fixture
@@ -55,7 +57,8 @@ def rig(request: pytest.FixtureRequest) -> Rig:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     chosen = _settings()
-    expected = set(chosen["expected_failures"])
+    expected, fuzzing = set(chosen["expected_failures"]), bool(range(*chosen["seeds"]))
+    items[:] = [item for item in items if item.name.startswith("test_fuzz") == fuzzing]
     for item in items:
         clause = next(item.iter_markers("clause")).args[0]
         item.user_properties += [("clause", clause), ("test", item.name)]

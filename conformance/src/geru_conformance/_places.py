@@ -1,5 +1,6 @@
 """Where arrays live: a library and a device. Tests describe arrays in NumPy, and a place mirrors them."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -8,6 +9,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
 from numpy.typing import NDArray
+
+from geru.plugin import Backend
 
 
 class Place:
@@ -181,12 +184,18 @@ def _exists(library: str, kind: str) -> bool:
     return kind == "cpu" or importlib.import_module(library).cuda.is_available()
 
 
+@functools.cache
+def declared(backend: str) -> Backend:
+    """An instance of the backend, to read what it says of itself."""
+    return importlib.metadata.entry_points(group="geru.backends")[backend].load()()
+
+
 def places_of(backend: str) -> list[str]:
     """The places on this machine that the backend says it serves."""
-    declared = importlib.metadata.entry_points(group="geru.backends")[backend].load()()
-    kinds = declared.devices and {"cuda" if kind == "hip" else kind for kind in declared.devices}
+    devices, libraries = declared(backend).devices, declared(backend).libraries
+    kinds = devices and {"cuda" if kind == "hip" else kind for kind in devices}
     return [
         name
         for name, (library, kind) in PLACES.items()
-        if library in (declared.libraries or [library]) and kind in (kinds or [kind]) and _exists(library, kind)
+        if library in (libraries or [library]) and kind in (kinds or [kind]) and _exists(library, kind)
     ]

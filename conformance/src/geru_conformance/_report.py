@@ -34,6 +34,9 @@ class Report:
             test = facts.get("test", report.nodeid)
             self._tests[test] = {"clause": facts.get("clause", "crashed"), "outcome": outcome, "reason": reason}
 
+    def failures(self) -> list[str]:
+        return [name for name, test in self._tests.items() if test["outcome"] == "failed"]
+
     def counts(self) -> dict[str, Counter[str]]:
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for test in self._tests.values():

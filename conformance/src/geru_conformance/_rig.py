@@ -56,8 +56,8 @@ class Rig:
             self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard, self.guard_bytes
         )
 
-    def random(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
-        re, im = self.generator.standard_normal((2, *np.atleast_1d(shape).astype(int)))
+    def random(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row", scale: float = 1) -> Array:
+        re, im = scale * self.generator.standard_normal((2, *np.atleast_1d(shape).astype(int)))
         return self.array(re + 1j * im if np.dtype(dtype).kind == "c" else re, dtype, layout)
 
     def output(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
@@ -142,7 +142,7 @@ class Rig:
         actual = {memory: self.place.download(memory.device) for memory in memories}
         for name, array, bounded in outputs:
             got = array.within(actual[array.memory])
-            bounded.check(got, name)
+            bounded.check(array.meaning(got), name)
             array.host[...] = got
         for memory, data in actual.items():
             changed = np.flatnonzero(data != memory.expected)

@@ -1,6 +1,7 @@
 """Operands that share memory."""
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from pytest import mark
 
 import geru
@@ -41,6 +42,13 @@ def test_out_may_be_exactly_a(rig):
     rig.update(A, x, y, beta=2.0, out=A[:])
 
 
+@mark.parametrize("alpha", [0.0, 0.5])
+def test_out_is_a_whatever_the_strides_of_its_axes_of_length_1(rig, alpha):
+    v, x, y = rig.random(5), rig.random(5), rig.random(1)
+    A, out = (v.view(lambda host, s=step: as_strided(host, (5, 1), (4, s))) for step in (4, 20))
+    rig.update(A, x, y, alpha, out=out)
+
+
 def test_the_same_layouts_may_alias_in_one_call_and_not_in_the_next(rig):
     A, B = rig.random((600, 600)), rig.random((600, 600))
     for vectors in (B, A, B):
@@ -58,7 +66,7 @@ def test_out_that_partly_overlaps_a_is_refused(rig):
 def test_a_target_that_overlaps_itself_is_refused(rig):
     memory, v = rig.random(16), rig.random(4)
     for strides in [(0, 4), (4, 4), (8, 4)]:
-        target = memory.view(lambda host, s=strides: np.lib.stride_tricks.as_strided(host, (4, 4), s))
+        target = memory.view(lambda host, s=strides: as_strided(host, (4, 4), s))
         with rig.raises(ValueError, "overlap itself", memory):
             rig.call(geru.geru, target, v, v)
         with rig.raises(ValueError, "overlap itself", memory):

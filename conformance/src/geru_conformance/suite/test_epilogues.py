@@ -177,6 +177,18 @@ def test_the_division_keeps_ties(rig, scale):
 
 
 @mark.clause("quantize")
+@mark.parametrize("dtype", ["float32", "float64"])
+@mark.parametrize("target", QUANTIZED)
+def test_a_zero_scale_keeps_zeros_and_saturates_the_rest(rig, target, dtype):
+    A = rig.array([[0, 0, 0, 0], [0, 1e-30, -2, np.nan], [0, 1, -2, 4]], dtype)
+    x, y, out = rig.array([0] * 3, dtype), rig.array([0] * 4, dtype), rig.output((3, 4), target)
+    low, high, nan = geru.reference.quantize([-np.inf, np.inf, np.nan], 1, target)
+    for scale, last in [(rig.array([[0], [0], [1]], dtype), [0, 1, -2, 4]), (0.0, [0, high, low, high])]:
+        rig.call(geru.geru, A, x, y, out=out, epilogue=chain([("quantize", scale)]))
+        np.testing.assert_array_equal(out.read().astype(np.float64), [[0] * 4, [0, high, low, nan], last])
+
+
+@mark.clause("quantize")
 @mark.ragged
 @mark.parametrize(("dtype", "target"), [("float32", "int8"), ("bfloat16", "float8_e4m3fn"), ("float32", "float16")])
 @mark.parametrize("layout", ["row", "column", "view"])

@@ -25,6 +25,8 @@ UPDATES = {
     "None as x": (TypeError, "^x must be.*NoneType", lambda r: {"x": None}),
     "number as x": (TypeError, "^x must be.*float", lambda r: {"x": 1.0}),
     "text as alpha": (TypeError, "^alpha must be a number", lambda r: {"alpha": "1"}),
+    "masked alpha": (TypeError, "^alpha is a masked array", lambda r: {"alpha": np.ma.array(3.0, mask=True)}),
+    "masked bias": (TypeError, r"bias\(\) is a masked array", lambda r: {"epilogue": E.bias(np.ma.masked)}),
     "None as beta": (TypeError, "^beta must be a number", lambda r: {"beta": None}),
     "vector as alpha": (ValueError, "^alpha has shape", lambda r: {"alpha": r.random(2)}),
     "complex y": (TypeError, "^y is complex64 but A is float32", lambda r: {"y": r.random(3, "complex64")}),
@@ -74,6 +76,7 @@ UPDATES = {
 STEPS = {
     "1-D decay": (ValueError, "^decay has shape", lambda r: {"decay": r.random(3)}),
     "full decay": (ValueError, "^decay has shape", lambda r: {"decay": r.random((2, 3))}),
+    "masked decay": (TypeError, "^decay is a masked array", lambda r: {"decay": np.ma.masked}),
     "short probe": (ValueError, "^probe has shape", lambda r: {"probe": r.random(2)}),
     "complex query": (TypeError, "^query is complex", lambda r: {"query": r.random(3, "complex64")}),
     "out without query": (ValueError, "query", lambda r: {"out": r.output((4, 2))}),

@@ -18,7 +18,7 @@ def result(rig, dtype, A, x, y, alpha=1.0, **rest):
 
 
 @mark.clause("scalars")
-@mark.parametrize("alpha", [2, True, np.float32(0.5), np.int64(-3), np.array(0.25)], ids=repr)
+@mark.parametrize("alpha", [2, True, np.float32(0.5), np.int64(-3), np.array(0.25), np.ma.array(4)], ids=repr)
 def test_what_counts_as_a_number(rig, alpha):
     assert result(rig, "float32", [[1]], [2], [3], alpha) == 1 + 6 * float(alpha)
 

@@ -1,12 +1,17 @@
 """The recurrent step."""
 
 import itertools
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 from pytest import mark
 
 import geru
 from geru_conformance._arrays import Layout
+from geru_conformance._places import declared
 from geru_conformance._rig import TYPES
 
 pytestmark = mark.clause("step")
@@ -60,6 +65,30 @@ def test_each_kind_of_decay_and_out(rig, layout):
     for decay in [0.5, rig.random(()), rig.random((2, 24, 1)), rig.random((1, 40))]:
         arguments = everything(rig, (2, 24, 40)) | {"decay": decay, "out": rig.output((2, 24), layout="stepped")}
         rig.step(rig.random((2, 24, 40), layout=layout), **arguments)
+
+
+@mark.parametrize("layout", ["row", "column"])
+@mark.slow
+def test_rows_over_65535(rig, layout):
+    shape = (2, 3, 70_001)
+    rig.step(rig.random(shape, layout=layout), **everything(rig, shape))
+    # At this length the error bound is wide enough to hide a lost chunk. Sums of ones are exact.
+    S, ones = rig.array(np.ones(shape), layout=layout), rig.array(np.ones(shape[-1]))
+    o = rig.call(geru.step, S, rig.array([70_002] * 3), ones, probe=ones, query=ones)
+    assert (S.read() == 2).all()
+    assert (rig.place.download(o) == 140_002).all()
+
+
+def test_a_decay_shaped_like_the_batch_is_taken_as_written_with_one_warning(rig):
+    arguments = everything(rig, (1, 8, 3, 8)) | {"decay": rig.random((1, 8))}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            rig.step(rig.random((1, 8, 3, 8)), **arguments)
+        rig.step(rig.random((1, 8, 3, 8)), **arguments | {"decay": arguments["decay"][:, None, None]})
+    (message,) = (str(warning.message) for warning in caught if "decay" in str(warning.message))
+    assert "decay[..., None, None]" in message
+    assert "(1, 1, 1, 8)" in message
 
 
 def test_grouped_heads(rig):
@@ -127,6 +156,40 @@ def test_enough_entries_for_a_kernel_to_read_ahead(rig):
 
 
 @mark.clause("index")
+@mark.parametrize("dtype", TYPES)
+def test_known_slot_in_each_type(rig, dtype):
+    S, v = rig.array(np.zeros((3, 2, 2)), dtype), rig.array([[1, 1]], dtype)
+    rig.call(geru.step, S, v, v, index=rig.array([2], "int64"))
+    assert S.read().astype(complex).sum((1, 2)).tolist() == [0, 0, 4]
+
+
+@mark.clause("index")
+@mark.slow
+def test_padding_loses_no_update_of_another_thread(rig):
+    S, ones = rig.array(np.zeros((2, 64, 64))), rig.array(np.ones((1, 64)))
+    padding, first = (rig.array([slot], "int64") for slot in (-1, 0))
+    rig.call(geru.step, S, ones, ones, index=padding)
+    rig.place.synchronize()
+    rounds, done = 1000, threading.Event()
+
+    def pad():
+        with rig.place.side_stream() if rig.place.on_gpu else nullcontext():
+            while not done.is_set():
+                rig.call(geru.step, S, ones, ones, index=padding)
+
+    with ThreadPoolExecutor(1) as pool:
+        padder = pool.submit(pad)
+        try:
+            for _ in range(rounds):
+                rig.call(geru.step, S, ones, ones, index=first)
+        finally:
+            done.set()
+        padder.result()
+    rig.place.synchronize()
+    assert (S.read()[0] == rounds).all()
+
+
+@mark.clause("index")
 def test_other_pools(rig):
     index = rig.array([1, -1, 0], "int32")
     rig.step(rig.random((0, 4, 8)), **everything(rig, (3, 4, 8)), index=index)
@@ -153,14 +216,17 @@ def test_a_repeated_slot_spoils_nothing_else(rig):
 @mark.clause("batch-invariance")
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
-@mark.parametrize("dtype", ["float32", "complex64"])
+@mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
 def test_an_entry_has_the_same_bits_in_any_batch(rig, dtype, matrix, order):
-    rig.only(rig.backend == "triton" or (rig.place.on_gpu and rig.backend != "torch"), "a kernel backend")
-    S, arguments = rig.random((9, *matrix), dtype, Layout(order)), everything(rig, (9, *matrix))
+    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    S = rig.random((9, *matrix), dtype, Layout(order))
+    arguments = everything(rig, (9, *matrix), dtype if "16" in dtype else "float32")
+    # A float32 result shows a change in the order of a sum, which rounding to 16 bits would mostly hide.
+    arguments["x"] = rig.random((9, matrix[0]))
     o = rig.place.download(rig.call(geru.step, S, **arguments))
     # At another offset the entry stands as it would further on in a pool whose slots are not aligned.
     for cut, offset in [(slice(5, 6), 0), (slice(2, 5), 0), (slice(5, 6), 1)]:
         part = rig.array(S.host[cut], dtype, Layout(order, offset=offset))
-        own = {name: rig.array(value.host[cut], layout=Layout(offset=offset)) for name, value in arguments.items()}
+        own = {name: rig.array(v.host[cut], v.host.dtype, Layout(offset=offset)) for name, v in arguments.items()}
         assert rig.place.download(rig.call(geru.step, part, **own)).tobytes() == o[cut].tobytes()
         assert part.read().tobytes() == S.read()[cut].tobytes()

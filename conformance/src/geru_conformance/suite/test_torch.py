@@ -69,6 +69,48 @@ def test_parameters_under_no_grad_and_inference_tensors(rig, torch):
         rig.update(*rig.operands((4, 8)))
 
 
+@mark.clause("errors")
+@mark.required
+@mark.parametrize("warm", [False, True], ids=["cold", "warm"])
+@mark.parametrize("freed", ["A", "x", "y"])
+def test_a_tensor_whose_storage_was_freed(rig, torch, freed, warm):
+    shapes = {"A": (2, 7 + warm, 9), "x": (2, 7 + warm), "y": (2, 9)}
+    tensors = {name: torch.ones(shape, device=rig.place.device)[1] for name, shape in shapes.items()}
+    for _ in range(3 * warm):
+        rig.call(geru.geru, **tensors, alpha=0.0)
+    tensors[freed].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"^{freed} has no memory"):
+        rig.call(geru.geru, **tensors)
+    assert freed == "A" or (tensors["A"] == 1).all()
+
+
+def test_lazy_bits_on_a_pool(rig, torch):
+    S, x, y = rig.operands((3, 5, 6), "complex64")
+    pool, index = S.native.conj()._neg_view(), rig.array([2, -1, 0], "int32")
+    expected, _ = geru.reference.step(rig.place.download(pool), x.host, y.host, index=index.host)
+    rig.call(geru.step, pool, x, y, index=index)
+    np.testing.assert_allclose(rig.place.download(pool), expected, atol=1e-5)
+
+
+@mark.clause("autograd")
+@mark.refusable
+@mark.parametrize("kind", ["a row from iterating", "a leaf", "a view of a leaf"])
+def test_an_output_that_autograd_may_not_write_leaves_the_others_alone(rig, torch, kind):
+    S, x, y = rig.operands((4, 6))
+    x, rows = x.native.requires_grad_(), rig.output((2, 4)).native
+    rig.call(geru.plan, S, x, y, op=geru.step, query=y)
+    out = {
+        "a row from iterating": lambda: next(iter(rows)),
+        "a leaf": lambda: rows[0].clone().requires_grad_(),
+        "a view of a leaf": lambda: rows.requires_grad_()[0],
+    }[kind]()
+    with rig.raises(RuntimeError, "in-place|inplace", S):
+        rig.call(geru.step, S, x, y, query=y, out=out)
+    with rig.raises(RuntimeError, "in-place|inplace", S):
+        rig.call(geru.geru, S, x, y, epilogue=geru.Epilogue().reduce("sum", out))
+    assert not S.native.requires_grad
+
+
 @mark.clause("autograd")
 @mark.refusable
 @mark.parametrize("op", ["geru", "gerc", "step", "epilogue"])

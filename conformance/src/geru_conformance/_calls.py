@@ -1,0 +1,142 @@
+"""From a value for each feature to a whole call, which is made three times and checked each time."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import geru
+from geru_conformance._arrays import LAYOUTS, Array
+from geru_conformance._features import Choices
+from geru_conformance._rig import REAL_TYPES, TYPES, Rig
+
+#: For each size, the ranges of m and of n.
+_SIZES = {
+    "tiny": (range(1, 5), range(2, 5)),
+    "odd": (range(5, 70, 2), range(33, 300, 2)),
+    "whole vectors": (range(8, 72, 8), range(32, 288, 32)),
+    "long rows": (range(2, 6), range(1025, 2400)),
+    "narrow": (range(130, 400), range(2, 10)),
+    "one column": (range(2, 300), range(1, 2)),
+}
+_QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
+_ACTIVATIONS = [("relu",), ("silu",), ("tanh",), ("gelu", "none"), ("gelu", "tanh"), ("clamp", -1, 0.5)]
+
+
+class Call:
+    """What the choices leave open is drawn: the sizes from `size_seed`, and all else from `seed`."""
+
+    def __init__(self, rig: Rig, choices: Choices, seed: int, size_seed: int = 0) -> None:
+        self.rig, self.choices, self.draw = rig, choices, random.Random(seed)
+        rig.generator, sizes = np.random.default_rng([seed, size_seed]), random.Random(f"{seed} {size_seed}")
+        self.m, self.n = map(sizes.choice, _SIZES[choices["size"]])
+        axes = {"none": 0, "one axis": 1, "broadcast axes": 2}[choices["batch"]]
+        self.batch = tuple(sizes.randint(2, 3) for _ in range(axes))
+        self.dtype = self.available(choices["type"])
+        self.arrays: list[Array] = []
+        pool = (self.batch[0] + 1, *self.batch[1:]) if choices.get("index", "none") != "none" else self.batch
+        self.matrix = self.new(rig.random((*pool, self.m, self.n), self.dtype, choices["layout"]))
+
+    def available(self, dtype: str) -> str:
+        """CuPy lacks some types. A stand-in of the same size keeps every other pair of features."""
+        return dtype if self.rig.place.has(dtype) else "float16" if dtype == "bfloat16" else "int8"
+
+    def new(self, array: Array) -> Array:
+        bit = self.choices["lazy bit"]
+        can = {"none": False, "conj": array.host.dtype.kind == "c", "neg": array.host.dtype.name in TYPES}[bit]
+        if self.draw.random() < 0.6 and can and self.rig.place.library == "torch":
+            array.set_lazy_bit(bit)
+        self.arrays.append(array)
+        return array
+
+    def operand(self, *own: int, scale: float = 1) -> Array:
+        """An input with these last axes."""
+        mixed = TYPES if self.dtype.startswith("complex") else REAL_TYPES
+        dtype = self.draw.choice(
+            {"same": [self.dtype], "real": REAL_TYPES, "mixed": mixed}[self.choices["operand types"]]
+        )
+        batch = self.batch
+        if self.choices["batch"] == "broadcast axes":
+            batch = self.draw.choice([batch, (batch[0], 1), (1, batch[1]), batch[1:]])
+        layout = self.choices["operand layout"].replace("inside the matrix", "row")
+        return self.new(self.rig.random((*batch, *own), self.available(dtype), layout, scale))
+
+    def vectors(self) -> tuple[Array, Array]:
+        if self.choices["operand layout"] != "inside the matrix":
+            return self.operand(self.m), self.operand(self.n)
+        entries = self.matrix[: self.batch[0]] if self.batch else self.matrix
+        return entries[..., -1], entries[..., 0, :]
+
+    def scalar(self, name: str, *own: int) -> Any:
+        kind = self.choices[name]
+        if kind in ("none", "one", "zero"):
+            return {"none": None, "one": 1.0, "zero": 0.0}[kind]
+        if kind == "number":
+            return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * self.dtype.startswith("complex")])
+        if kind == "0-d":
+            return self.new(self.rig.random((), self.dtype))
+        return self.operand(*{"one for each row": (self.m, 1), "one for each column": (1, self.n)}.get(kind, own))
+
+    def output(self, shape: tuple[int, ...], types: Any, layout: str) -> Array:
+        return self.new(self.rig.output(shape, self.available(self.draw.choice(types)), layout))
+
+    def steps(self) -> list[tuple[Any, ...]] | None:
+        kind, draw = self.choices["epilogue"], self.draw
+        if kind == "none":
+            return None
+        own = draw.choice([(1, self.n), (self.m, 1), (self.m, self.n), (1, 1)])
+        steps = [(draw.choice(["scale", "bias", "residual"]), self.operand(*own)), draw.choice(_ACTIVATIONS)]
+        if "reduce" in kind:
+            totals = self.output((*self.batch, self.m), REAL_TYPES[1:], draw.choice(["row", "stepped"]))
+            steps.insert(draw.randint(0, 2), ("reduce", draw.choice(["sum", "mean", "max", "min"]), totals))
+        return steps + [("quantize", draw.choice([0.03, 1.0]))] * ("quantize" in kind)
+
+    def update(self) -> None:
+        choices, out = self.choices, None
+        if choices["out"] == "the matrix again":
+            out = self.matrix[...]
+        elif choices["out"] != "in place":
+            others = [name for name in LAYOUTS if name != choices["layout"]]
+            layout = choices["layout"] if choices["out"] == "same layout" else self.draw.choice(others)
+            out = self.output(
+                self.matrix.host.shape, _QUANTIZED if "quantize" in choices["epilogue"] else [self.dtype], layout
+            )
+        args = self.matrix, *self.vectors(), self.scalar("alpha")
+        rest = {"beta": self.scalar("beta"), "out": out, "steps": self.steps(), "op": choices["op"]}
+        self.three_times(getattr(geru, choices["op"]), lambda via: self.rig.update(*args, **rest, via=via))
+
+    def step(self) -> None:
+        choices, small = self.choices, 1 / math.sqrt(self.n)  # which keeps the sums within float16
+        (x, y), rest = self.vectors(), {"decay": self.scalar("decay", 1, 1)}
+        if choices["probe"] != "none":
+            rest["probe"] = y if choices["probe"] == "y" else self.operand(self.n, scale=small)
+        if choices["result"] != "none":
+            rest["query"] = self.operand(self.n, scale=small**2)
+        if choices["result"] == "out":
+            types = TYPES[4:] if self.dtype.startswith("complex") else REAL_TYPES
+            rest["out"] = self.output((*self.batch, self.m), types, self.draw.choice(["row", "stepped"]))
+        if choices["index"] != "none":  # the last slot, and others in any order, one of which may be padding
+            slots = [self.batch[0], *self.rig.generator.permutation(range(-1, self.batch[0]))[1 : self.batch[0]]]
+            rest["index"] = self.rig.array(slots, choices["index"], self.draw.choice(["row", "stepped"]))
+        args = self.matrix, x, y, self.scalar("alpha")
+        self.three_times(geru.step, lambda via: self.rig.step(*args, **rest, via=via))
+
+    def three_times(self, op: Callable[..., Any], check: Callable[[Any], None]) -> None:
+        """A first call is prepared, and later ones take a shortcut. All start alike, so they must end alike."""
+        plans: list[geru.Plan] = []
+
+        def by_a_plan(*args: Any, **kwargs: Any) -> Any:
+            if not plans:
+                plans.append(geru.plan(*args, **kwargs, op=op, backend=self.rig.backend))
+            return plans[0](*args, **kwargs)
+
+        starts, ends = {array.memory: array.memory.expected.copy() for array in self.arrays}, set()
+        for _ in range(3):
+            for memory, data in starts.items():
+                memory.expected[:] = data
+                memory.push()
+            check(by_a_plan if self.choices["via"] == "plan" else None)
+            ends.add(b"".join(memory.expected.tobytes() for memory in starts))
+        assert len(ends) == 1, "the same call gave other bits when it was repeated"
