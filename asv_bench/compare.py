@@ -49,17 +49,23 @@ def check(call: peers.Peer, case: Case, arrays: Arrays) -> None:
 def measure(case: Case) -> dict[str, Any]:
     sets, failures = sets_of(case), {}
     seconds: dict[str, float] = {}
+    forms: dict[str, str] = {}
     # Rather than raise the peak of memory in use, torch.compile would tune with its copies on the host.
     torch.empty(3 * case.size, dtype=torch.uint8, device="cuda")
     for name, call in contestants(case).items():
         try:
             check(call, case, case.arrays())
-            peer = name.partition(":")[0]
-            seconds[peer] = min(device_seconds(call, sets), seconds.get(peer, math.inf))
+            (peer, _, form), taken = name.partition(": "), device_seconds(call, sets)
+            if taken < seconds.get(peer, math.inf):
+                seconds[peer], forms[peer] = taken, form
         except Exception as error:  # reported at the end, so that the other figures are not lost
             failures[name] = repr(error)
     about = {"case": case.name, "kind": type(case).__name__, "bytes": case.traffic(sets[0])}
-    return about | {"seconds": seconds, "failures": failures}
+    return about | {
+        "seconds": seconds,
+        "forms": {peer: form for peer, form in forms.items() if form},
+        "failures": failures,
+    }
 
 
 def versions() -> dict[str, str]:

@@ -14,6 +14,8 @@ from asv_bench.suite.cases import ALPHA, FP8_SCALE, Case, Fused, Step
 Peer = Callable[..., tuple[Any, ...]]
 
 _BLAS = {"float32": "Sger", "float64": "Dger", "complex64": "Cgeru", "complex128": "Zgeru"}
+#: Rows of the state for each block, and its warps. The first is fla's own choice.
+_FLA_TILES = ((8, 1), (16, 1), (16, 2), (32, 1), (32, 2), (32, 4), (64, 2), (64, 4), (128, 4), (128, 8))
 
 
 @functools.cache
@@ -33,11 +35,26 @@ def cublas(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
 
 
 def addr(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
-    return (A.addr_(x, y, alpha=ALPHA) if A.ndim == 2 else A.baddbmm_(x[..., None], y[:, None], alpha=ALPHA),)
+    return (A.addr_(x, y, alpha=ALPHA),)
+
+
+def baddbmm(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
+    return (A.baddbmm_(x[..., None], y[:, None], alpha=ALPHA),)
+
+
+def addcmul(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
+    return (A.addcmul_(x[..., None], y[:, None], value=ALPHA),)
 
 
 def update(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
     return (A.add_(ALPHA * x[..., :, None] * y[..., None, :]),)
+
+
+def update_in_parts(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
+    """On a last axis of real and imaginary parts. Given complex tensors, Inductor would run eager operations."""
+    is_real_part = torch.arange(2, device=A.device) == 0
+    i_times_y = torch.where(is_real_part, -y[:, 1:], y[:, :1])
+    return (A.add_(ALPHA * (x[:, None, :1] * y + x[:, None, 1:] * i_times_y)),)
 
 
 def fused(A: Tensor, x: Tensor, y: Tensor, bias: Any = None, totals: Any = None, out: Any = None) -> tuple[Tensor, ...]:
@@ -50,55 +67,85 @@ def fused(A: Tensor, x: Tensor, y: Tensor, bias: Any = None, totals: Any = None,
     return (v / FP8_SCALE).clamp(-448, 448).to(out.dtype), v.amax(1)
 
 
-def step(
-    S: Tensor, x: Tensor, y: Tensor, query: Tensor, alpha: Tensor, decay: Tensor, index: Any = None
+def new_state(
+    S: Tensor, x: Tensor, y: Tensor, query: Tensor, alpha: Tensor, decay: Tensor, probes: bool = True
 ) -> tuple[Tensor, Tensor]:
-    T, key = (S if index is None else S[index]).float() * decay, y.float()[..., None, :]
-    T = T + (alpha[..., None] * (x - (T * key).sum(-1) if index is None else x))[..., None] * key
-    S[... if index is None else index] = T.to(S.dtype)
-    return S, (T * query.float()[..., None, :]).sum(-1).to(x.dtype)
+    """Out of place, but with the type and layout of `S`, so it need move no more bytes."""
+    T, key = S.float() * decay, y.float()[..., None, :]
+    T = T + (alpha[..., None] * (x - (T * key).sum(-1) if probes else x))[..., None] * key
+    return T.to(S.dtype), (T * query.float()[..., None, :]).sum(-1).to(x.dtype)
 
 
-def fla() -> Peer:
-    """Its gated delta rule, out of place. It takes the decay's logarithm, which is made once, outside the timing."""
-    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+def step(S: Tensor, index: Any = None, **others: Any) -> tuple[Tensor, Tensor]:
+    slots = ... if index is None else index
+    S[slots], o = new_state(S[slots], **others, probes=index is None)
+    return S, o
+
+
+def fla(rows: int, warps: int) -> Peer:
+    """The kernel of its gated delta rule, in place, on a tile of so many rows.
+
+    Its public function writes a new float32 state, and so would move more bytes than geru does.
+    The kernel takes the decay's logarithm, which is made outside the timing.
+    """
+    from fla.ops.gated_delta_rule.fused_recurrent import fused_recurrent_gated_delta_rule_fwd_kernel as kernel
 
     logarithms: dict[int, Tensor] = {}
 
     def call(S: Tensor, x: Tensor, y: Tensor, query: Tensor, alpha: Tensor, decay: Tensor) -> tuple[Tensor, Tensor]:
         if not torch.cuda.is_current_stream_capturing():
-            logarithms[0] = decay.log()[:, None, :, 0, 0].contiguous()
-        v_first = S.stride(-1) == 1
-        o, state = fused_recurrent_gated_delta_rule(
-            *(vector[:, None] for vector in (query, y, x)),
-            g=logarithms[0],
-            beta=alpha[:, None],
-            scale=1.0,
-            initial_state=S if v_first else S.mT,
-            output_final_state=True,
-            state_v_first=v_first,
-        )
-        return state if v_first else state.mT, o[:, 0]
+            logarithms[0] = decay.log()
+        (batch, heads, m, n), o = S.shape, torch.empty_like(x)
+        arrays = {"q": query, "k": y, "v": x, "g": logarithms[0], "beta": alpha, "o": o, "h0": S, "ht": S}
+        absent = dict.fromkeys(("gk", "gv", "A_log", "dt_bias", "cu_seqlens"))
+        sizes = {"T": 1, "H": heads, "HV": heads, "K": n, "V": m, "BK": n, "BV": rows}
+        flags = dict.fromkeys(("USE_QK_L2NORM_IN_KERNEL", "APPLY_BETA_SIGMOID", "ALLOW_NEG_EIGVAL"), False)
+        flags |= {"IS_BETA_HEADWISE": True, "STATE_V_FIRST": S.stride(-1) == 1}
+        kernel[(batch * heads * m // rows,)](**arrays, **absent, **sizes, **flags, scale=1.0, num_warps=warps)
+        return S, o
 
     return call
 
 
 def peers_of(case: Case) -> dict[str, Peer]:
     """By name. What follows a colon tells apart the forms of one peer, of which the fastest counts."""
-    formula: Peer = step if isinstance(case, Step) else fused if isinstance(case, Fused) else update
     torch.compiler.reset()
-    peers: dict[str, Peer] = {"torch.compile": torch.compile(formula, dynamic=False)}
-    if formula is update or (isinstance(case, Fused) and case.chain == "bias, relu"):
-        # Its own tuning times each candidate together with a copy of the matrix, and at times picks the slower.
-        peers["torch.compile: untuned"] = torch.compile(
-            formula, dynamic=False, options={"triton.autotune_pointwise": False}
-        )
+    if isinstance(case, Step):
+        return _peers_of_step(case)
+    formula: Peer = fused if isinstance(case, Fused) else update
+    peers = _compiled(formula, both_tunings=not isinstance(case, Fused) or case.chain == "bias, relu")
+    if case.dtype.startswith("complex"):
+        peers = {name: _on_real_parts(call) for name, call in _compiled(update_in_parts, both_tunings=True).items()}
     if formula is update:
-        peers["addr_"] = addr
+        peers |= {"addr_": addr} if len(case.shape) == 2 else {"addr_: baddbmm_": baddbmm, "addr_: addcmul_": addcmul}
         if len(case.shape) == 2 and case.dtype in _BLAS:
             peers["cuBLAS"] = cublas
-    elif isinstance(case, Step) and case.model == "delta rule" and importlib.util.find_spec("fla"):
-        peers["fla"] = fla()
+    return peers
+
+
+def _compiled(formula: Peer, both_tunings: bool) -> dict[str, Peer]:
+    """Inductor's tuning times each candidate together with a copy of the matrix, and at times picks the slower."""
+    forms: dict[str, Peer] = {"torch.compile": torch.compile(formula, dynamic=False)}
+    if both_tunings:
+        untuned: Any = {"triton.autotune_pointwise": False}
+        forms["torch.compile: untuned"] = torch.compile(formula, dynamic=False, options=untuned)
+    return forms
+
+
+def _on_real_parts(call: Peer) -> Peer:
+    def on_complex(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
+        call(*map(torch.view_as_real, (A, x, y)))
+        return (A,)
+
+    return on_complex
+
+
+def _peers_of_step(case: Step) -> dict[str, Peer]:
+    peers = _compiled(step, both_tunings=False)
+    if case.model == "delta rule":
+        peers["torch.compile: out of place"] = torch.compile(new_state, dynamic=False)
+        if importlib.util.find_spec("fla"):
+            peers |= {f"fla: {rows} rows, {warps} warps": fla(rows, warps) for rows, warps in _FLA_TILES}
     return peers
 
 
