@@ -55,7 +55,7 @@ def headline(*names: str) -> None:
     rows = ([name, *(f"{cases[name][c]:.2f}" if c in cases[name] else "" for c in columns)] for name in names)
     print(report.markdown([f"Share of the roof, {results['card']}", "geru", *report.PEERS], rows))
     ours, addr = (results["host"][key] * 1e6 for key in ("geru auto", "addr_"))
-    print(f"\nA call costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
+    print(f"\nA call on a shape seen before costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
 
 
 @_paragraph()
