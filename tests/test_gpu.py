@@ -82,9 +82,10 @@ def test_another_current_device_takes_the_way_that_switches(kernel_backend, monk
 
 def test_automatic_choice(kernel_backend):
     weight, x = torch.nn.Parameter(random(4, 4)), random(4)
-    assert geru.plan(weight.clone(), x, x).backend == "torch"
+    assert geru.plan(weight.clone(), x, x).backend == "cute"
+    assert geru.plan(weight.clone(), x, x, op=geru.step).backend == "torch"
     with pytest.raises(geru.Unsupported, match="autograd"):
-        geru.geru(weight.clone(), x, x, backend=kernel_backend)
+        geru.step(weight.clone(), x, x, backend=kernel_backend)
     with torch.no_grad():
         assert geru.plan(weight, x, x).backend == "cute"
     with torch.inference_mode():

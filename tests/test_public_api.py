@@ -49,7 +49,7 @@ def test_names_and_signatures_are_as_pinned():
 def test_no_other_module_looks_public():
     for package in ("geru", "geru_torch", "geru_triton", "geru_cute", "geru_cupy"):
         names = {f"{package}.{m.name}" for m in pkgutil.iter_modules(importlib.import_module(package).__path__)}
-        assert {name for name in names if "._" not in name} <= set(MODULES)
+        assert {name for name in names if "._" not in name} <= {*MODULES, "geru_torch.operators"}
 
 
 def test_backends_use_only_public_names():

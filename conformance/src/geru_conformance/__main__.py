@@ -16,7 +16,7 @@ from geru_conformance._places import PLACES, places_of
 from geru_conformance._report import Report
 from geru_conformance._rig import SETTINGS
 
-#: These may refuse nothing in the spec, autograd aside.
+#: These may refuse nothing in the spec, but for some calls that autograd records.
 OWN_BACKENDS = ("cupy", "cute", "numpy", "torch", "triton")
 #: The exit status when the backend cannot run on this machine, so that nothing was tested.
 UNAVAILABLE = 77

@@ -1,10 +1,14 @@
+import contextlib
+
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 
 import geru
-from geru_torch import _compile
+from geru._registry import adapter_named
+from geru_torch import operators
+from tests.plugins import python
 
 
 @pytest.fixture(autouse=True)
@@ -18,20 +22,26 @@ def warm(call):
         call()
 
 
-@pytest.mark.parametrize("op", [_compile.run_, _compile.run, _compile.checked_one], ids=str)
+@pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize("recipe", ["geru", "step query"])
-def test_opcheck(op, recipe):
-    A, x, y, o = torch.randn(3, 4), torch.randn(3), torch.randn(4), torch.zeros(3)
+def test_opcheck(recipe, requires_grad):
+    A, x, y, o = torch.randn(3, 4), torch.randn(3, requires_grad=requires_grad), torch.randn(4), torch.zeros(3)
     outputs, inputs, written = [A], [None, x, y, torch.tensor(0.5), None, None], [0]
     if recipe != "geru":
         outputs, inputs, written = [A, o], [*inputs, y, None], [0, 7]
-    assert set(torch.library.opcheck(op, (outputs, inputs, written, recipe, None)).values()) == {"SUCCESS"}
+    rest = written, recipe, None, [1.0] * len(inputs)
+    calls = {
+        operators.run_: (outputs, inputs, *rest),
+        torch.ops.geru.updated.default: (A, [*inputs[:7], *outputs[1:]], *rest, [], []),
+    }
+    for op, arguments in calls.items():
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
 def test_inductor_does_not_copy_a_real_matrix():
     A, x, y = torch.zeros(123, 457), torch.ones(123), torch.ones(457)
     _, (code,) = run_and_get_code(torch.compile(lambda *a: geru.geru(*a, 0.5), fullgraph=True), A, x, y)
-    assert "geru.run_" in code
+    assert "geru.update_" in code
     assert not [line for line in code.partition("def call(")[2].splitlines() if "empty" in line and "457" in line]
     assert (A == 0.5).all()
 
@@ -115,3 +125,48 @@ def test_other_tensors_get_a_type_error(matrix):
     warm(lambda: geru.geru(torch.zeros(2, 2), torch.ones(2), torch.ones(2)))
     with pytest.raises(TypeError, match=r"^A "):
         geru.geru(matrix, torch.ones(2), torch.ones(2))
+
+
+def test_a_shortcut_made_in_inference_mode_does_not_fit_an_inference_tensor_outside():
+    A, x = torch.zeros(2, 2), torch.ones(2)
+    with torch.inference_mode():
+        warm(lambda: geru.geru(A, x, x))
+        A, x = A.clone(), x.clone()
+    with pytest.raises(ValueError, match="read-only"):
+        geru.geru(A, x, x)
+    assert (A == 3).all()
+
+
+@pytest.mark.parametrize(
+    "context", [lambda: torch.autocast("cpu"), lambda: torch.device("meta")], ids=["autocast", "device"]
+)
+def test_calls_are_warm_inside_and_after(context, monkeypatch):
+    A, x = torch.zeros(2, 2), torch.ones(2)
+    for where in (context, contextlib.nullcontext, context):
+        with where(), monkeypatch.context() as patch:
+            warm(lambda: geru.geru(A, x, x))
+            patch.setattr(adapter_named("torch"), "signature", lambda array: pytest.fail("it took the slow path"))
+            geru.geru(A, x, x)
+    assert (A == 12).all()
+
+
+def test_a_pool_on_the_meta_device():
+    S, x, index = (
+        torch.empty(4, 3, 3, device="meta"),
+        torch.empty(3, device="meta"),
+        torch.empty(2, device="meta").int(),
+    )
+    assert geru.step(S, x, x, query=x, index=index).shape == (2, 3)
+
+
+def test_an_exported_program_loads_in_another_process(tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, A, x):
+            return geru.geru(A, x, x, 0.5, epilogue=geru.Epilogue().clamp(None, 1.5))
+
+    torch.export.save(torch.export.export(Layer(), (torch.zeros(2, 2), torch.ones(2))), tmp_path / "layer.pt2")
+    script = """
+import torch, geru_torch.operators
+print(torch.export.load("layer.pt2").module()(torch.zeros(2, 2), torch.tensor([1.0, 2])).tolist())
+"""
+    assert python(tmp_path, "-c", script).stdout == "[[0.5, 1.0], [1.0, 1.5]]\n"

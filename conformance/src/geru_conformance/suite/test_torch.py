@@ -112,8 +112,7 @@ def test_an_output_that_autograd_may_not_write_leaves_the_others_alone(rig, torc
 
 
 @mark.clause("autograd")
-@mark.refusable
-@mark.parametrize("op", ["geru", "gerc", "step", "epilogue"])
+@mark.parametrize("op", ["geru", "gerc", *(pytest.param(op, marks=mark.refusable) for op in ("step", "epilogue"))])
 @mark.parametrize("dtype", ["float64", "complex128"])
 def test_gradients(rig, torch, dtype, op):
     rig.only(op != "epilogue" or dtype == "float64", "a real type")

@@ -93,6 +93,11 @@ def build(installed: Installed, problem: Problem, config: Config | None = None) 
         return Choice(installed, config, installed.backend.compile(problem, config))
 
 
+def build_if_offered(installed: Installed, problem: Problem, config: Config) -> Choice:
+    """A plan's config, which the backend may not offer at another alignment or in another release."""
+    return build(installed, problem, config if config in configs_of(installed, problem) else None)
+
+
 def choose(problem: Problem, name: str | None, config: Config | None = None) -> Choice:
     """A named backend never falls back. Otherwise the tuned winner goes first, then priority."""
     with preparing:

@@ -1,18 +1,19 @@
 """From a call to its launch: by a shortcut if there is one, else by a key, else by preparing it anew."""
 
+import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 from geru._bounded import Bounded
 from geru._cards import GPU_KINDS
-from geru._choice import Choice, ambient_backend, choose
+from geru._choice import Choice, ambient_backend, build_if_offered, choose
 from geru._overlap import Aliasing
 from geru._problem import Problem
-from geru._protocol import Adapter
-from geru._recipe import OUT, A, X, is_indexed, roles_of, written_by
+from geru._recipe import OUT, A, X, roles_of, written_by
 from geru._registry import adapter_named, adapters, library_of, named
 from geru._rules import warn_of_ambiguous_shapes
 from geru._shortcut import Shortcut, missing, repeats_in, shortcut
+from geru._traced import trace
 from geru._validate import FRESH, as_number, validate
 
 
@@ -29,7 +30,7 @@ class Prepared:
         #: Made on the second call: a signature that is seen only once would not repay it.
         self.shortcuts: Bounded[tuple[int, ...], Shortcut] = Bounded(4)
 
-    def __call__(self, operands: list[Any]) -> Any:
+    def __call__(self, operands: list[Any], check_only: bool = False) -> Any:
         """The general way, which also copies clashing inputs and changes device. Returns the last output."""
         problem, adapter, by_address = self.problem, self.adapter, self.by_address
         written, in_place = written_by(problem.recipe), operands[OUT] is None
@@ -40,7 +41,10 @@ class Prepared:
             if operand and not adapter.has_memory(value):
                 raise ValueError(f"{role.name} has no memory: its storage was freed or shrunk; restore it first")
         addresses = [adapter.address(v) if o else v for o, v in zip(problem.operands, values, strict=True)]
-        if clashes := self.aliasing.inputs_to_copy(addresses):
+        clashes = self.aliasing.inputs_to_copy(addresses)
+        if check_only:
+            return None
+        if clashes:
             copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
             return run(shared_calls, problem.recipe, copies, self.choice.installed.name)
 
@@ -75,7 +79,22 @@ class Calls:
         self.shortcuts.clear()
 
 
+class _ReplayedCalls(Calls):
+    def choose(self, problem: Problem, backend: str | None) -> Choice:
+        if backend is None or not backend.startswith("["):
+            return super().choose(problem, backend)
+        name, config = json.loads(backend)  # see `route_to`
+        return build_if_offered(named(name, problem.device.kind), problem, config)
+
+
 shared_calls = Calls(2048)
+#: Apart from those, since a library calls back in a state of its own, which their shortcuts would not fit.
+replayed_calls = _ReplayedCalls(2048)
+
+
+def forget_calls() -> None:
+    shared_calls.clear()
+    replayed_calls.clear()
 
 
 def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
@@ -86,18 +105,23 @@ def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
     if adapter is None:
         raise _explain(TypeError("the matrix is not an array"), recipe, operands, backend)
     if adapter.tracing():
-        return _trace(adapter, recipe, list(operands), backend)
-    if backend is None:
-        backend = ambient_backend()
+        return trace(adapter, recipe, list(operands), backend)
     try:
-        quick = shared_calls.shortcuts.get((recipe, backend, a.shape), missing)
-    except Exception as error:
-        raise _explain(error, recipe, operands, backend) from None
-    result = quick(*operands)
-    return run(shared_calls, recipe, list(operands), backend) if result is None else result
+        quick = shared_calls.shortcuts.get(
+            (recipe, ambient_backend() if backend is None else backend, a.shape), missing
+        )
+    except Exception:  # the shape is symbolic, or some argument is of the wrong kind
+        quick = missing
+    if (result := quick(*operands)) is not None:
+        return result
+    if adapter.intercepts(operands):
+        if not isinstance(backend, str | None):
+            named(backend)
+        return trace(adapter, recipe, list(operands), backend)
+    return run(shared_calls, recipe, list(operands), ambient_backend() if backend is None else backend)
 
 
-def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> Any:
+def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, check_only: bool = False) -> Any:
     """A call that the latest shortcut did not fit."""
     try:
         adapter = adapters[library_of(type(operands[A]))]
@@ -116,7 +140,9 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> 
 
     if prepared is None:
         problem = validate(recipe, operands)
-        return calls.prepared.put(key, Prepared(problem, calls.choose(problem, backend)))(operands)
+        return calls.prepared.put(key, Prepared(problem, calls.choose(problem, backend)))(operands, check_only)
+    if check_only:
+        return prepared(operands, check_only)
     repeats = repeats_in(prepared.problem, operands)
     quick = prepared.shortcuts.get(repeats) or prepared.shortcuts.put(repeats, shortcut(prepared, operands))
     calls.remember(recipe, backend, prepared.problem, quick)
@@ -124,24 +150,17 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> 
     return prepared(operands) if result is None else result
 
 
-def _trace(adapter: Adapter, recipe: str, operands: list[Any], backend: str | None) -> Any:
-    written = (A if operands[OUT] is None else OUT, *written_by(recipe)[1:])
-    if operands[written[-1]] is FRESH:  # there is no `Problem` yet to give its shape and type
-        state = operands[A]
-        shape = (*operands[-1].shape, *state.shape[1:-1]) if is_indexed(recipe) else state.shape[:-1]
-        operands[written[-1]] = adapter.empty(state if adapter.is_complex(state) else operands[X], shape)
-    adapter.trace(recipe, tuple(operands), written, backend)
-    return operands[written[-1]]
-
-
 def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_only: bool = False) -> None:
     """Make the call that `Adapter.trace` was given, now on real arrays; or only raise what it would raise."""
     if len(operands) != len(roles_of(recipe)):
         raise ValueError(f"{recipe!r} takes {len(roles_of(recipe))} operands, not {len(operands)}")
-    if check_only:
-        choose(validate(recipe, operands), ambient_backend() if backend is None else backend)
-    else:
-        call(recipe, backend, operands)
+    route = ambient_backend() if backend is None else backend
+    for error in (TypeError, ValueError):
+        if isinstance(route, str) and route.startswith(prefix := f"{error.__name__}: "):
+            raise error(route.removeprefix(prefix))
+    quick = replayed_calls.shortcuts.get((recipe, route, getattr(operands[A], "shape", None)), missing)
+    if check_only or quick(*operands) is None:
+        run(replayed_calls, recipe, list(operands), route, check_only)
 
 
 def _explain(error: Exception, recipe: str, operands: Sequence[Any], backend: str | None) -> Exception:

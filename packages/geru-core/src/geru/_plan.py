@@ -7,16 +7,17 @@ from typing import Any
 
 from geru._api import Array, ger, gerc, geru, step
 from geru._calls import step_call, update_call
-from geru._choice import Choice, ambient_backend, build, choose, configs_of
+from geru._choice import Choice, ambient_backend, build_if_offered, choose, configs_of
 from geru._dispatch import Calls, run
 from geru._epilogue import Epilogue
 from geru._problem import Device, Operand, Problem
-from geru._protocol import Config
-from geru._recipe import ALPHA, BETA, OUT
-from geru._registry import named
+from geru._protocol import Adapter, Config
+from geru._recipe import ALPHA, BETA, OUT, A, roles_of
+from geru._registry import adapter_named, adapters, library_of, named
 from geru._rules import warn_of_ambiguous_shapes
 from geru._shortcut import Shortcut, missing
-from geru._validate import as_number, validate
+from geru._traced import route_to, trace
+from geru._validate import Fresh, as_number, validate
 
 _PLANNED: Any = type("Planned", (), {"__repr__": lambda self: "<as planned>"})()
 
@@ -38,8 +39,13 @@ def _layouts(problem: Problem) -> list[tuple[str, str]]:
 
 
 class _PlannedCalls(Calls):
-    def __init__(self, problem: Problem, backend: str, config: Config) -> None:
+    def __init__(self, op: str, problem: Problem, backend: str, config: Config) -> None:
         super().__init__(256)
+        self.requested, self.route = " ".join([op, *problem.recipe.split()[1:]]), route_to(backend, config)
+        self.layouts: list[Any] = [o and (o.shape, o.strides, o.dtype, problem.device) for o in problem.operands]
+        if "out" not in problem.features:
+            self.layouts[OUT] = None
+        self.tracing = adapter_named(problem.library).tracing
         self.problem, self.backend, self.config = problem, backend, config
         self.compiled: Choice | None = None
         self.recipe = ""
@@ -52,15 +58,42 @@ class _PlannedCalls(Calls):
         return self.compiled
 
     def _build(self, problem: Problem) -> Choice:
-        installed = named(self.backend, problem.device.kind)
-        return build(installed, problem, self.config if self.config in configs_of(installed, problem) else None)
+        return build_if_offered(named(self.backend, problem.device.kind), problem, self.config)
 
     def remember(self, recipe: str, backend: str | None, problem: Problem, shortcut: Shortcut) -> None:
         self.recipe, self.shortcut = recipe, shortcut
 
     def call(self, recipe: str, operands: list[Any]) -> Any:
-        result = self.shortcut(*operands) if recipe == self.recipe else None
-        return run(self, recipe, operands, None) if result is None else result
+        library = library_of(type(operands[A]))
+        adapter = adapters.get(library)
+        if not (adapter and adapter.tracing()):
+            if recipe == self.recipe and (result := self.shortcut(*operands)) is not None:
+                return result
+            if not (adapter and adapter.intercepts(operands)):
+                return run(self, recipe, operands, None)
+        return trace(adapter, recipe, operands, self.route, ValueError, self._traced_misfit(adapter, recipe, operands))
+
+    def _traced_misfit(self, adapter: Adapter, recipe: str, operands: list[Any]) -> str:
+        """How the arguments differ from the plan's, if they do. torch.compile traces this."""
+        remedy = "make another plan"
+        if recipe != self.requested:
+            return f"the call is {recipe!r}, but in the plan it is {self.requested!r}; {remedy}"
+        for k, (role, planned) in enumerate(zip(roles_of(recipe), self.layouts, strict=True)):
+            value = operands[k]
+            if not isinstance(value, adapter.array_type):
+                fits = planned is None or isinstance(value, Fresh)
+            else:
+                shape, strides, dtype, device = adapter.traced_layout(value)
+                if planned is None:
+                    fits = role.may_be_number and len(shape) == 0 and device.kind == "cpu"
+                else:
+                    fits = (shape, dtype, device) == (planned[0], planned[2], planned[3])
+                    fits = fits and all(
+                        s == t or n == 1 or 0 in shape for n, s, t in zip(shape, strides, planned[1], strict=True)
+                    )
+            if not fits:
+                return f"{role.name} has another shape, strides, type or device than in the plan; {remedy}"
+        return ""
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
         if problem == self.problem:
@@ -103,7 +136,7 @@ class Plan:
         fields = dict(saved["problem"])
         fields |= {name: operand(fields[name]) for name in ("a", "x", "y", "alpha", "beta", "out")}
         fields |= {"device": Device(*fields["device"]), "extras": tuple(map(operand, fields["extras"]))}
-        calls = _PlannedCalls(Problem(**fields), saved["backend"], saved["config"])
+        calls = _PlannedCalls(saved["op"], Problem(**fields), saved["backend"], saved["config"])
         return (_StepPlan if saved["op"] == "step" else _UpdatePlan)(saved["op"], saved["numbers"], calls)
 
     @property
@@ -152,10 +185,9 @@ class _UpdatePlan(Plan):
         if beta is _PLANNED and (beta := self._beta) is None:
             raise _not_kept("beta")
         calls = self._calls
-        if epilogue is not None or calls.recipe != self._op:
+        is_plain = epilogue is None and not calls.tracing() and calls.recipe == self._op
+        if not is_plain or calls.shortcut(A, x, y, alpha, beta, out) is None:
             calls.call(*update_call(self._op, A, x, y, alpha, beta, out, epilogue))
-        elif calls.shortcut(A, x, y, alpha, beta, out) is None:
-            run(calls, self._op, [A, x, y, alpha, beta, out], None)
         return A if out is None else out
 
 
@@ -206,7 +238,7 @@ class Request:
 
     def plan(self, config: Config | None = None) -> Plan:
         choice = choose(self.problem, self.backend, config)
-        calls = _PlannedCalls(self.problem, choice.installed.name, choice.config)
+        calls = _PlannedCalls(self.op, self.problem, choice.installed.name, choice.config)
         calls.compiled = choice
         return (_StepPlan if self.op == "step" else _UpdatePlan)(self.op, self.numbers[ALPHA : BETA + 1], calls)
 

@@ -176,12 +176,33 @@ class Adapter(ABC):
         """Whether a compiler is tracing the call."""
         return False
 
-    def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
-        """Put a call of `replay` into the graph. Runs only while `tracing`; nothing is validated yet.
+    def intercepts(self, operands: Sequence[Any]) -> bool:
+        """Whether the library must see this call, though no compiler is tracing. A `matcher` is false for those."""
+        return False
 
-        `written` are the positions of the outputs. The first is that of `out`, or of `a` if `out` is None.
+    def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
+        """Hand the library a call that is being traced or intercepted, which comes back through `replay`.
+
+        Nothing is validated yet. `written` are the positions of the outputs; the first is that of `out`, or of `a`
+        if `out` is None. `backend` is for `replay` alone to read.
         """
         raise TypeError(f"{type(self).__name__} does not support tracing")
+
+    def differentiates(self, recipe: str) -> bool:
+        """Whether `trace` itself gives such calls their gradients, so that any backend can run them."""
+        return False
+
+    def is_traced_number(self, value: Any) -> bool:
+        """Whether `trace` can take this, which is no array of the library, as a number."""
+        return True
+
+    def traced_empty(self, recipe: str, matrix: Any, like: Any, shape: tuple[int, ...]) -> Any:
+        """`empty` for the new result of a call on `matrix` that goes to `trace`."""
+        return self.empty(like, shape)
+
+    def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
+        """Shape, strides in elements, type and device, in a way that a compiler can trace. Plans need it."""
+        raise TypeError(f"{type(self).__name__} does not support plans while tracing")
 
     def has(self, device: Device) -> bool:
         """Whether this build of the library can make arrays there."""

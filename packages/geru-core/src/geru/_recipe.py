@@ -53,8 +53,12 @@ def _of_epilogue_step(step: str) -> tuple[Role, ...]:
     return tuple(Role(f"the {name} of {step}()", "matrix", may_be_number=True) for name in operands_of(step))
 
 
-@functools.lru_cache(maxsize=1024)
 def roles_of(recipe: str) -> tuple[Role, ...]:
+    return _parse(recipe)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(recipe: str) -> tuple[Role, ...]:
     op, *parts = recipe.split(" ")
     if op == "step" and parts == [part for part in _STEP_PARTS if part in parts]:
         return sum((_STEP_PARTS[part] for part in parts), _STEP)
@@ -73,6 +77,7 @@ def is_indexed(recipe: str) -> bool:
 
 
 # Dynamo must call these rather than trace them. See `_registry.library_of`.
+roles_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 written_by._dynamo_marked_constant = True  # type: ignore[attr-defined]
 is_indexed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 

@@ -4,7 +4,7 @@ Each line here costs about a hundredth of the whole call, so the function is wri
 no loop and no branch that could have been decided before. For a plain update in place it comes to:
 
     def shortcut(v0, v1, v2, v3, v4, v5):
-        if v5 is None and (type(v3) is float or ...) and ... and matches(v0, v1, v2):
+        if v5 is None and matches(v0, v1, v2) and (type(v3) is float or ...) and ...:
             p0 = address(v0); p1 = address(v1); p2 = address(v2)
             if not ((p0|p1|p2) & 15 or c3 < p1 - p0 < c4 or ...):
                 launch(stream(ordinal), p0, p1, p2, v3, v4, p0)
@@ -72,10 +72,10 @@ def shortcut(prepared: "Prepared", operands: Sequence[Any]) -> Shortcut:
     names["matches"] = adapter.matcher([operands[k] for k in arrays])
     fits = [f"v{OUT} is None"] * in_place + [f"v{k} is FRESH" for k in fresh]
     fits += [f"v{k} is v{first}" for k, first in enumerate(repeats) if k != first]
+    fits.append(f"matches({', '.join(f'v{k}' for k in arrays)})")  # first: under a tracer, no number may be read
     for k in (k for k, operand in described.items() if not operand):
         kind, name = type(operands[k]).__name__, constant(problem.roles[k].name)
         fits.append(f"(type(v{k}) is {kind} or type(v{k} := as_number({name}, v{k})) is {kind})")
-    fits.append(f"matches({', '.join(f'v{k}' for k in arrays)})")
 
     aligned = "|".join(f"p{k}" for k, operand in arrays.items() if not operand.misalignment)
     trouble = [f"({aligned or 0}) & 15"]

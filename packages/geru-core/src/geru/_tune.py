@@ -9,7 +9,7 @@ from typing import Any
 from geru import _registry, _tuned
 from geru._api import geru
 from geru._choice import Choice, build, choose, configs_of
-from geru._dispatch import Prepared, shared_calls
+from geru._dispatch import Prepared, forget_calls
 from geru._errors import Error, Unsupported
 from geru._locks import preparing
 from geru._log import log
@@ -42,7 +42,7 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
         problem = _with_small_pool(problem)
         rivals = _registry.working() if request.backend is None else (default.installed,)
         _store(problem, _race(problem, _candidates(rivals, problem), request.numbers, progress))
-        shared_calls.clear()
+        forget_calls()
     return request.plan()
 
 

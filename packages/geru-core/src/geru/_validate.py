@@ -16,8 +16,12 @@ from geru._registry import adapters, library_of
 
 _ARRAY = "a NumPy array, a torch tensor or a CuPy array"
 
-#: Stands for the `out` of a step where the caller passed none.
-FRESH: Any = type("Fresh", (), {})()
+
+class Fresh:
+    """Stands for the `out` of a step where the caller passed none."""
+
+
+FRESH: Any = Fresh()
 
 
 def as_number(name: str, value: Any) -> float | complex | None:
@@ -64,7 +68,7 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
         "array-scalars": ALPHA in infos or BETA in infos,
         "mixed-types": len({o.dtype for k, o in operands.items() if roles[k].spans != "index"}) > 1,
         "lazy-bits": any(operand.conj or operand.neg for operand in operands.values()),
-        "autograd": any(info.tracked for info in infos.values()),
+        "autograd": any(info.tracked for info in infos.values()) and not adapters[library].differentiates(recipe),
         "epilogue": op != "step" and bool(steps),
         "step": op == "step",
     }
@@ -85,6 +89,10 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
     )
 
 
+def wrong_kind(role: Role, value: Any) -> str:
+    return f"{role.name} must be {'a number or ' * role.may_be_number}{_ARRAY}, not {type(value).__name__}"
+
+
 def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dict[int, ArrayInfo]]:
     first, matrix = "", roles[A].name
     infos: dict[int, ArrayInfo] = {}
@@ -92,8 +100,7 @@ def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dic
         name, scalar = roles[k].name, roles[k].may_be_number
         library = library_of(type(array))
         if not library:
-            wanted = f"a number or {_ARRAY}" if scalar else _ARRAY
-            raise TypeError(f"{name} must be {wanted}, not {type(array).__name__}")
+            raise TypeError(wrong_kind(roles[k], array))
         try:
             info = infos[k] = adapters[library].describe(array)
         except TypeError as error:

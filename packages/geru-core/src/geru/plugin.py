@@ -5,6 +5,7 @@ from geru._dispatch import replay
 from geru._problem import Device, Operand, Problem
 from geru._protocol import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
 from geru._recipe import Role
+from geru._traced import Recipe
 
 __all__ = [
     "Adapter",
@@ -16,6 +17,7 @@ __all__ = [
     "Launch",
     "Operand",
     "Problem",
+    "Recipe",
     "Role",
     "cached",
     "replay",

@@ -1,17 +1,19 @@
 """torch tensors."""
 
+import numbers
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from geru.plugin import Adapter, ArrayInfo, Device, Operand
 from geru_torch import _private
 from geru_torch._private import dual_levels
+from geru_torch._state import WRITTEN_OUT, is_plain_and_eager, is_tracked
 
 _GPU = "hip" if torch.version.hip else "cuda"
 
@@ -20,10 +22,13 @@ def _torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
 
 
-def _tracked(tensor: torch.Tensor) -> bool:
-    if tensor.requires_grad and is_grad_enabled():
-        return True
-    return dual_levels._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+def _device_of(tensor: torch.Tensor) -> Device:
+    device = tensor.device
+    return Device(_GPU if device.type == "cuda" else device.type, device.index or 0)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -47,10 +52,7 @@ class TorchAdapter(Adapter):
         return torch.cuda.device_count()
 
     def mode(self) -> Hashable:
-        if dual_levels._current_level >= 0:
-            # Whether a tensor has a tangent is too slow to ask in `signature`, so match no earlier call.
-            return object()
-        return is_grad_enabled(), is_inference_mode_enabled()
+        return is_grad_enabled(), is_inference_mode_enabled(), _private.dispatch_state()
 
     def signature(self, array: Any) -> tuple[Any, int]:
         address = array.data_ptr()
@@ -68,41 +70,48 @@ class TorchAdapter(Adapter):
         ), address
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        intercepts, may_have_function_mode = self.intercepts, _private.may_have_function_mode
         if _private.guard is None:
-            return super().matcher(arrays)
-        check = _private.guard(arrays)  # in C++, it takes a fifth of the time of `signature`
-        if dual_levels._current_level >= 0:
-            return lambda *others: False
+            by_signature = super().matcher(arrays)
+            return lambda *others: not intercepts(others) and all(map(_is_dense, others)) and by_signature(*others)
+        # In C++ this takes a fifth of the time of `signature`. It compares the thread's dispatch keys too, and so
+        # notices dispatch modes, transforms and tracers.
+        check = _private.guard(arrays)
+
+        def matches(*others: Any) -> bool:
+            is_suspect = dual_levels._current_level >= 0 or may_have_function_mode()
+            return check(*others) and not (is_suspect and intercepts(others))
+
+        if is_inference_mode_enabled():  # outside it, an inference tensor has the keys that any tensor has inside
+            return lambda *others: matches(*others) and is_inference_mode_enabled()
         if any(array.requires_grad for array in arrays):
             recording = is_grad_enabled()
-            return lambda *others: check(*others) and dual_levels._current_level < 0 and is_grad_enabled() == recording
-        return lambda *others: check(*others) and dual_levels._current_level < 0
+            return lambda *others: matches(*others) and is_grad_enabled() == recording
+        return matches
 
     def describe(self, array: Any) -> ArrayInfo:
-        if array.layout is not torch.strided or array.is_nested:
+        if not _is_dense(array):
             kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
             raise TypeError(f"a {kind} tensor; pass a dense one")
         if not _is_plain(array):
-            raise TypeError(f"a {type(array).__name__}, which hides its memory; pass a plain tensor")
+            raise TypeError(f"a {type(array).__name__}, which hides its memory; plan and tune on a plain tensor")
         try:
             address = array.data_ptr()
         except RuntimeError:
-            raise TypeError(
-                "a tensor without memory, as inside torch.func; use batch axes and torch.autograd instead"
-            ) from None
-        device = array.device
-        if device.type == "cuda" and "stream" not in vars(self):
-            vars(self).update(_private.gpu_functions())
+            raise TypeError("a tensor without memory, as inside torch.func; plan and tune outside it") from None
+        device = _device_of(array)
+        if device.kind == _GPU and "stream" not in vars(self):
+            vars(self).update(_private.gpu_functions(device.ordinal))
         return ArrayInfo(
             shape=tuple(array.shape),
             byte_strides=tuple(stride * array.element_size() for stride in array.stride()),
             dtype=str(array.dtype).removeprefix("torch."),
-            device=Device(_GPU if device.type == "cuda" else device.type, device.index or 0),
+            device=device,
             address=address,
             writable=is_inference_mode_enabled() or not array.is_inference(),
             conj=array.is_conj(),
             neg=array.is_neg(),
-            tracked=_tracked(array),
+            tracked=is_tracked(array),
         )
 
     def has_memory(self, array: Any) -> bool:
@@ -110,7 +119,7 @@ class TorchAdapter(Adapter):
         return array.numel() == 0 or last * array.element_size() < array.untyped_storage().nbytes()
 
     def number(self, array: Any) -> complex | None:
-        is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not _tracked(array)
+        is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not is_tracked(array)
         return array.item() if is_number and self.has_memory(array) else None
 
     def copy(self, array: Any) -> Any:
@@ -122,11 +131,31 @@ class TorchAdapter(Adapter):
     def is_complex(self, array: Any) -> bool:
         return array.is_complex()
 
+    def intercepts(self, operands: Sequence[Any]) -> bool:
+        if not is_plain_and_eager(operands):
+            return True
+        return any(isinstance(value, torch.Tensor) and is_tracked(value) for value in operands)
+
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
-        # Not sooner: it imports Dynamo, which takes seconds.
-        from geru_torch._compile import trace
+        from geru_torch._trace import trace  # not sooner: it registers operators, which plain calls never need
 
         trace(recipe, operands, written, backend)
+
+    def differentiates(self, recipe: str) -> bool:
+        return recipe in WRITTEN_OUT
+
+    def is_traced_number(self, value: Any) -> bool:
+        if isinstance(value, np.ndarray):  # Dynamo sees NumPy's scalars so
+            return value.ndim == 0 and (is_dynamo_compiling() or not np.ma.is_masked(value))
+        return isinstance(value, (int, float, complex, numbers.Complex, np.bool_, torch.SymInt, torch.SymFloat))
+
+    def traced_empty(self, recipe: str, matrix: Any, like: Any, shape: tuple[int, ...]) -> Any:
+        from geru_torch._trace import traced_empty
+
+        return traced_empty(recipe, matrix, like, shape)
+
+    def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
+        return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), _device_of(array)
 
     def on_device(self, device: Device) -> AbstractContextManager[object]:
         return torch.cuda.device(device.ordinal) if device.kind == _GPU else nullcontext()

@@ -15,6 +15,8 @@ class TorchBackend(Backend):
         {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step"}
     )
 
+    needs = "torch 2.11 to 2.13"
+
     def unavailable(self) -> str | None:
         return None if importlib.util.find_spec("torch") else "torch is not installed: pip install torch"
 

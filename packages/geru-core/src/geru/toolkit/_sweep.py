@@ -36,6 +36,8 @@ class _Cutter:
             for role, value in zip(roles, operands, strict=True)
         ]
         self._cuts = [[slice(None)]] * rank
+        # One block runs even if it is empty, so that autograd links the outputs to the inputs.
+        self._has_work = limit is None or 0 not in self.shape[:-1]
         if limit is not None:
             # The finest axes stay whole, so each block is as contiguous as it can be.
             for axis in sorted(range(rank), key=lambda axis: abs(strides[axis])):
@@ -45,7 +47,7 @@ class _Cutter:
 
     def bands(self) -> Iterator[list[Cuts]]:
         """The blocks, grouped so that each group holds whole rows."""
-        if 0 not in self.shape[:-1]:
+        if self._has_work:
             for rows in itertools.product(*self._cuts[:-1]):
                 yield [(*rows, columns) for columns in self._cuts[-1]]
 

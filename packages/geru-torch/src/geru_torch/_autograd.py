@@ -1,0 +1,61 @@
+"""What the operators do when autograd records them.
+
+An update with no epilogue runs on any backend, and has the derivatives in `_derivatives.py`. Any other call runs as
+the torch operations of the `torch` backend, which autograd follows.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geru.toolkit import sweep
+from geru_torch import _private
+from geru_torch._call import OUT, A, Call, X
+from geru_torch._derivatives import record
+from geru_torch._functional import Placed, empty_results
+from geru_torch._primitives import table
+from geru_torch._state import WRITTEN_OUT, is_plain_and_eager, is_tracked
+
+
+def run_(keys: Any, *arguments: Any) -> None:
+    call = Call.unpack(*arguments)
+    tensors = call.tensors.values()
+    if any(map(is_tracked, tensors)):
+        is_real = is_plain_and_eager(tensors)
+        if call.recipe in WRITTEN_OUT:
+            # The history of the target changes first and its values second, so each must be sure of the other.
+            call.replay(check_only=True) if is_real else call.check_shapes()
+            record(call)
+        else:
+            return call.replay() if is_real else _as_torch_operations(call)
+    else:
+        torch.autograd.graph.increment_version(call.outputs)
+    return _private.below_autograd(torch.ops.geru.run_.default, keys, *arguments)
+
+
+def updated(keys: Any, base: Tensor, inputs: list[Tensor | None], *rest: Any) -> list[Tensor]:
+    if any(tensor is not None and is_tracked(tensor) for tensor in (base, *inputs)):
+        new, *results = empty_results(base, inputs, *rest)
+        torch.ops.geru.run_(*Placed(inputs, *rest).call(new.copy_(base), results).pack())
+        return [new, *results]
+    return _private.below_autograd(torch.ops.geru.updated.default, keys, base, inputs, *rest)
+
+
+def _as_torch_operations(call: Call) -> None:
+    """For tensors that a backend cannot be given: fake ones, subclasses, and those inside torch.func."""
+    call.check_shapes()
+    one = torch.ops.geru.checked_one(*call.with_operands({k: t.detach() for k, t in call.tensors.items()}).pack())
+    operands = call.with_operands({OUT: call.outputs[0], X: call.operands[X] * one}).operands
+    sweep(call.recipe, operands, (), None, table(operands[A], recorded=True))
+
+
+def checked_one(*arguments: Any) -> Tensor:
+    """The number 1, once the call has passed the checks of one that autograd records.
+
+    Using this result in the torch operations keeps the checks in a graph.
+    """
+    call = Call.unpack(*arguments)
+    with torch.inference_mode(False), torch.enable_grad():
+        call.with_operands({A: call.operands[A].detach().requires_grad_()}).replay(check_only=True)
+    return call.outputs[0].new_ones((), dtype=torch.float32)

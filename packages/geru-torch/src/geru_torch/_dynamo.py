@@ -1,0 +1,29 @@
+"""What only torch.compile needs. Importing this imports Dynamo, which takes seconds."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from geru_torch import _private
+from geru_torch._state import compiled_in_forward_mode
+from geru_torch.operators import run_
+
+
+def is_always_one(number: Any) -> bool:
+    """Asking does not make Dynamo compile again for another value."""
+    return isinstance(number, int | float) and statically_known_true(number == 1)
+
+
+@torch.compiler.assume_constant_result
+def is_in_forward_mode() -> bool:
+    return _private.dual_levels._current_level >= 0
+
+
+@torch.compiler.allow_in_graph
+def run_in_forward_mode(*arguments: Any) -> None:
+    token = compiled_in_forward_mode.set(True)
+    try:
+        run_(*arguments)
+    finally:
+        compiled_in_forward_mode.reset(token)

@@ -1,0 +1,33 @@
+"""Whether a call is plain and eager, or torch must see it: a mode, a subclass, a tracer, a transform or autograd."""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from geru_torch import _private
+
+#: The recipes whose derivatives `_derivatives.py` has.
+WRITTEN_OUT = ("geru", "gerc", "ger")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+#: A compiled graph enters forward mode without telling `forward_ad`.
+compiled_in_forward_mode = ContextVar("geru_torch.compiled_in_forward_mode", default=False)
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether autograd records operations on it just now, in reverse or in forward mode."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    if _private.dual_levels._current_level < 0 and not compiled_in_forward_mode.get():
+        return False
+    with _private.unseen_by_modes():
+        return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def is_plain_and_eager(operands: Iterable[Any]) -> bool:
+    if _private.is_watched():
+        return False
+    return all(type(v) in _PLAIN_TYPES and not _private.is_wrapper(v) for v in operands if isinstance(v, Tensor))

@@ -1,0 +1,73 @@
+"""The way into the operator, for every call that is not plain and eager. torch.compile traces this code."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from geru.plugin import Recipe
+from geru_torch import _private
+from geru_torch._call import A, Call
+from geru_torch.operators import run_
+
+
+def is_distributed(value: Any) -> bool:
+    """Importing DTensor takes seconds, and whoever has one has done that."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _scalar(value: Any, matrix: Tensor) -> Any:
+    """An operand that may be a number, as the operator takes it: a constant, or a tensor on the matrix's device."""
+    if isinstance(value, Tensor):
+        is_number = value.ndim == 0 and value.is_cpu and not is_distributed(value)
+        if not is_number or (matrix.is_cpu and (value.is_floating_point() or value.is_complex())):
+            return value
+    elif is_dynamo_compiling():
+        from geru_torch._dynamo import is_always_one
+
+        if is_always_one(value):
+            return 1.0
+        value = value if isinstance(value, int | float | complex) else torch.as_tensor(value)  # NumPy's scalars
+    elif not isinstance(value, torch.SymInt | torch.SymFloat):
+        return complex(value) if np.iscomplexobj(value) else float(value)
+    # A compiler would take a number that is passed to an operator as fixed. Multiplied into a tensor, it can vary.
+    is_wide = matrix.dtype in (torch.float64, torch.complex128)
+    return torch.ones((), dtype=torch.float64 if is_wide else torch.float32, device=matrix.device) * value
+
+
+def trace(recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise TypeError("torch.jit.trace cannot record geru's calls; use torch.export or torch.compile")
+    roles, matrix = Recipe(recipe).roles, operands[A]
+    for role, value in zip(roles, operands, strict=True):
+        if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
+            raise TypeError(f"{role.name} is a sparse or nested tensor; pass a dense one")
+    converted = [_scalar(value, matrix) if roles[k].may_be_number else value for k, value in enumerate(operands)]
+    call = Call(recipe, tuple(converted), written, backend)
+    if _private.differentiating():
+        for output in call.outputs:
+            # torch.func forbids writing to a tensor that the function captured, but checks only its own operators.
+            output.unsqueeze(0)[:0].zero_()
+    if any(is_distributed(value) for value in converted):
+        from geru_torch._distributed import run_on_shards
+
+        return run_on_shards(*call.pack())
+    if is_dynamo_compiling():
+        from geru_torch._dynamo import is_in_forward_mode, run_in_forward_mode
+
+        if is_in_forward_mode():
+            return run_in_forward_mode(*call.pack())
+    return run_(*call.pack())
+
+
+def traced_empty(recipe: str, matrix: Tensor, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Made from the matrix, so that it is batched, wrapped or sharded as that is."""
+    if is_distributed(matrix):
+        from geru_torch._distributed import empty_result
+
+        return empty_result(recipe, matrix, like.dtype, shape)
+    return matrix.new_empty(shape, dtype=like.dtype)
