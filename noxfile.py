@@ -15,6 +15,8 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests"]
 
 KERNEL_BACKENDS = ("cute", "triton", "cupy")
+#: Each test has a core to itself, and probing the CPU's vector instructions takes seconds.
+QUICK_INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0", "OMP_NUM_THREADS": "1"}
 
 
 def needs_gpu(session: nox.Session) -> None:
@@ -43,6 +45,14 @@ def tests(session: nox.Session) -> None:
     """Run all that needs no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
     provide(session, *PACKAGES, "scipy")
     python(session, "-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal", *session.posargs)
+
+
+@nox.session(name="in-torch")
+def in_torch(session: nox.Session) -> None:
+    """Run geru compiled, exported, traced, transformed and sharded: on each kernel backend, or else on the CPU."""
+    provide(session, *PACKAGES)
+    session.env.update(QUICK_INDUCTOR)
+    python(session, "-m", "pytest", "tests/in_torch", "--numprocesses=logical", "--dist=worksteal", *session.posargs)
 
 
 def add_conformance(backend: str) -> None:

@@ -18,5 +18,5 @@ jobs:
           fetch-depth: 0
       - run: nvidia-smi # without a card the sessions would be skipped, not fail
       - run: ./dev conformance-cute conformance-triton conformance-cupy conformance-torch
-      - run: ./dev gpu-tests sanitize ladders
+      - run: ./dev gpu-tests in-torch fuzz sanitize ladders
       - run: ./dev asv -- continuous HEAD^ HEAD

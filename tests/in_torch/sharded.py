@@ -1,0 +1,145 @@
+"""Run by torchrun, on every rank. Each check compares a call on DTensors with the same call on whole tensors."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import geru
+
+DEVICE = sys.argv[1]
+#: No size is even, and with four ranks some shards are empty.
+SHAPE = B, M, N = 3, 5, 7
+
+
+def random(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in shapes]
+
+
+def whole(value):
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def update(A, x, y, alpha, index):
+    return geru.geru(A, x, y, alpha, beta=0.5)
+
+
+def into_out(A, x, y, alpha, index):
+    return geru.gerc(A, x, y, 2.0, out=torch.zeros_like(A), epilogue=geru.Epilogue().bias(y).relu())
+
+
+def reduce(A, x, y, alpha, index):
+    totals = torch.zeros(B, M, dtype=A.dtype, device=DEVICE)
+    geru.geru(A, x, y, epilogue=geru.Epilogue().reduce("max", totals))
+    return totals
+
+
+def step(A, x, y, alpha, index):
+    return geru.step(A, x, y, alpha, decay=0.5, probe=y, query=y)
+
+
+def pooled(A, x, y, alpha, index):
+    return geru.step(A, x, y, alpha, query=y, index=index)
+
+
+def pooled_with_no_sum(A, x, y, alpha, index):
+    geru.step(A, x, y, alpha, index=index)
+    return A
+
+
+class Traffic(TorchDispatchMode):
+    """The most axes of any tensor that a collective was given. Only matrices have three."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in function.namespace and isinstance(args[0], torch.Tensor):
+            self.largest = max(self.largest, args[0].ndim)
+        return function(*args, **kwargs or {})
+
+
+def arguments(mesh, placements):
+    """Whole, and sharded. `x` is cut in a way of its own, `y` is replicated, and the rest are plain."""
+    A, x, y, alpha = random(SHAPE, (B, M), N, B)
+    index, rest = torch.tensor([2, -1, 0], device=DEVICE), [Replicate()] * (mesh.ndim - 1)
+    cuts = placements, [*rest, Shard(1)], [*rest, Replicate()]
+    sharded = [distribute_tensor(t.clone(), mesh, cut) for t, cut in zip((A, x, y), cuts, strict=True)]
+    return (A, x, y, alpha, index), (*sharded, alpha.clone(), index)
+
+
+def is_refused(function, mesh, placements):
+    cuts_rows = any(p == Shard(2) and mesh.size(d) > 1 for d, p in enumerate(placements))
+    return cuts_rows and function in (reduce, step, pooled)
+
+
+def check_values(function, mesh, placements, run):
+    plain, sharded = arguments(mesh, placements)
+    if is_refused(function, mesh, placements):
+        with pytest.raises(ValueError, match=r"use Shard\(1\)"):
+            function(*sharded)
+        return torch.testing.assert_close(whole(sharded[0]), plain[0])
+    got = run(*sharded)
+    assert list(sharded[0].placements) == list(placements)
+    torch.testing.assert_close((whole(got), whole(sharded[0])), (function(*plain), plain[0]))
+
+
+def check_gradients(function, mesh, placements):
+    gradients = []
+    for A, *others, index in arguments(mesh, placements):
+        inputs = [t.requires_grad_() for t in (A, *others)]
+        with geru.use(None):
+            result = function(matrix := A.clone(), *others, index)
+        loss = whole(result).sin().sum() + whole(matrix).cos().sum()
+        gradients.append([whole(g) for g in torch.autograd.grad(loss, inputs, allow_unused=True)])
+    torch.testing.assert_close(*gradients)
+
+
+def check_errors(mesh):
+    (A, *_), (sharded, x, y, *_) = arguments(mesh, [Shard(0)] * mesh.ndim)
+    partial = DTensor.from_local(A, mesh, [Partial()] * mesh.ndim)
+    for error, message, call in [
+        (TypeError, "A is a plain tensor", lambda: geru.geru(A, x, y)),
+        (ValueError, "Shard or Replicate", lambda: geru.geru(partial, x, y)),
+        (ValueError, "placements of A", lambda: geru.geru(sharded, x, y, out=A)),
+        (ValueError, r"x has shape \(7,\); for A of shape \(3, 5, 7\)", lambda: geru.geru(sharded, y, y)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+def main():
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    torch.manual_seed(0)
+    ranks, ways = dist.get_world_size(), [Shard(0), Shard(1), Shard(2), Replicate()]
+    line, grid = init_device_mesh(DEVICE, (ranks,)), init_device_mesh(DEVICE, (min(ranks, 2), max(1, ranks // 2)))
+    layouts = [(line, (way,)) for way in ways] + [
+        (grid, pair) for pair in itertools.combinations_with_replacement(ways[:3], 2)
+    ]
+    for (mesh, placements), function in itertools.product(
+        layouts, (update, into_out, reduce, step, pooled, pooled_with_no_sum)
+    ):
+
+        def watched(*arguments, function=function):
+            with Traffic() as traffic:
+                result = function(*arguments)
+            assert traffic.largest < len(SHAPE), "a matrix moved"
+            return result
+
+        check_values(function, mesh, placements, watched)
+        if function in (update, step, pooled) and not is_refused(function, mesh, placements):
+            check_gradients(function, mesh, placements)
+    for function, placements in [(update, (Shard(1), Shard(2))), (pooled, (Shard(0), Shard(1)))]:
+        compiler = "inductor" if DEVICE == "cuda" else "aot_eager"
+        check_values(function, grid, placements, torch.compile(function, fullgraph=True, backend=compiler))
+    check_errors(line)
+    dist.destroy_process_group()
+    print("all passed")
+
+
+main()
