@@ -17,7 +17,7 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from asv_bench import peers, report
+from asv_bench import jobs, peers, report
 from asv_bench.suite import host, startup
 from asv_bench.suite.cases import CASES, Arrays, Case, Update, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
@@ -93,6 +93,7 @@ def main() -> None:
     results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
     eager = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
     results["host"] = {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
+    results["jobs"] = jobs.all_jobs()
     first_calls = startup.first_calls([] if options.only else available())
     results["startup"] = {name: {kind: median(s[kind]) for kind in s} for name, s in first_calls.items()}
 

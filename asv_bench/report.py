@@ -51,6 +51,11 @@ def tables(results: Results) -> dict[str, str]:
     found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {toolchains}."}
     found |= {kind.lower(): _device(results, kind) for kind in dict.fromkeys(c["kind"] for c in results["cases"])}
     found["host"] = _host(results)
+    rows = (
+        [job, *(f"{t[name] * 1e3:.3g}" for name in ("geru", "addr_")), f"{t['geru'] / t['addr_']:.2f}×"]
+        for job, t in results.get("jobs", {}).items()
+    )
+    found["jobs"] = markdown(["Milliseconds", "geru", "`addr_`", "geru ÷ `addr_`"], rows)
     if first := results["startup"]:
         rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in ("cold", "from disk"))
         found["startup"] = markdown(["First call, seconds", *first], rows)

@@ -26,7 +26,7 @@ FEATURES = {
     "Same bits in any batch": ["batch-invariance"],
     "Streams and CUDA graphs": ["streams"],
     "`torch.compile`": ["compile"],
-    "Autograd": ["autograd"],
+    "Autograd (in part: the plain update)": ["autograd"],
 }
 
 

@@ -1,0 +1,52 @@
+"""Whole jobs, timed by the clock on the wall, so that the host's part counts too."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import geru
+from asv_bench.suite.cases import ALPHA, random
+
+#: `update(A, x, y, alpha)`, in place.
+UPDATES: dict[str, Callable[..., Tensor]] = {
+    "geru": geru.geru,
+    "addr_": lambda A, x, y, alpha: A.addr_(x, y, alpha=alpha),
+}
+
+
+def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _medians(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """They take turns, seven times."""
+    rounds = [{name: _seconds(work, repeats) for name, work in works.items()} for _ in range(7)]
+    return {name: statistics.median(times[name] for times in rounds) for name in works}
+
+
+def training(dtype: str, n: int = 8192) -> dict[str, float]:
+    """With gradients for the matrix and both vectors. A leaf cannot be updated, so it is cloned."""
+    leaves = [random(*shape, dtype=dtype).requires_grad_() for shape in [(n, n), (n,), (n,)]]
+    upstream = random(n, n, dtype=dtype)
+
+    def both_passes(update: Callable[..., Tensor]) -> Callable[[], Any]:
+        return lambda: torch.autograd.grad(update(leaves[0].clone(), *leaves[1:], ALPHA), leaves, upstream)
+
+    works = {name: both_passes(update) for name, update in UPDATES.items()}
+    for ours, theirs in zip(works["geru"](), works["addr_"](), strict=True):
+        if not (ours - theirs).float().norm() <= 1e-2 * theirs.float().norm():
+            raise ValueError("geru's gradients differ from those of addr_")
+    return _medians(works, 20)
+
+
+def all_jobs() -> dict[str, dict[str, float]]:
+    return {f"Forward and backward, 8192×8192 {dtype}": training(dtype) for dtype in ("bfloat16", "float32")}
