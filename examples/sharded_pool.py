@@ -34,6 +34,7 @@ def main() -> None:
 
         q, k, v = vectors
         expected = geru.step(whole, v, k, 0.5, decay=0.9, probe=k, query=q, index=slots)
+        assert expected is not None
         error = max(error, (o.full_tensor() - expected).abs().max().item())
 
     print(f"rank {dist.get_rank()} holds {tuple(pool.to_local().shape)} on {device}; largest error is {error:.1e}")

@@ -7,7 +7,7 @@ from least_squares import fit
 from lu import lu
 from sherman_morrison import replace_row
 
-from geru._registry import adapter_named
+from geru._runtime.registry import adapter_named
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import geru
-from geru._registry import adapter_named
+from geru._runtime.registry import adapter_named
 
 
 def random(*shape):

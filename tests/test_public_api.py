@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import geru
-from geru._cli import _parser
+from geru._api.cli import _parser
 
 MODULES = ("geru", "geru.reference", "geru.plugin", "geru.toolkit")
 

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 
 import geru
-from geru._plan import Request
+from geru._api.plan import Request
+from geru._schedule.schedule import Schedule
 from geru.toolkit import overlaps_launches
-from geru.toolkit._schedule import Schedule
 
 
 def array(*shape, dtype="float32"):

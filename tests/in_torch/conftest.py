@@ -37,7 +37,8 @@ def cold():
 @pytest.fixture
 def launches(monkeypatch):
     """The problems of the launches that the test makes, each with the name of its backend."""
-    from geru import _choice, _dispatch
+    from geru._runtime import choice as _choice
+    from geru._runtime import dispatch as _dispatch
 
     seen, build = [], _choice.build
 

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import geru
-from geru import _disk, _dispatch, _registry, _tuned
+from geru._base import disk as _disk
+from geru._runtime import dispatch as _dispatch
+from geru._runtime import registry as _registry
+from geru._runtime import tuned as _tuned
 from geru.plugin import cached
 from tests.plugins import install, python
 
@@ -67,7 +70,7 @@ def test_a_damaged_file_is_ignored(damage):
 
 
 def test_tuning_reaches_calls_that_were_already_warm(monkeypatch):
-    from geru import _tune
+    from geru._api import tune as _tune
 
     for _ in range(3):
         geru.geru(*operands())

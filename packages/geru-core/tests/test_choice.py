@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import geru
-from geru import _registry
-from geru._choice import ambient_backend
+from geru._runtime import registry as _registry
+from geru._runtime.choice import ambient_backend
 
 
 def operands():

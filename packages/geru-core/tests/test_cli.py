@@ -3,7 +3,7 @@ import re
 import pytest
 
 import geru
-from geru._cli import main
+from geru._api.cli import main
 from tests.plugins import python
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import geru
-from geru import _disk, _tuned
+from geru._base import disk as _disk
+from geru._runtime import tuned as _tuned
 from geru.plugin import cached
 
 

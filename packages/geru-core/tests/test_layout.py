@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import geru
-from geru._plan import Request
-from geru._registry import adapter_named
+from geru._api.plan import Request
+from geru._runtime.registry import adapter_named
+from geru._schedule.space import REACH_LIMIT, divisor
 from geru.toolkit import KernelBackend, _backend
-from geru.toolkit._space import REACH_LIMIT, divisor
 from tests.variants import array, launches, step, update
 
 

@@ -15,9 +15,9 @@ import pytest
 from packaging.requirements import Requirement
 
 import geru
-from geru import _cards
-from geru._cli import main
-from geru._remedies import install_command
+from geru._api.cli import main
+from geru._runtime import cards as _cards
+from geru._runtime.remedies import install_command
 from tests.plugins import install, python
 
 

@@ -6,7 +6,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 
 import geru
-from geru._registry import adapter_named
+from geru._runtime.registry import adapter_named
 from geru_torch import operators
 from tests.plugins import python
 

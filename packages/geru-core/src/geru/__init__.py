@@ -1,13 +1,13 @@
 """The rank-1 update, `A += alpha * x yᵀ`, for NumPy, torch and CuPy arrays."""
 
 from geru import reference
-from geru._api import ger, gerc, geru, step
-from geru._choice import use
-from geru._epilogue import Epilogue
-from geru._errors import BackendUnavailable, Error, Unsupported
-from geru._plan import Plan, plan
-from geru._registry import backends
-from geru._tune import tune
+from geru._api.calls import ger, gerc, geru, step
+from geru._api.epilogue import Epilogue
+from geru._api.plan import Plan, plan
+from geru._api.tune import tune
+from geru._base.errors import BackendUnavailable, Error, Unsupported
+from geru._runtime.choice import use
+from geru._runtime.registry import backends
 
 __all__ = [
     "BackendUnavailable",

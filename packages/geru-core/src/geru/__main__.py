@@ -1,5 +1,5 @@
 import sys
 
-from geru._cli import main
+from geru._api.cli import main
 
 sys.exit(main())

@@ -1,11 +1,11 @@
 """The names that a backend or an array adapter is written against."""
 
-from geru._disk import cached
-from geru._dispatch import replay
-from geru._problem import Device, Operand, Problem
-from geru._protocol import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
-from geru._recipe import Role
-from geru._traced import Recipe
+from geru._base.disk import cached
+from geru._ops.problem import Device, Operand, Problem
+from geru._ops.recipe import Role
+from geru._protocol.backend import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
+from geru._runtime.dispatch import replay
+from geru._runtime.traced import Recipe
 
 __all__ = [
     "Adapter",

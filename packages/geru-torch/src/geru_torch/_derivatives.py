@@ -61,7 +61,7 @@ def _product(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 class _Update(_private.SingleLevelFunction):
-    """Its inputs are the target, the matrix unless that is the target, x, y, alpha, beta, and whether beta is tracked."""
+    """It takes the target, the matrix if that is another, x, y, alpha, beta, and whether beta is tracked."""
 
     @staticmethod
     def forward(target: Tensor, *others: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from geru._locks import preparing
+from geru._base.locks import preparing
 from geru._math.tape import Value, apply, derived
 
 SIGMOID_SCALE = -math.log2(math.e)

@@ -11,8 +11,8 @@ from geru._math.functions import add_outer, saturated, scaled, scaled_if_loaded,
 from geru._math.pair import Pair
 from geru._math.steps import STEPS, operands_of
 from geru._math.tape import Formula, Tape, Value, apply
-from geru._problem import arithmetic_of
-from geru._recipe import ALPHA, BETA, OUT, A, X, Y, roles_of
+from geru._ops.problem import arithmetic_of
+from geru._ops.recipe import ALPHA, BETA, OUT, A, X, Y, roles_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ array operations hands `sweep` a table of them.
 
 from geru._math.program import Program
 from geru._math.tape import Formula
+from geru._schedule.sweep import blocks, sweep
+from geru._schedule.variant import Geometry, Slot, Variant
 from geru.toolkit._backend import Kernel, KernelBackend, overlaps_launches
-from geru.toolkit._sweep import blocks, sweep
-from geru.toolkit._variant import Geometry, Slot, Variant
 
 __all__ = [
     "Formula",

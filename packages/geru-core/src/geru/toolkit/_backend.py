@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from geru._errors import Unsupported
-from geru._locks import preparing
-from geru._log import log
-from geru._problem import Device, Problem
-from geru._protocol import Backend, Compiled, Config, Launch
-from geru._registry import adapter_named
-from geru.toolkit._schedule import Schedule
-from geru.toolkit._variant import Geometry, Variant
+from geru._base.errors import Unsupported
+from geru._base.locks import preparing
+from geru._base.log import log
+from geru._ops.problem import Device, Problem
+from geru._protocol.backend import Backend, Compiled, Config, Launch
+from geru._runtime.registry import adapter_named
+from geru._schedule.schedule import Schedule
+from geru._schedule.variant import Geometry, Variant
 
 
 def _generation(architecture: str) -> int | None:
@@ -126,7 +126,7 @@ def _prefetch_bytes(library: str, device: Device) -> int:
 
 def _source_digest(module: Path) -> str:
     """Changes with the backend's kernels, and with the analysis and the arithmetic that feed them."""
-    folders = [Path(__file__).parent, Path(__file__).parent.with_name("_math")]
+    folders = [Path(__file__).parent.with_name(room) for room in ("_math", "_ops", "_schedule", "toolkit")]
     if module.with_name("__init__.py").exists():  # the folder of a lone module may hold all of site-packages
         folders.append(module.parent)
     files = [module, *(file for folder in folders for file in sorted(folder.rglob("*")))]

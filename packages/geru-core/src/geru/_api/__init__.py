@@ -1,0 +1,1 @@
+"""The public calls, plans, tuning and the command."""

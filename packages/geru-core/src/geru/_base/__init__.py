@@ -1,0 +1,1 @@
+"""Errors, the log, locks, caches and types. It imports nothing else of geru."""

@@ -1,0 +1,1 @@
+"""What each operation is, and the rules that follow from that. It sees layouts, and no arrays."""

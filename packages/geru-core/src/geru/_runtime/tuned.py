@@ -1,0 +1,127 @@
+"""Tuning results on disk: one JSON file for each backend, card and bucket of problems.
+
+One file per result lets many processes tune at once with no lock. docs/tuning.md defines the format;
+users keep these files across releases, so a change to it or to `bucket` needs a migration.
+"""
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from geru._base import disk as _disk
+from geru._base.log import log
+from geru._ops.problem import Problem
+from geru._protocol.backend import Config
+from geru._runtime.registry import Installed, adapter_named
+
+FORMAT = 1
+_MAX_FILE_BYTES = 1 << 20
+#: A later candidate must win by more than the noise, so that ties go to priority and to the default config.
+MARGIN = 0.99
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    card: str
+    bucket: str
+    backend: str
+    fingerprint: str
+    config: Config
+    #: Per element, so that backends tuned on different sizes of one bucket can be compared.
+    seconds_per_element: float
+
+
+def folder() -> Path:
+    return _disk.root() / f"tuning-v{FORMAT}"
+
+
+def bucket(problem: Problem) -> str:
+    """What problems that share a result have in common: types, kind of layout, and sizes within 2×."""
+    out, is_step = problem.out, "step" in problem.features
+    # A step's bits must not depend on the batch, so neither may its config: not on size, nor on alignment.
+    sizes = (1 if is_step else math.prod(out.shape[:-2]), *out.shape[-2:])
+    order = {(False, True): "rows", (True, False): "columns"}.get(
+        (abs(out.strides[-2]) == 1, abs(out.strides[-1]) == 1), "strided"
+    )
+    steps = [n if abs(s) == 1 else s for n, s in zip(out.shape, out.strides, strict=True)]
+    aligned = out.misalignment == 0 and all(step * out.itemsize % 16 == 0 for step in steps)
+    return " ".join(
+        [
+            "geru" if problem.recipe == "gerc" else problem.recipe,
+            ",".join(operand.dtype for operand in (problem.a, problem.x, problem.y, out)),
+            "x".join(str(1 << max(size - 1, 0).bit_length()) for size in sizes),
+            order,
+            *([] if is_step else ["aligned" if aligned else "ragged"]),
+            *([] if is_step else sorted(problem.features & {"out", "array-scalars"})),
+        ]
+    )
+
+
+def _card(problem: Problem) -> str:
+    return adapter_named(problem.library).device_name(problem.device)
+
+
+def _fingerprint(installed: Installed) -> str:
+    try:
+        return f"{installed.version} {installed.backend.fingerprint()}".strip()
+    except Exception:  # its toolchain is broken, which compiling will report
+        return ""
+
+
+def _parse(path: Path) -> Record | None:
+    try:
+        fields = json.loads(_disk.read(path, _MAX_FILE_BYTES))
+        record = Record(**{name: fields[name] for name in Record.__dataclass_fields__})
+        texts = (record.card, record.bucket, record.backend, record.fingerprint)
+        well_typed = all(isinstance(text, str) for text in texts) and isinstance(record.config, dict)
+        if fields["format"] == FORMAT and well_typed and 0 < record.seconds_per_element < sys.float_info.max:
+            return record
+    except (ValueError, TypeError, KeyError, RecursionError):
+        pass
+    log.info("ignoring %s: not a tuning result of format %d", path, FORMAT)
+    return None
+
+
+@functools.cache
+def records(path: Path) -> dict[tuple[str, str, str], dict[str, Record]]:
+    """The folder's results by card, bucket and backend, then by fingerprint. A process reads it once."""
+    found: dict[tuple[str, str, str], dict[str, Record]] = {}
+    try:
+        files = sorted(path.glob("*.json"))
+    except OSError:
+        files = []
+    for record in filter(None, map(_parse, files)):
+        found.setdefault((record.card, record.bucket, record.backend), {})[record.fingerprint] = record
+    return found
+
+
+def lookup(installed: Installed, problem: Problem) -> Record | None:
+    known = records(folder())
+    versions = known.get((_card(problem), bucket(problem), installed.name)) if known else None
+    record = versions.get(_fingerprint(installed)) if versions else None
+    if record:
+        log.debug("tuning cache hit: %s for %s", installed.name, record.bucket)
+    return record
+
+
+def winner_first(candidates: Sequence[Installed], problem: Problem) -> Sequence[Installed]:
+    """The tuned backends trade places, fastest first. One that was tuned alone has beaten none, and stays put."""
+    if not records(folder()):
+        return candidates
+    tuned = [(installed, record) for installed in candidates if (record := lookup(installed, problem))]
+    times = {installed.name: record.seconds_per_element / MARGIN**k for k, (installed, record) in enumerate(tuned)}
+    ranked = iter(sorted((installed for installed, _ in tuned), key=lambda installed: times[installed.name]))
+    return [next(ranked) if installed.name in times else installed for installed in candidates]
+
+
+def save(installed: Installed, problem: Problem, config: Config, seconds: float) -> bool:
+    """Use the result from now on. Returns whether it also reached the disk."""
+    key = (_card(problem), bucket(problem), installed.name)
+    record = Record(*key, _fingerprint(installed), dict(config), seconds / math.prod(problem.shape))
+    records(folder()).setdefault(key, {})[record.fingerprint] = record
+    text = json.dumps({"format": FORMAT, **asdict(record)}, indent=2) + "\n"
+    return _disk.write(folder() / f"{_disk.digest(repr((*key, record.fingerprint)))}.json", text.encode())

@@ -1,0 +1,139 @@
+"""From the operands of a call to a `Problem`, or to an error that says what would do."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from geru._ops import rules as _rules
+from geru._ops.problem import ITEMSIZES, Operand, Problem
+from geru._ops.recipe import ALPHA, BETA, OUT, A, Role, X, Y, roles_of
+from geru._protocol.backend import ArrayInfo
+from geru._runtime.cards import GPU_KINDS
+from geru._runtime.registry import adapters, library_of
+
+_ARRAY = "a NumPy array, a torch tensor or a CuPy array"
+
+
+class Fresh:
+    """Stands for the `out` of a step where the caller passed none."""
+
+
+FRESH: Any = Fresh()
+
+
+def as_number(name: str, value: Any) -> float | complex | None:
+    """A scalar argument as a float or a complex, or None if it is not a number."""
+    if type(value) is int and abs(value) < 1e308:  # the usual case after a float, and the checks below are slow
+        return float(value)
+    if library := library_of(type(value)):
+        value = adapters[library].number(value)
+        if value is None:
+            return None
+    elif isinstance(value, np.generic):
+        value = value.item() if np.can_cast(value.dtype, np.clongdouble) else None
+    try:
+        if isinstance(value, numbers.Real):
+            return float(value)
+        return complex(value) if isinstance(value, numbers.Complex) else None
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float64; pass a smaller number or math.inf") from None
+
+
+def validate(recipe: str, values: Sequence[Any]) -> Problem:
+    """Check all that does not depend on where the arrays lie relative to each other.
+
+    `values` are the operands in launch order, with None as `out` for an update in place.
+    """
+    roles, in_place = roles_of(recipe), values[OUT] is None
+    op, *steps = recipe.split()
+    constants = {k: as_number(role.name, values[k]) for k, role in enumerate(roles) if role.may_be_number}
+    skipped = {k for k, number in constants.items() if number is not None} | ({OUT} if in_place else set())
+    arrays = {k: value for k, value in enumerate(values) if k not in skipped and value is not FRESH}
+    library, infos = _describe(roles, arrays)
+    _rules.check_types(recipe, {k: info.dtype for k, info in infos.items()}, constants)
+    operands = {k: _operand(roles[k].name, info) for k, info in infos.items()}
+    shape = _rules.check_shapes(recipe, {k: info.shape for k, info in infos.items()})
+    for k in (A if k == OUT and in_place else k for k, role in enumerate(roles) if role.written):
+        if k in infos:
+            _rules.check_target(roles[k].name, infos[k].writable, operands[k])
+    for k in (k for k, value in enumerate(values) if value is FRESH):
+        operands[k] = _contiguous(shape[:-1], operands[A if operands[A].is_complex else X].dtype)
+
+    needs = {
+        "batches": len(shape) > 2,
+        "out": not in_place,
+        "array-scalars": ALPHA in infos or BETA in infos,
+        "mixed-types": len({o.dtype for k, o in operands.items() if roles[k].spans != "index"}) > 1,
+        "lazy-bits": any(operand.conj or operand.neg for operand in operands.values()),
+        "autograd": any(info.tracked for info in infos.values()) and not adapters[library].differentiates(recipe),
+        "epilogue": op != "step" and bool(steps),
+        "step": op == "step",
+    }
+    # A backend sees one spelling for one meaning.
+    op = "geru" if op == "ger" or (op == "gerc" and not operands[Y].is_complex) else op
+    return Problem(
+        library=library,
+        device=infos[A].device,
+        recipe=" ".join([op, *steps]),
+        a=operands[A],
+        x=operands[X],
+        y=operands[Y],
+        alpha=operands.get(ALPHA),
+        beta=operands.get(BETA),
+        out=operands[A if in_place else OUT],
+        extras=tuple(map(operands.get, range(OUT + 1, len(roles)))),
+        features=frozenset(feature for feature, needed in needs.items() if needed),
+    )
+
+
+def wrong_kind(role: Role, value: Any) -> str:
+    return f"{role.name} must be {'a number or ' * role.may_be_number}{_ARRAY}, not {type(value).__name__}"
+
+
+def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dict[int, ArrayInfo]]:
+    first, matrix = "", roles[A].name
+    infos: dict[int, ArrayInfo] = {}
+    for k, array in arrays.items():
+        name, scalar = roles[k].name, roles[k].may_be_number
+        library = library_of(type(array))
+        if not library:
+            raise TypeError(wrong_kind(roles[k], array))
+        try:
+            info = infos[k] = adapters[library].describe(array)
+        except TypeError as error:
+            raise TypeError(f"{name} is {error}") from None
+        first = first or library
+        if library != first:
+            raise TypeError(f"{name} is a {library} array but {matrix} is a {first} array; convert it to {first}")
+        # A 0-d host array is a number anywhere. It gets this far when its gradient is wanted.
+        on_host = scalar and info.tracked and info.shape == () and info.device.kind == "cpu"
+        if info.device != infos[A].device and not on_host:
+            raise ValueError(f"{name} is on {info.device} but {matrix} is on {infos[A].device}; move it there")
+    return first, infos
+
+
+def _operand(name: str, info: ArrayInfo) -> Operand:
+    itemsize, empty = ITEMSIZES[info.dtype], 0 in info.shape
+    strides = [0 if n == 1 or empty else s for n, s in zip(info.shape, info.byte_strides, strict=True)]
+    address = 0 if empty else info.address
+    if any(s % itemsize for s in strides) or (info.device.kind in GPU_KINDS and address % itemsize):
+        raise ValueError(
+            f"{name} has byte strides {info.byte_strides} at address {address:#x}, which do not fall on "
+            f"whole {info.dtype} elements; pass a copy"
+        )
+    return Operand(
+        shape=info.shape,
+        strides=tuple(stride // itemsize for stride in strides),
+        dtype=info.dtype,
+        misalignment=address % 16,
+        conj=info.conj,
+        neg=info.neg,
+    )
+
+
+def _contiguous(shape: tuple[int, ...], dtype: str) -> Operand:
+    strides = (0 if n == 1 or 0 in shape else math.prod(shape[k + 1 :]) for k, n in enumerate(shape))
+    return Operand(shape=shape, strides=tuple(strides), dtype=dtype)

@@ -1,0 +1,120 @@
+"""Running any call with array operations, in blocks of bounded size."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from geru._math.program import Stored, lower
+from geru._math.tape import Formula
+from geru._ops.recipe import OUT, A, is_indexed, roles_of
+
+Cuts = tuple[slice, ...]
+Table = Mapping[str, Callable[..., Any]]
+
+_NEW_AXES: dict[str, Any] = {
+    "matrix": ...,
+    "rows": (..., None),
+    "columns": (..., None, slice(None)),
+    "batch": (..., None, None),
+}
+
+
+def _is_array(value: Any) -> bool:
+    return not isinstance(value, float | complex | int)
+
+
+class _Cutter:
+    """Views of the operands that broadcast against each other, for one block at a time."""
+
+    def __init__(self, recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None) -> None:
+        roles, rank = roles_of(recipe), len(operands[A].shape)
+        self.indexed = is_indexed(recipe)
+        self.shape = (*operands[-1].shape, *operands[A].shape[1:]) if self.indexed else tuple(operands[A].shape)
+        new_axes = _NEW_AXES | {"index": (..., *[None] * (rank - 1))}
+        self._lined_up = [
+            value[new_axes[role.spans]] if _is_array(value) else value
+            for role, value in zip(roles, operands, strict=True)
+        ]
+        self._cuts = [[slice(None)]] * rank
+        # One block runs even if it is empty, so that autograd links the outputs to the inputs.
+        self._has_work = limit is None or 0 not in self.shape[:-1]
+        if limit is not None:
+            # The finest axes stay whole, so each block is as contiguous as it can be.
+            for axis in sorted(range(rank), key=lambda axis: abs(strides[axis])):
+                step = max(1, min(self.shape[axis], limit))
+                self._cuts[axis] = [slice(k, k + step) for k in range(0, max(1, self.shape[axis]), step)]
+                limit //= step
+
+    def bands(self) -> Iterator[list[Cuts]]:
+        """The blocks, grouped so that each group holds whole rows."""
+        if self._has_work:
+            for rows in itertools.product(*self._cuts[:-1]):
+                yield [(*rows, columns) for columns in self._cuts[-1]]
+
+    def view(self, position: int, cuts: Cuts) -> Any:
+        value = self._lined_up[position]
+        if not _is_array(value) or value.ndim == 0:
+            return value
+        if self.indexed and position in (A, OUT):
+            cuts = (slice(None), *cuts[1:])  # the block's slots may be anywhere in the pool
+        own = zip(cuts[len(cuts) - value.ndim :], value.shape, strict=True)
+        return value[tuple(slice(None) if size == 1 else cut for cut, size in own)]
+
+
+def blocks(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int) -> Iterator[list[Any]]:
+    """For each block of at most `limit` elements, a view of every operand that broadcasts to it.
+
+    `operands` are those of a launch, and `strides` those of its `out`.
+    """
+    cutter = _Cutter(recipe, operands, strides, limit)
+    for cuts in itertools.chain.from_iterable(cutter.bands()):
+        yield [cutter.view(position, cuts) for position in range(len(operands))]
+
+
+def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None, table: Table) -> None:
+    """Do a launch's work in such blocks, or in one if `limit` is None.
+
+    `table` has the primitives, with "conj" among them, and these:
+        "load"(value): an array or a number as an array of the arithmetic type.
+        "store"(target, value): cast and assign.
+        "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
+        "gather"(pool, slots, valid), "scatter"(pool, slots, valid, value): read and write by an index.
+    """
+    stored = tuple(Stored(str(v.dtype).rpartition(".")[2] if _is_array(v) else None) for v in operands)
+    program = lower(recipe, stored, frozenset(table))
+    cutter = _Cutter(recipe, operands, strides, limit)
+    row_outputs = [k for k, role in enumerate(roles_of(recipe)) if role.written and k != OUT]
+
+    def slots(cuts: Cuts) -> tuple[Any, Any]:
+        index = cutter.view(len(operands) - 1, cuts)
+        return index.reshape(-1), (index >= 0) & (index < operands[A].shape[0])
+
+    def evaluate(formula: Formula, cuts: Cuts, totals: list[Any]) -> list[Any]:
+        def read(position: int, part: int) -> Any:
+            value = cutter.shape[-1] if position == len(operands) else cutter.view(position, cuts)
+            return table["load"](table["gather"](value, *slots(cuts)) if cutter.indexed and position == A else value)
+
+        return formula.evaluate({**table, "input": read, "total": totals.__getitem__})
+
+    def accumulate(totals: list[Any], factors: list[Any], reductions: Sequence[str]) -> list[Any]:
+        terms = map(table["mul"], factors[::2], factors[1::2])
+        parts = [table[f"row_{op}"](term) for op, term in zip(reductions, terms, strict=True)]
+        if not totals:
+            return parts
+        return [table["add" if op == "sum" else op](*pair) for op, *pair in zip(reductions, totals, parts, strict=True)]
+
+    for band in cutter.bands():
+        probed: list[Any] = []
+        totals: list[Any] = []
+        for cuts in band if program.probe.results else ():
+            probed = accumulate(probed, evaluate(program.probe, cuts, []), program.probe_reductions)
+        for cuts in band:
+            value, *terms = evaluate(program.main, cuts, probed)
+            totals = accumulate(totals, terms, program.reductions)
+            if cutter.indexed:
+                table["scatter"](cutter.view(OUT, cuts), *slots(cuts), value)
+            else:
+                table["store"](cutter.view(OUT, cuts), value)
+        for position, value in zip(row_outputs, evaluate(program.finish, band[0], totals), strict=True):
+            kept = table["where"](slots(band[0])[1], value, table["const"](0.0)) if cutter.indexed else value
+            table["store"](cutter.view(position, band[0]), kept)
