@@ -8,7 +8,7 @@ import numpy as np
 import geru
 from geru._api.plan import Request
 from geru._schedule.schedule import Schedule
-from geru.toolkit import overlaps_launches
+from geru.toolkit import Target, overlaps_launches
 
 
 def array(*shape, dtype="float32"):
@@ -19,8 +19,9 @@ def array(*shape, dtype="float32"):
 
 def launches(op, *args, prefetch_bytes=0, **kwargs):
     """The variant and geometry of each launch of the default config."""
-    schedule, found = Schedule(Request(op, args, kwargs).problem, prefetch_bytes), []
-    schedule.launch(schedule.configs()[0], lambda *launch: found.append(launch))
+    problem, found = Request(op, args, kwargs).problem, []
+    schedule = Schedule.of(problem, Target(prefetch_bytes=prefetch_bytes))
+    schedule.launch(problem.shape, problem.a.shape[0], None, lambda *launch: found.append(launch))
     return found
 
 

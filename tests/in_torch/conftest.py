@@ -37,10 +37,9 @@ def cold():
 @pytest.fixture
 def launches(monkeypatch):
     """The problems of the launches that the test makes, each with the name of its backend."""
-    from geru._runtime import choice as _choice
-    from geru._runtime import dispatch as _dispatch
+    from geru._runtime import choice, dispatch
 
-    seen, build = [], _choice.build
+    seen, build = [], choice.build
 
     def counting(installed, problem, config=None):
         choice = build(installed, problem, config)
@@ -49,9 +48,9 @@ def launches(monkeypatch):
             seen.append((installed.name, problem))
             choice.compiled.launch(*arguments)
 
-        return replace(choice, compiled=replace(choice.compiled, launch=launch))
+        return replace(choice, compiled=replace(choice.compiled, launch=launch, resize=None))
 
-    monkeypatch.setattr(_choice, "build", counting)
-    _dispatch.forget_calls()
+    monkeypatch.setattr(choice, "build", counting)
+    dispatch.forget_calls()
     yield seen
-    _dispatch.forget_calls()
+    dispatch.forget_calls()

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import geru
-from geru._base import disk as _disk
-from geru._runtime import dispatch as _dispatch
-from geru._runtime import registry as _registry
-from geru._runtime import tuned as _tuned
+from geru._base import disk
+from geru._runtime import dispatch, registry, tuned
 from geru.plugin import cached
 from tests.plugins import install, python
 
@@ -25,15 +23,15 @@ def write_format_1(name="any-name", **changes):
     """Spelled out, as users keep such files across releases."""
     record = {
         "format": 1,
-        "card": _registry.adapter_named("numpy").device_name(None),
+        "card": registry.adapter_named("numpy").device_name(None),
         "bucket": "geru float64,float64,float64,float64 1x256x512 rows aligned",
         "backend": "numpy",
         "fingerprint": f"{geru.backends()['numpy'].version} numpy {np.__version__}",
         "config": {"block": 16384},
         "seconds_per_element": 1e-9,
     }
-    _tuned.folder().mkdir(exist_ok=True)
-    (_tuned.folder() / f"{name}.json").write_text(json.dumps(record | changes))
+    tuned.folder().mkdir(exist_ok=True)
+    (tuned.folder() / f"{name}.json").write_text(json.dumps(record | changes))
 
 
 def test_a_stored_result_serves_its_bucket_alone():
@@ -64,22 +62,22 @@ def test_a_foreign_result_is_ignored(change):
 @pytest.mark.parametrize("damage", [b"", b'{"format": 1', b"\xff\xfe\x00", b"[]", b"[" * 100_000], ids=len)
 def test_a_damaged_file_is_ignored(damage):
     write_format_1()
-    (_tuned.folder() / "damaged.json").write_bytes(damage)
-    (_tuned.folder() / "folder.json").mkdir()
+    (tuned.folder() / "damaged.json").write_bytes(damage)
+    (tuned.folder() / "folder.json").mkdir()
     assert geru.plan(*operands()).config == {"block": 16384}
 
 
 def test_tuning_reaches_calls_that_were_already_warm(monkeypatch):
-    from geru._api import tune as _tune
+    from geru._api import tune
 
     for _ in range(3):
         geru.geru(*operands())
-    race = _tune._race
+    race = tune._race
     rigged = lambda *a: [(choice, 1 / choice.config["block"]) for choice, _ in race(*a)]  # noqa: E731
-    monkeypatch.setattr(_tune, "_race", rigged)
+    monkeypatch.setattr(tune, "_race", rigged)
     assert geru.tune(*operands(), progress=False).config == {"block": 131072}
     geru.geru(*operands())
-    assert [p.choice.config for p in _dispatch.shared_calls.prepared.values()] == [{"block": 131072}]
+    assert [p.kind.choice.config for p in dispatch.shared_calls.prepared.values()] == [{"block": 131072}]
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
@@ -93,7 +91,7 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
 def test_many_processes_tune_at_once(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert [done.stderr for done in pool.map(lambda _: python(tmp_path, "-c", TUNE), range(4))] == [""] * 4
-    (file,) = _tuned.folder().iterdir()
+    (file,) = tuned.folder().iterdir()
     assert geru.plan(*operands()).config == json.loads(file.read_text())["config"]
 
 
@@ -101,17 +99,18 @@ def test_a_kernel_is_made_once_and_again_if_damaged(caplog):
     caplog.set_level(logging.DEBUG, "geru")
     assert [cached("key", lambda v=value: v) for value in (b"first", b"second")] == [b"first", b"first"]
     assert "disk cache hit" in caplog.text
-    (file,) = _disk.kernel_folder().iterdir()
+    (file,) = disk.kernel_folder().iterdir()
     file.write_bytes(file.read_bytes()[:-1])
     assert cached("key", lambda: b"third") == b"third"
 
 
-def test_the_cache_of_calls_is_bounded():
-    memory = np.zeros(2600)
-    for n in range(1, 2600):
-        for _ in range(2):
-            geru.geru(memory[None, :n], np.zeros(1), np.zeros(n))
-    assert len(_dispatch.shared_calls.prepared) == len(_dispatch.shared_calls.shortcuts) == 2048
+def test_the_cache_of_calls_is_bounded(monkeypatch):
+    calls, memory = dispatch.Calls(100), np.zeros((2, 300))
+    monkeypatch.setattr(dispatch, "shared_calls", calls)
+    for n in range(1, 300):
+        for dtype in ("float32", "float64"):
+            geru.geru(memory[:, :n], np.zeros(2, dtype), np.zeros(n))
+    assert len(calls.prepared) == len(calls.shortcuts) == 100
 
 
 @pytest.mark.parametrize(

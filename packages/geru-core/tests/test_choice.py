@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import geru
-from geru._runtime import registry as _registry
+from geru._runtime import registry
 from geru._runtime.choice import ambient_backend
 
 
@@ -59,9 +59,9 @@ def test_bad_names(name, error):
 
 
 def test_an_uninstalled_backend_says_how_to_install_it(monkeypatch):
-    points = _registry._entry_points
-    monkeypatch.setattr(_registry, "_entry_points", lambda group: {"numpy": points(group)["numpy"]})
-    monkeypatch.setattr(_registry, "working", tuple)
+    points = registry._entry_points
+    monkeypatch.setattr(registry, "_entry_points", lambda group: {"numpy": points(group)["numpy"]})
+    monkeypatch.setattr(registry, "working", tuple)
     with pytest.raises(geru.BackendUnavailable, match=r"pip install \S*packages/geru-torch \S*packages/geru-cute"):
         geru.geru(*operands(), backend="cute")
 

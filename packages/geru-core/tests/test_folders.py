@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import geru
-from geru._base import disk as _disk
-from geru._runtime import tuned as _tuned
+from geru._base import disk
+from geru._runtime import tuned
 from geru.plugin import cached
 
 
@@ -44,14 +44,14 @@ def test_files_follow_the_umask(umask, mode):
         tune()
     finally:
         os.umask(before)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in _disk.root().glob("*/*")] == [mode, mode]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in disk.folder("").glob("*/*")] == [mode, mode]
 
 
 @pytest.mark.parametrize("kind", ["a terabyte", "a pipe"])
 def test_files_that_could_not_be_read_to_the_end(kind):
     cached("key", lambda: b"old")
-    _tuned.folder().mkdir()
-    for path in (*_disk.kernel_folder().iterdir(), _tuned.folder() / "result.json"):
+    tuned.folder().mkdir()
+    for path in (*disk.kernel_folder().iterdir(), tuned.folder() / "result.json"):
         path.unlink(missing_ok=True)
         if kind == "a pipe":
             os.mkfifo(path)
@@ -59,5 +59,5 @@ def test_files_that_could_not_be_read_to_the_end(kind):
             path.touch()
             os.truncate(path, 1 << 40)  # a hole, which takes no room
     assert geru.geru(np.zeros((1, 77)), np.ones(1), np.ones(77)).sum() == 77
-    assert not _tuned.records(_tuned.folder())
+    assert not tuned.records(tuned.folder())
     assert cached("key", lambda: b"new") == b"new"

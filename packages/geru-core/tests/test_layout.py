@@ -1,7 +1,5 @@
 """The choices that core makes for all the kernel backends."""
 
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,18 +7,19 @@ from hypothesis import strategies as st
 
 import geru
 from geru._api.plan import Request
-from geru._runtime.registry import adapter_named
-from geru._schedule.space import REACH_LIMIT, divisor
-from geru.toolkit import KernelBackend, _backend
+from geru._schedule.schedule import Schedule
+from geru._schedule.space import DIVIDEND_LIMIT, divisor
+from geru.toolkit import Target, _backend
+from tests.recorder import Recorder
 from tests.variants import array, launches, step, update
 
 
 @settings(derandomize=True)
-@given(st.integers(1, REACH_LIMIT), st.integers(0, REACH_LIMIT - 1))
+@given(st.integers(1, DIVIDEND_LIMIT), st.integers(0, DIVIDEND_LIMIT - 1))
 def test_division_by_multiplication_is_exact_and_fits_an_int32(size, number):
     _, multiplier, shift = divisor(size)
     assert multiplier < 2**31
-    for n in (number, REACH_LIMIT - 1, max(0, number // size * size - 1)):
+    for n in (number, DIVIDEND_LIMIT - 1, max(0, number // size * size - 1)):
         assert n * multiplier >> shift == n // size
 
 
@@ -67,22 +66,40 @@ def test_only_a_few_long_rows_get_a_finishing_launch():
     ("card", "architecture", "prefetches"),
     [("NVIDIA H200", "sm_90", True), ("NVIDIA H200 MIG 1g.18gb", "sm_90", False), ("NVIDIA A10", "sm_86", False)],
 )
-def test_only_a_large_l2_is_prefetched_into(monkeypatch, card, architecture, prefetches):
-    monkeypatch.setattr(type(adapter_named("numpy")), "device_name", lambda self, device: card)
-    monkeypatch.setattr(type(adapter_named("numpy")), "architecture", lambda self, device: architecture)
-    monkeypatch.setattr(_backend, "_prefetch_bytes", _backend._prefetch_bytes.__wrapped__)  # it remembers the card
-    backend, state, vector = Mock(KernelBackend), array(4, 128, 128).mT, array(4, 128)
-    problem = Request(geru.step, (state, vector, vector), {}).problem
-    KernelBackend.compile(backend, problem, KernelBackend.configs(backend, problem)[0])
-    variant, _ = backend._kernel.call_args.args
-    assert bool(variant.ahead) == prefetches
+def test_only_a_large_l2_is_prefetched_into(card, architecture, prefetches):
+    assert bool(Recorder().describe_target(architecture, card).prefetch_bytes) == prefetches
+
+
+def test_the_limits_of_a_target_hold():
+    def schedule(op, *args, **limits):
+        problem, found = Request(op, args, {}).problem, []
+        Schedule.of(problem, Target(**limits)).launch(problem.shape, 1, None, lambda *launch: found.append(launch))
+        return found
+
+    update, step = (array(64, 64), array(64), array(64)), (array(9, 1024, 64).mT, array(64), array(1024))
+    assert [geometry.bounds for _, geometry in schedule(geru.geru, *update, max_offset=2048)] == [(2048,)] * 2
+    assert [v.threads for most in (256, 512) for v, _ in schedule(geru.step, *step, max_threads=most)] == [256, 512]
+    assert schedule(geru.geru, array(64, 256), array(64), array(256), warp=64)[0][0].across == 64
+    with pytest.raises(geru.Unsupported, match="a grid cannot hold"):
+        schedule(geru.step, *step, max_blocks=8)
+
+
+@pytest.mark.parametrize(
+    ("lacks", "message"), [("walks", "no lines walk"), ("primitives", "no erf primitive")], ids=["walk", "primitive"]
+)
+def test_a_kernel_backend_gets_only_what_it_supports(lacks, message):
+    backend, rest = Recorder(), {"epilogue": geru.Epilogue().gelu().reduce("sum", array(4))}
+    setattr(backend, f"supported_{lacks}", getattr(backend, f"supported_{lacks}") - {"lines", "erf"})
+    assert backend.configs(Request(geru.geru, (array(4, 4), array(4), array(4)), {}).problem)
+    with pytest.raises(geru.Unsupported, match=message):
+        backend.configs(Request(geru.geru, (array(4, 4), array(4), array(4)), rest).problem)
 
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "oldest"), [("sm_75", "int8", "sm_80"), ("sm_86", "float8_e5m2", "sm_89")]
 )
 def test_an_old_card_is_refused(monkeypatch, architecture, dtype, oldest):
-    monkeypatch.setattr(type(adapter_named("numpy")), "architecture", lambda self, device: architecture)
+    monkeypatch.setattr(_backend, "_describe", lambda *device: (architecture, "an old card"))
     rest = {"out": array(4, 4, dtype=dtype), "epilogue": geru.Epilogue().quantize()}
     with pytest.raises(geru.Unsupported, match=f"needs {oldest} or later"):
-        KernelBackend.configs(Mock(KernelBackend), Request(geru.geru, (array(4, 4), array(4), array(4)), rest).problem)
+        Recorder().configs(Request(geru.geru, (array(4, 4), array(4), array(4)), rest).problem)

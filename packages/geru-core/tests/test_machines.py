@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 import geru
 from geru._api.cli import main
-from geru._runtime import cards as _cards
+from geru._runtime import cards
 from geru._runtime.remedies import install_command
 from tests.plugins import install, python
 
@@ -36,7 +36,7 @@ def three_cards(monkeypatch):
     }
     for name, results in answers.items():
         monkeypatch.setattr(pynvml, name, Mock(side_effect=results))
-    monkeypatch.setattr(_cards, "nvidia_driver", functools.cache(_cards.nvidia_driver.__wrapped__))
+    monkeypatch.setattr(cards, "nvidia_driver", functools.cache(cards.nvidia_driver.__wrapped__))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 

@@ -5,8 +5,9 @@ import pytest
 
 import geru
 from geru._math import steps
-from geru._math.program import Stored, lower
+from geru._math.lowering import Stored
 from geru._numpy.primitives import table
+from geru._ops.recipe import lower
 
 
 def evaluate(recipe, v, *operands):

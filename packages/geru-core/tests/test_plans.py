@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import geru
+from geru._runtime import registry
+from tests.recorder import Recorder
+from tests.variants import array
 
 
 class Layer(torch.nn.Module):
@@ -81,3 +84,27 @@ def test_a_scale_shaped_like_the_batch_warns_once_in_a_plan():
         geru.plan(A, v, v[:2], out=out, epilogue=epilogue)(A, v, v[:2], out=out, epilogue=epilogue)
     assert [warning.filename for warning in caught] == [__file__]
     assert (out[..., 0] == [1, 2, 3, 4]).all()
+
+
+def test_a_plan_prints_its_formula_and_choices(monkeypatch):
+    monkeypatch.setattr(registry, "working", lambda: (registry.Installed("recorder", "1", Recorder()),))
+    plan = geru.plan(array(4096, 7), array(4096), array(7), 0.5, epilogue=geru.Epilogue().relu())
+    assert str(plan) == (
+        "geru: beta*A + alpha * x yᵀ → relu, in float32, on numpy cpu\n"
+        "  A        float32 (4096, 7) with strides (7, 1)\n"
+        "  x        float32 (4096,) with strides (1,)\n"
+        "  y        float32 (7,) with strides (1,)\n"
+        "  alpha    0.5\n"
+        "  beta     1.0\n"
+        "  backend  recorder, as it has the highest priority of those that take the call\n"
+        "  config   walk=flat, threads=128, unroll=2 (its best guess)\n"
+        "  kernel   28 blocks of flat on float32, ragged, 128×1 threads, 2×4 elements each\n"
+        "           rows are ragged, but the matrix is one run of memory"
+    )
+
+
+def test_a_plan_takes_no_backend():
+    operands = np.zeros((2, 2)), np.ones(2), np.ones(2)
+    for op in (geru.geru, geru.step):
+        with pytest.raises(TypeError, match="backend"):
+            geru.plan(*operands, op=op)(*operands, backend="numpy")

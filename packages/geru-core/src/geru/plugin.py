@@ -1,9 +1,10 @@
 """The names that a backend or an array adapter is written against."""
 
 from geru._base.disk import cached
+from geru._ops.operation import Role
 from geru._ops.problem import Device, Operand, Problem
-from geru._ops.recipe import Role
-from geru._protocol.backend import Adapter, ArrayInfo, Backend, Compiled, Config, Launch
+from geru._protocol.adapter import Adapter, ArrayInfo
+from geru._protocol.backend import Backend, Compiled, Config, Launch
 from geru._runtime.dispatch import replay
 from geru._runtime.traced import Recipe
 

@@ -1,6 +1,6 @@
 """CuPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +19,17 @@ class CupyAdapter(Adapter):
         memory = array.data
         address = memory.ptr
         return (type(array), array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
+
+    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        def kind(array: Any) -> tuple[Any, ...] | None:
+            return (
+                (type(array), array.strides, array.dtype, array.data.device_id)
+                if isinstance(array, cupy.ndarray)
+                else None
+            )
+
+        kinds = list(map(kind, arrays))
+        return lambda *others: list(map(kind, others)) == kinds
 
     def describe(self, array: Any) -> ArrayInfo:
         return ArrayInfo(

@@ -9,6 +9,7 @@ from geru.toolkit import Kernel, KernelBackend, Variant
 class CupyBackend(KernelBackend):
     api_version = 1
     priority = 30
+    features = KernelBackend.features | {"programs"}
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
 

@@ -10,6 +10,7 @@ from geru.toolkit import Kernel, KernelBackend, Variant
 class CuteBackend(KernelBackend):
     api_version = 1
     priority = 40
+    features = KernelBackend.features | {"programs"}
     promises = frozenset({"batch-invariance"})
     needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 575 (CUDA 12.9) or later"
 

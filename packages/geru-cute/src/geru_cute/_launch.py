@@ -19,7 +19,7 @@ class CuteKernel(Kernel):
 
     def bind(self, geometry: Geometry) -> Launch:
         strides = [geometry.strides[k][axis] for k, axis in self._unknown_strides]
-        sizes = tvm_ffi.convert((geometry.blocks, geometry.bounds, geometry.divisors, strides))
+        sizes = tvm_ffi.Array((geometry.blocks, geometry.bounds, geometry.divisors, strides))
         return functools.partial(self._function, sizes)
 
     def source(self) -> str:

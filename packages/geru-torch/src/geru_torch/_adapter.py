@@ -1,6 +1,7 @@
 """torch tensors."""
 
 import numbers
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe
 from geru_torch import _private
-from geru_torch._private import dual_levels
-from geru_torch._state import WRITTEN_OUT, is_plain_and_eager, is_tracked
+from geru_torch._private import dual_levels, may_have_function_mode
+from geru_torch._state import is_plain_and_eager, is_tracked
 
 _GPU = "hip" if torch.version.hip else "cuda"
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _torch_device(device: Device) -> torch.device:
@@ -70,21 +72,29 @@ class TorchAdapter(Adapter):
         ), address
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        intercepts, may_have_function_mode = self.intercepts, _private.may_have_function_mode
         if _private.guard is None:
             by_signature = super().matcher(arrays)
-            return lambda *others: not intercepts(others) and all(map(_is_dense, others)) and by_signature(*others)
-        # In C++ this takes a fifth of the time of `signature`. It compares the thread's dispatch keys too, and so
-        # notices dispatch modes, transforms and tracers.
-        check = _private.guard(arrays)
+            return lambda *others: not self.intercepts(others) and all(map(_is_dense, others)) and by_signature(*others)
+        return self._guarded(arrays, any_size=False)
+
+    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        return self._guarded(arrays, any_size=True) if _private.guard else None
+
+    def _guarded(self, arrays: Sequence[Any], any_size: bool) -> Callable[..., bool]:
+        """Dynamo's guard is C++, and takes a fifth of the time of `signature`.
+
+        It compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
+        """
+        check = _private.guard(arrays, any_size)
 
         def matches(*others: Any) -> bool:
-            is_suspect = dual_levels._current_level >= 0 or may_have_function_mode()
-            return check(*others) and not (is_suspect and intercepts(others))
+            if dual_levels._current_level < 0 and not may_have_function_mode():
+                return check(*others)
+            return check(*others) and not self.intercepts(others)
 
         if is_inference_mode_enabled():  # outside it, an inference tensor has the keys that any tensor has inside
             return lambda *others: matches(*others) and is_inference_mode_enabled()
-        if any(array.requires_grad for array in arrays):
+        if any(map(_requires_grad, arrays)):
             recording = is_grad_enabled()
             return lambda *others: matches(*others) and is_grad_enabled() == recording
         return matches
@@ -142,7 +152,7 @@ class TorchAdapter(Adapter):
         trace(recipe, operands, written, backend)
 
     def differentiates(self, recipe: str) -> bool:
-        return recipe in WRITTEN_OUT
+        return Recipe(recipe).is_update
 
     def is_traced_number(self, value: Any) -> bool:
         if isinstance(value, np.ndarray):  # Dynamo sees NumPy's scalars so

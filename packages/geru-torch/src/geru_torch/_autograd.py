@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geru.plugin import Recipe
 from geru.toolkit import sweep
 from geru_torch import _private
 from geru_torch._call import OUT, A, Call, X
 from geru_torch._derivatives import record
 from geru_torch._functional import Placed, empty_results
 from geru_torch._primitives import table
-from geru_torch._state import WRITTEN_OUT, is_plain_and_eager, is_tracked
+from geru_torch._state import is_plain_and_eager, is_tracked
 
 
 def run_(keys: Any, *arguments: Any) -> None:
@@ -23,7 +24,7 @@ def run_(keys: Any, *arguments: Any) -> None:
     tensors = call.tensors.values()
     if any(map(is_tracked, tensors)):
         is_real = is_plain_and_eager(tensors)
-        if call.recipe in WRITTEN_OUT:
+        if Recipe(call.recipe).is_update:
             # The history of the target changes first and its values second, so each must be sure of the other.
             call.replay(check_only=True) if is_real else call.check_shapes()
             record(call)

@@ -12,7 +12,7 @@ class TorchBackend(Backend):
     priority = 10
     libraries = frozenset({"torch"})
     features = frozenset(
-        {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step"}
+        {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step", "programs"}
     )
 
     needs = "torch 2.11 to 2.13"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geru.plugin import Recipe
 from geru_torch import _private
 from geru_torch._call import BETA, Call
 from geru_torch._primitives import arithmetic_type, rounded
@@ -16,7 +17,7 @@ from geru_torch._state import is_plain_and_eager, is_tracked
 def record(call: Call) -> None:
     """Give the target the history of the update, which the caller then makes."""
     target, (matrix, x, y, alpha, beta) = call.outputs[0], call.operands[: BETA + 1]
-    y = y.conj() if call.recipe == "gerc" else y
+    y = y.conj() if Recipe(call.recipe).conjugates else y
     # What the backward pass reads is copied: it may lie inside the target, or be overwritten before then.
     small = [v.clone() if isinstance(v, Tensor) else rounded(v, arithmetic_type(matrix)) for v in (x, y, alpha, beta)]
     keeps_matrix = isinstance(beta, Tensor) and is_tracked(beta)

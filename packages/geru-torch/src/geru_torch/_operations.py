@@ -1,13 +1,14 @@
 """The launches of the `torch` backend."""
 
 import contextlib
+import functools
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geru.plugin import Compiled, Problem
+from geru.plugin import Compiled, Launch, Problem
 from geru.toolkit import blocks, sweep
 from geru_torch import _primitives
 from geru_torch._primitives import arithmetic_type, rounded, store, table
@@ -50,6 +51,7 @@ def compiled(problem: Problem, limit: int) -> Compiled:
             check_autograd_allows_writing(operands[k])
         sweep(recipe, operands, strides, None if recorded else limit, table(operands[0], recorded))
 
-    if problem.features.isdisjoint({"autograd", "array-scalars", "epilogue", "step"}):
-        return Compiled(plain, lambda: inspect.getsource(by_numbers))
-    return Compiled(general, lambda: inspect.getsource(_primitives))
+    is_plain = recipe in ("geru", "gerc") and problem.features.isdisjoint({"autograd", "array-scalars"})
+    launch: Launch = plain if is_plain else general
+    source = functools.partial(inspect.getsource, by_numbers if is_plain else _primitives)
+    return Compiled(launch, source, resize=lambda *sizes: (launch, 0))  # it reads the sizes off its tensors

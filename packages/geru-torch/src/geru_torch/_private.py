@@ -46,15 +46,16 @@ def _bumps_versions(function: Callable[[Sequence[Tensor]], None]) -> bool:
     return tensor._version == 1
 
 
-def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
-    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+def _guard(tensors: Sequence[Tensor], any_size: bool) -> Callable[..., bool]:
+    sizes = [[None] * tensor.ndim for tensor in tensors] if any_size else None
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=None).check
 
 
 def _tells_tensors_apart(guard: Any) -> bool:
     tensor = torch.zeros(2, 2, dtype=torch.complex64)
-    check = guard([tensor])
-    return check(tensor) and not any(map(check, (tensor.T, tensor[:1], tensor.conj(), tensor.real, None)))
+    others = tensor, tensor[:1], tensor.T, tensor[0], tensor.conj(), tensor.real, None
+    verdicts = [[k for k, other in enumerate(others) if guard([tensor], any_size)(other)] for any_size in (False, True)]
+    return verdicts == [[0], [0, 1]]
 
 
 def _dispatch_state() -> Hashable:

@@ -10,8 +10,6 @@ from torch.autograd import forward_ad
 
 from geru_torch import _private
 
-#: The recipes whose derivatives `_derivatives.py` has.
-WRITTEN_OUT = ("geru", "gerc", "ger")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 #: A compiled graph enters forward mode without telling `forward_ad`.
 compiled_in_forward_mode = ContextVar("geru_torch.compiled_in_forward_mode", default=False)

@@ -14,6 +14,7 @@ class TritonBackend(KernelBackend):
     api_version = 1
     priority = 20
     devices = frozenset({"cuda", "hip"})
+    features = KernelBackend.features | {"programs"}
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
 

@@ -1,19 +1,43 @@
-"""The calls: three spellings of the update, and the recurrent step."""
+"""The public calls. Each comes down to a recipe and its operands.
 
-from typing import Any, TypeVar
+The update and the step are written out, which spares a warm call some tenths of a microsecond. `public_call` makes the
+same of any other operation.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from geru._api.epilogue import Epilogue
-from geru._ops.arguments import step_call, update_call
-from geru._ops.recipe import OUT
+from geru._ops.operation import OPERATIONS, Call, Operation
+from geru._ops.step import STEP, step_arguments
+from geru._ops.update import GER, GERC, GERU, Update
 from geru._runtime.dispatch import call
 
 Array = TypeVar("Array")
+Arguments = ParamSpec("Arguments")
 
 
-def _fused(op: str, backend: str | None, *arguments: Any) -> Any:
-    recipe, operands = update_call(op, *arguments)
+def public_call(arguments: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
+    """With the name, signature and docstring of an operation's `arguments`. It returns the call's last output."""
+
+    @functools.wraps(arguments)
+    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        return call(*arguments(*args, **kwargs))
+
+    OPERATION_OF[function] = OPERATIONS[arguments.__name__]
+    function.__module__ = "geru"
+    function.__signature__ = inspect.signature(arguments).replace(return_annotation=Any)  # type: ignore[attr-defined]
+    return function
+
+
+def _fused(
+    update: Update, backend: str | None, A: Any, x: Any, y: Any, alpha: Any, beta: Any, out: Any, epilogue: Epilogue
+) -> Any:
+    recipe, _, operands = update.arguments(A, x, y, alpha, beta=beta, out=out, epilogue=epilogue)
     call(recipe, backend, operands)
-    return operands[0] if operands[OUT] is None else operands[OUT]
+    return A if out is None else out
 
 
 def geru(
@@ -47,7 +71,7 @@ def geru(
     """
     if epilogue is None:
         return call("geru", backend, (A, x, y, alpha, beta, out))
-    return _fused("geru", backend, A, x, y, alpha, beta, out, epilogue)
+    return _fused(GERU, backend, A, x, y, alpha, beta, out, epilogue)
 
 
 def gerc(
@@ -64,7 +88,7 @@ def gerc(
     """`geru` with `y` conjugated: `beta*A + alpha * x yᴴ`."""
     if epilogue is None:
         return call("gerc", backend, (A, x, y, alpha, beta, out))
-    return _fused("gerc", backend, A, x, y, alpha, beta, out, epilogue)
+    return _fused(GERC, backend, A, x, y, alpha, beta, out, epilogue)
 
 
 def ger(
@@ -81,7 +105,7 @@ def ger(
     """`geru` under its BLAS name for real types. Complex input is a TypeError."""
     if epilogue is None:
         return call("ger", backend, (A, x, y, alpha, beta, out))
-    return _fused("ger", backend, A, x, y, alpha, beta, out, epilogue)
+    return _fused(GER, backend, A, x, y, alpha, beta, out, epilogue)
 
 
 def step(
@@ -113,6 +137,10 @@ def step(
             have `len(index)` on that axis. An entry outside the pool touches no state, and outputs zeros.
         out: `(..., m)`, for the result. By default that is new, of the type of `x`, or of `S` if complex.
     """
-    recipe, operands = step_call(S, x, y, alpha, decay, probe, query, index, out)
+    recipe, _, operands = step_arguments(S, x, y, alpha, decay=decay, probe=probe, query=query, index=index, out=out)
     result = call(recipe, backend, operands)
     return None if query is None else result
+
+
+#: Every public call.
+OPERATION_OF: dict[Callable[..., Any], Operation] = {geru: GERU, gerc: GERC, ger: GER, step: STEP}

@@ -14,60 +14,58 @@ from typing import Any
 import numpy as np
 
 import geru
-from geru._base import disk as _disk
-from geru._ops.problem import FLOATING, Device, Operand
-from geru._protocol.backend import Adapter
-from geru._runtime import cards as _cards
-from geru._runtime import registry as _registry
-from geru._runtime import remedies as _remedies
-from geru._runtime import tuned as _tuned
+from geru._base import disk
+from geru._base.types import FLOATING
+from geru._ops.problem import Device, Operand
+from geru._protocol.adapter import Adapter
+from geru._runtime import cards, registry, remedies, tuned
 from geru._runtime.choice import ambient_backend
 
 
 def _info(options: argparse.Namespace) -> None:
-    driver = _cards.nvidia_driver()
+    driver = cards.nvidia_driver()
     print("cards:", ", ".join(driver.cards) or "no NVIDIA card was found")
     if driver.version:
         print("driver:", driver.version)
-    needs = {installed.name: installed.backend.needs for installed in _registry.working()}
+    needs = {installed.name: installed.backend.needs for installed in registry.working()}
     for name, info in geru.backends().items():
         print(f"{name:<8} {info.version:<8}", "available" if info.available else f"unavailable: {info.reason}")
         if needs.get(name):
             print(f"{'':<17} needs {needs[name]}")
-    for name in sorted(_remedies.PACKAGES.keys() - geru.backends().keys()):
-        print(f"{name:<8} {'':<8} not installed: {_remedies.install_command(name)}")
+    for name in sorted(remedies.PACKAGES.keys() - geru.backends().keys()):
+        print(f"{name:<8} {'':<8} not installed: {remedies.install_command(name)}")
 
 
 def _cache(options: argparse.Namespace) -> None:
-    for kind, folder in {"kernels": _disk.kernel_folder(), "tuning": _tuned.folder()}.items():
+    for kind, folder in {"kernels": disk.kernel_folder(), "tuning": tuned.folder()}.items():
         if options.action == "clear" and options.only in (None, kind) and folder.exists():
             shutil.rmtree(folder)
         sizes = [file.stat().st_size for file in folder.glob("*") if file.is_file()]
         print(f"{kind}: {len(sizes)} files, {sum(sizes) / 1024:.0f} KiB, in {folder}")
-    for versions in _tuned.records(_tuned.folder()).values():
+    for versions in tuned.records(tuned.folder()).values():
         for record in versions.values():
             print(f"  {record.card} | {record.bucket} | {record.backend} {record.config}")
 
 
-def _place(backend: str | None) -> tuple[Adapter, Device]:
+def _where_to_run(backend: str | None) -> tuple[Adapter, Device]:
     """Where to make arrays: on a GPU if the backend, or without a name any backend, can use one."""
-    usable = [_registry.named(backend)] if backend else _registry.working()
-    places = [("torch", "cuda"), ("cupy", "cuda"), ("torch", "hip"), ("numpy", "cpu"), ("torch", "cpu")]
-    for library, kind in places:
+    usable = [registry.named(backend)] if backend else registry.working()
+    homes = [("torch", "cuda"), ("cupy", "cuda"), ("torch", "hip"), ("numpy", "cpu"), ("torch", "cpu")]
+    for library, kind in homes:
         served = any(
             library in (b.libraries or [library]) and kind in (b.devices or [kind])
             for b in (installed.backend for installed in usable)
         )
-        has_card = kind == "cpu" or not _cards.missing_gpu(frozenset([kind]))
-        if served and has_card and _registry.has_adapter(library) and importlib.util.find_spec(library):
-            adapter = _registry.adapter_named(library)
+        has_card = kind == "cpu" or not cards.missing_gpu(frozenset([kind]))
+        if served and has_card and registry.has_adapter(library) and importlib.util.find_spec(library):
+            adapter = registry.adapter_named(library)
             if adapter.has(Device(kind)):
                 return adapter, Device(kind)
     raise geru.BackendUnavailable(f"no installed array library has a device for backend {backend!r}")
 
 
 def _arrays(options: argparse.Namespace) -> tuple[Adapter, Device, list[Any]]:
-    adapter, device = _place(options.backend)
+    adapter, device = _where_to_run(options.backend)
     *batch, m, n = options.shape or ((4096, 4096) if device.kind == "cpu" else (16384, 16384))
 
     def scratch(*shape: int, transposed: bool = False) -> Any:

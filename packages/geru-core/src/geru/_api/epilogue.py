@@ -4,12 +4,13 @@ import math
 from typing import Any, Literal
 
 from geru._math.steps import operands_of
+from geru._ops.epilogue import Chain
 from geru._runtime.validate import as_number
 
 MAX_STEPS = 32
 
 
-class Epilogue:
+class Epilogue(Chain):
     """Steps that run in order on the unrounded result of an update, in the same pass. Real types only.
 
     Each method returns a longer chain and leaves this one as it is. An operand is a number, or an array of
@@ -17,12 +18,7 @@ class Epilogue:
     """
 
     __module__ = "geru"
-    __slots__ = ("_operands", "_steps")
-
-    def __init__(self) -> None:
-        #: What the chain adds to a recipe: a space and a name for each step.
-        self._steps = ""
-        self._operands: tuple[Any, ...] = ()
+    __slots__ = ()
 
     def _then(self, step: str, *operands: Any) -> "Epilogue":
         if self._steps.endswith(" quantize"):

@@ -11,16 +11,18 @@ from geru._api.plan import Plan, Request
 from geru._base.errors import Error, Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
+from geru._base.positions import OUT
 from geru._ops.problem import Operand, Problem
-from geru._ops.recipe import OUT, is_indexed
-from geru._protocol.backend import Adapter, Config
-from geru._runtime import registry as _registry
-from geru._runtime import tuned as _tuned
+from geru._ops.recipe import parse
+from geru._protocol.adapter import Adapter
+from geru._protocol.backend import Config
+from geru._runtime import registry, tuned
 from geru._runtime.choice import Choice, build, choose, configs_of
-from geru._runtime.dispatch import Prepared, forget_calls
+from geru._runtime.dispatch import forget_calls
+from geru._runtime.prepared import Kind, Prepared
 from geru._runtime.registry import Installed
 
-# Scratch arrays take turns until they fill this much, or a card's L2 cache would be timed, not its memory.
+# Scratch arrays rotate until they fill this much, or a card's L2 cache would be timed, not its memory.
 _WORKING_SET_BYTES = 256 << 20
 _MAX_SETS = 64
 _MIN_LAUNCHES = 4
@@ -41,7 +43,7 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
     default = choose(problem, request.backend)
     if 0 not in problem.shape:
         problem = _with_small_pool(problem)
-        rivals = _registry.working() if request.backend is None else (default.installed,)
+        rivals = registry.working() if request.backend is None else (default.installed,)
         _store(problem, _race(problem, _candidates(rivals, problem), request.numbers, progress))
         forget_calls()
     return request.plan()
@@ -49,13 +51,12 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
 
 def _with_small_pool(problem: Problem) -> Problem:
     """The caller's pool may fill the card. This one has just the slots that a scratch index counts through."""
-    index = problem.extras[-1] if is_indexed(problem.recipe) else None
-    if index is None:
+    position, extras = parse(problem.recipe).index, list(problem.extras)
+    if position is None or (index := problem.operands[position]) is None:
         return problem
+    extras[position - OUT - 1] = replace(index, strides=(1,), misalignment=0)
     pool = replace(problem.a, shape=(min(*index.shape, problem.a.shape[0]), *problem.a.shape[1:]))
-    return replace(
-        problem, a=pool, out=pool, extras=(*problem.extras[:-1], replace(index, strides=(1,), misalignment=0))
-    )
+    return replace(problem, a=pool, out=pool, extras=tuple(extras))
 
 
 def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[Installed, Config]]:
@@ -82,7 +83,7 @@ def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> lis
         copies(operand) if operand and (k != OUT or "out" in problem.features) else [number]
         for k, (operand, number) in enumerate(zip(problem.operands, numbers, strict=True))
     ]
-    return [[values[turn % len(values)] for values in choices] for turn in range(count)]
+    return [[values[k % len(values)] for values in choices] for k in range(count)]
 
 
 def _race(
@@ -92,28 +93,28 @@ def _race(
     with preparing:
         from tqdm import tqdm
 
-    adapter = _registry.adapter_named(problem.library)
+    adapter = registry.adapter_named(problem.library)
     results = []
     with adapter.on_device(problem.device):
         sets = _scratch_sets(adapter, problem, numbers)
-        turns = sets * math.ceil(_MIN_LAUNCHES / len(sets))
+        in_rotation = sets * math.ceil(_MIN_LAUNCHES / len(sets))
         for installed, config in tqdm(candidates, "tuning", unit="config", disable=not progress, leave=False):
             try:
                 choice = build(installed, problem, config)
             except Unsupported:
                 continue
             except Error as failure:
-                _registry.report_once(f"geru does not tune a backend: {failure}")
+                registry.report_once(f"geru does not tune a backend: {failure}")
                 continue
-            call = Prepared(problem, choice)
+            call = Kind(problem, choice, sets[0]).at_its_own_size(sets[0])
 
             def work(call: Prepared = call) -> None:
-                for arguments in turns:
-                    call(arguments)
+                for arguments in in_rotation:
+                    call.launch(arguments)
 
-            call(sets[0])
+            call.launch(sets[0])
             stopwatch = adapter.stopwatch(work, problem.device)
-            seconds = sorted(stopwatch() for _ in range(_ROUNDS))[_ROUNDS // 2] / len(turns)
+            seconds = sorted(stopwatch() for _ in range(_ROUNDS))[_ROUNDS // 2] / len(in_rotation)
             log.info("%s %s: %.2f µs", installed.name, config, seconds * 1e6)
             results.append((choice, seconds))
     return results
@@ -123,12 +124,12 @@ def _store(problem: Problem, results: list[tuple[Choice, float]]) -> None:
     best: dict[str, tuple[Choice, float]] = {}
     for choice, seconds in results:
         name = choice.installed.name
-        if name not in best or seconds < _tuned.MARGIN * best[name][1]:
+        if name not in best or seconds < tuned.MARGIN * best[name][1]:
             best[name] = choice, seconds
-    saved = [_tuned.save(choice.installed, problem, choice.config, time) for choice, time in best.values()]
+    saved = [tuned.save(choice.installed, problem, choice.config, time) for choice, time in best.values()]
     if not all(saved):
         warnings.warn(
-            f"cannot write to {_tuned.folder()}, so the tuning holds for this process only; "
+            f"cannot write to {tuned.folder()}, so the tuning holds for this process only; "
             "set GERU_CACHE_DIR to a writable folder",
             RuntimeWarning,
             stacklevel=3,

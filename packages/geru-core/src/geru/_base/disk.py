@@ -14,23 +14,24 @@ _DIGEST_BYTES = 32
 _MAX_KERNEL_BYTES = 256 << 20
 
 
-def root() -> Path:
-    return _folder_named(os.environ.get("GERU_CACHE_DIR", ""))
+def folder(name: str) -> Path:
+    """One of those in the cache directory."""
+    return _folder_in(os.environ.get("GERU_CACHE_DIR", ""), name)
 
 
-@functools.lru_cache(maxsize=1)
-def _folder_named(chosen: str) -> Path:
+@functools.lru_cache(maxsize=8)
+def _folder_in(chosen: str, name: str) -> Path:
     with preparing:
         import platformdirs
 
     try:
-        return Path(chosen or platformdirs.user_cache_dir("geru")).expanduser()
+        return Path(chosen or platformdirs.user_cache_dir("geru")).expanduser() / name
     except RuntimeError:  # the user has no home, as in a container that runs under a bare number
-        return Path(os.devnull)
+        return Path(os.devnull, name)
 
 
 def kernel_folder() -> Path:
-    return root() / "kernels-v1"
+    return folder("kernels-v1")
 
 
 def digest(text: str) -> str:

@@ -13,11 +13,15 @@ LEAVES = ("input", "total", "const")
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """Arithmetic on one element. docs/writing-a-backend.md lists the primitives."""
+    """Arithmetic on one element. docs/writing-a-backend.md lists the primitives.
 
-    #: `(primitive, *arguments)`. Except in "input", "total" and "const", arguments number earlier instructions.
+    Attributes:
+        instructions: Each is `(primitive, *arguments)`. Except in "input", "total" and "const", the arguments are
+            the numbers of earlier instructions.
+        results: The numbers of the instructions whose values come out.
+    """
+
     instructions: tuple[tuple[Any, ...], ...]
-    #: The numbers of the instructions whose values come out.
     results: tuple[int, ...]
 
     def evaluate(self, table: Mapping[str, Callable[..., Any]]) -> list[Any]:
@@ -79,7 +83,7 @@ def apply(primitive: str, *arguments: "Value | float") -> "Value":
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
-    """A place on a tape. Arithmetic on it records more."""
+    """The result of an instruction on a tape. Arithmetic on it records more."""
 
     tape: Tape
     number: int

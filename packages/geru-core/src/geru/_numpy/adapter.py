@@ -1,6 +1,7 @@
 """NumPy arrays."""
 
 import platform
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,17 @@ class NumpyAdapter(Adapter):
     def signature(self, array: Any) -> tuple[Any, int]:
         address, read_only = array.__array_interface__["data"]
         return (type(array), array.shape, array.strides, array.dtype, read_only, address & 15), address
+
+    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        def kind(array: Any) -> tuple[Any, ...] | None:
+            return (
+                (type(array), array.strides, array.dtype, array.flags.writeable)
+                if isinstance(array, np.ndarray)
+                else None
+            )
+
+        kinds = list(map(kind, arrays))
+        return lambda *others: list(map(kind, others)) == kinds
 
     def describe(self, array: Any) -> ArrayInfo:
         if hasattr(array, "mask"):

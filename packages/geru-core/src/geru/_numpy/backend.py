@@ -15,7 +15,7 @@ class NumpyBackend(Backend):
     api_version = 1
     priority = 10
     libraries = frozenset({"numpy"})
-    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "epilogue", "step"})
+    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"})
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         # A block and its temporaries should stay in the core's own cache.
@@ -29,7 +29,8 @@ class NumpyBackend(Backend):
             with np.errstate(all="ignore"):
                 sweep(problem.recipe, plain, problem.out.strides, int(config["block"]), table)
 
-        return Compiled(launch, lambda: inspect.getsource(primitives))
+        # The launch reads the sizes off its arrays, and no config depends on them.
+        return Compiled(launch, lambda: inspect.getsource(primitives), resize=lambda *sizes: (launch, 0))
 
     def fingerprint(self) -> str:
         return f"numpy {np.__version__}"

@@ -3,22 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from geru._ops.recipe import Role, is_indexed, roles_of
-
-#: The types of a matrix, a vector or a scalar.
-FLOATING = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
-#: The types that `quantize` writes.
-QUANTIZED = {"float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "float16": 2, "bfloat16": 2}
-INDICES = {"int32": 4, "int64": 8}
-ITEMSIZES = FLOATING | QUANTIZED | INDICES
-
-
-def arithmetic_of(dtype: str) -> str:
-    return "float32" if ITEMSIZES[dtype] == 2 else dtype
+from geru._base.types import ITEMSIZES, arithmetic_of
+from geru._ops.operation import Role
+from geru._ops.recipe import parse
 
 
 class Device(NamedTuple):
-    """Where an array lives: `("cpu", 0)`, `("cuda", 1)`, `("hip", 0)`, or another of torch's kinds."""
+    """Where an array lives.
+
+    Attributes:
+        kind: "cpu", "cuda", "hip", or another of torch's kinds.
+        ordinal: Which of the devices of that kind it is.
+    """
 
     kind: str
     ordinal: int = 0
@@ -27,26 +23,37 @@ class Device(NamedTuple):
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
 
 
+#: The kinds of device that have streams.
+GPU_KINDS = frozenset({"cuda", "hip"})
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Operand:
-    """The layout and type of one array."""
+    """The layout and type of one array.
+
+    Attributes:
+        shape: As the caller has it.
+        strides: In elements, and signed. An axis of length 1 has stride 0, as have all axes of an empty array.
+        dtype: NumPy's name for the type.
+        misalignment: The address of the first element, modulo 16 bytes.
+        conj, neg: torch's lazy bits. The values are the conjugate, or the negative, of what memory holds.
+    """
 
     shape: tuple[int, ...]
-    #: In elements, and signed. An axis of length 1 has stride 0, as have all axes of an empty array.
     strides: tuple[int, ...]
     dtype: str
-    #: The address of the first element, modulo 16 bytes.
     misalignment: int = 0
-    #: torch's lazy bits: the values are the conjugate, or the negative, of what memory holds.
     conj: bool = False
     neg: bool = False
 
     @property
     def itemsize(self) -> int:
+        """The bytes in an element."""
         return ITEMSIZES[self.dtype]
 
     @property
     def is_complex(self) -> bool:
+        """Whether the type is."""
         return self.dtype.startswith("complex")
 
     @property
@@ -60,25 +67,30 @@ class Operand:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Problem:
-    """A valid call of `out = beta*a + alpha * x yᵀ`. Whatever goes beyond that has a name in `features`."""
+    """A valid call of `out = beta*a + alpha * x yᵀ`. Whatever goes beyond that has a name in `features`.
 
-    #: The array library: "numpy", "torch" or "cupy".
+    Attributes:
+        library: The array library: "numpy", "torch" or "cupy".
+        device: Where all the arrays are.
+        recipe: The operation and then its parts, with spaces between: "geru" or "gerc" and an epilogue's steps;
+            "step" and which of "probe", "query" and "index" it has; "syr"; or "her".
+        a, x, y: The matrix and the vectors.
+        alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
+        out: Equal to `a` when the matrix is updated in place.
+        extras: The operands of the recipe's parts, in its order; None for a number.
+        features: What a backend must declare in `Backend.features` to be offered this call.
+    """
+
     library: str
     device: Device
-    #: "geru" or "gerc" and then an epilogue's steps, or "step" and then which of "probe", "query" and
-    #: "index" it has, with spaces between.
     recipe: str = "geru"
     a: Operand
     x: Operand
     y: Operand
-    #: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
     alpha: Operand | None = None
     beta: Operand | None = None
-    #: Equal to `a` when the matrix is updated in place.
     out: Operand
-    #: The operands of an epilogue or a step, in the order of the recipe; None for a number.
     extras: tuple[Operand | None, ...] = ()
-    #: What a backend must declare in `Backend.features` to be offered this call.
     features: frozenset[str] = frozenset()
 
     @property
@@ -89,18 +101,19 @@ class Problem:
     @property
     def roles(self) -> tuple[Role, ...]:
         """What each of the `operands` is."""
-        return roles_of(self.recipe)
+        return parse(self.recipe).roles
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length."""
-        index = self.extras[-1] if is_indexed(self.recipe) else None
-        return (*index.shape, *self.a.shape[1:]) if index else self.a.shape
+        parsed = parse(self.recipe)
+        index = None if parsed.index is None else self.operands[parsed.index]
+        return parsed.shape_of(self.a.shape, index.shape if index else None)
 
     @property
     def conjugate(self) -> bool:
         """Whether `y` is conjugated, as by `gerc`. Never true of a real `y`."""
-        return self.recipe.startswith("gerc")
+        return parse(self.recipe).operation.conjugates
 
     @property
     def arithmetic(self) -> str:

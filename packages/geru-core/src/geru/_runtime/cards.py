@@ -5,8 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from geru._base.locks import preparing
-
-GPU_KINDS = frozenset({"cuda", "hip"})
+from geru._ops.problem import GPU_KINDS
 
 
 class Driver(NamedTuple):

@@ -4,44 +4,47 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from geru._base.errors import Error, Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
 from geru._ops.problem import Problem
+from geru._ops.recipe import parse
 from geru._protocol.backend import FEATURES, Compiled, Config
-from geru._runtime import registry as _registry
-from geru._runtime import tuned as _tuned
+from geru._runtime import registry, tuned
 from geru._runtime.registry import Installed
 
 #: The name that `use` set; None for automatic choice; False outside every `use`.
-_used: ContextVar[str | bool | None] = ContextVar("geru.use", default=False)
+used: ContextVar[str | bool | None] = ContextVar("geru.use", default=False)
 
 # os.environ.get raises and catches a KeyError for an unset name, which costs a tenth of a warm call.
 # Its backing dict answers "is it set?" at once.
-_environment = getattr(os.environ, "_data", os.environ)
-_VARIABLE = "GERU_BACKEND" if _environment is os.environ else os.environ.encodekey("GERU_BACKEND")
+environment = getattr(os.environ, "_data", os.environ)
+VARIABLE = "GERU_BACKEND" if environment is os.environ else os.environ.encodekey("GERU_BACKEND")
 
 
 @contextmanager
 def use(backend: str | None) -> Iterator[None]:
     """Send the calls of this thread or task to `backend`; None restores automatic choice."""
     if backend is not None:
-        _registry.named(backend)
-    token = _used.set(backend)
+        registry.named(backend)
+    token = used.set(backend)
     try:
         yield
     finally:
-        _used.reset(token)
+        used.reset(token)
 
 
 def ambient_backend() -> str | None:
     """The backend for a call that names none."""
-    used = _used.get()
-    if used is False:
-        return (os.environ["GERU_BACKEND"] or None) if _VARIABLE in _environment else None
-    return used  # type: ignore[return-value]
+    name = used.get()
+    if name is False:
+        return (os.environ["GERU_BACKEND"] or None) if VARIABLE in environment else None
+    return name  # type: ignore[return-value]
+
+
+BEST_GUESS = "its best guess"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,12 @@ class Choice:
     installed: Installed
     config: Config
     compiled: Compiled
+    #: Where the config came from: `BEST_GUESS`, "tuned" or "asked for".
+    origin: str
+    #: Why this backend.
+    reason: str = "it was named"
+    #: Whether no other backend might have been chosen at other sizes.
+    holds_for_any_size: bool = True
 
 
 @contextmanager
@@ -64,34 +73,40 @@ def _blaming(installed: Installed) -> Iterator[None]:
         raise Error(f"backend {installed.name!r} failed to compile: {error!r}{needs}") from error
 
 
+def _undeclared(installed: Installed, problem: Problem) -> str | None:
+    """How the call goes beyond what the backend declares, if it does. That does not depend on sizes."""
+    backend, parsed = installed.backend, parse(problem.recipe)
+    if backend.libraries is not None and problem.library not in backend.libraries:
+        return f"it takes {' or '.join(sorted(backend.libraries))} arrays, not {problem.library}"
+    if backend.devices is not None and problem.device.kind not in backend.devices:
+        return f"it takes arrays on {' or '.join(sorted(backend.devices))} devices, and these are on {problem.device}"
+    missing, own = problem.features - backend.features, parsed.operation.features(parsed.parts)
+    if parsed.operation.is_only_arithmetic and "programs" in backend.features:
+        missing = missing.difference(own)
+    return f"it does not support {', '.join((FEATURES | own)[name] for name in sorted(missing))}" if missing else None
+
+
 def configs_of(installed: Installed, problem: Problem) -> Sequence[Config]:
     """The backend's configs for the problem. It is never asked about a call beyond what it declares."""
-    backend = installed.backend
     with _blaming(installed):
-        if backend.libraries is not None and problem.library not in backend.libraries:
-            raise Unsupported(f"it takes {' or '.join(sorted(backend.libraries))} arrays, not {problem.library}")
-        if backend.devices is not None and problem.device.kind not in backend.devices:
-            kinds = " or ".join(sorted(backend.devices))
-            raise Unsupported(f"it takes arrays on {kinds} devices, and these are on {problem.device}")
-        if missing := sorted(problem.features - backend.features):
-            raise Unsupported(f"it does not support {', '.join(FEATURES[feature] for feature in missing)}")
-        configs = backend.configs(problem)
-        if not configs:
-            raise Unsupported("it offers no config")
-        return configs
+        if refusal := _undeclared(installed, problem):
+            raise Unsupported(refusal)
+        if configs := installed.backend.configs(problem):
+            return configs
+        raise Unsupported("it offers no config")
 
 
 def build(installed: Installed, problem: Problem, config: Config | None = None) -> Choice:
     """Compile `config`, else the tuned one, else the backend's best guess."""
-    configs = configs_of(installed, problem)
+    configs, origin = configs_of(installed, problem), "asked for"
     if config is None:
-        tuned = _tuned.lookup(installed, problem)
-        config = tuned.config if tuned and tuned.config in configs else configs[0]
+        record = tuned.lookup(installed, problem)
+        config, origin = (record.config, "tuned") if record and record.config in configs else (configs[0], BEST_GUESS)
     elif config not in configs:
         raise ValueError(f"config {config!r} is not one of those of {installed.name!r} here: {configs}")
     log.debug("chose %s %s for %s", installed.name, config, problem)
-    with _blaming(installed), _registry.adapter_named(problem.library).on_device(problem.device):
-        return Choice(installed, config, installed.backend.compile(problem, config))
+    with _blaming(installed), registry.adapter_named(problem.library).on_device(problem.device):
+        return Choice(installed, config, installed.backend.compile(problem, config), origin)
 
 
 def build_if_offered(installed: Installed, problem: Problem, config: Config) -> Choice:
@@ -103,19 +118,26 @@ def choose(problem: Problem, name: str | None, config: Config | None = None) -> 
     """A named backend never falls back. Otherwise the tuned winner goes first, then priority."""
     with preparing:
         if name is not None:
-            return build(_registry.named(name, problem.device.kind), problem, config)
+            return build(registry.named(name, problem.device.kind), problem, config)
         return _first_that_can(problem, config)
 
 
 def _first_that_can(problem: Problem, config: Config | None) -> Choice:
-    reasons = []
-    for installed in _tuned.winner_first(_registry.working(), problem):
+    declared = [installed for installed in registry.working() if not _undeclared(installed, problem)]
+    failures = []
+    for installed in tuned.winner_first(declared, problem):
         try:
-            return build(installed, problem, config)
-        except Unsupported as refusal:
-            reasons.append(str(refusal))
+            choice = build(installed, problem, config)
         except Error as failure:
-            reasons.append(str(failure))
-            _registry.report_once(f"geru passes over a backend: {failure}")
-    reasons += [f"backend {n!r}: {info.reason}" for n, info in _registry.backends().items() if info.reason]
-    raise Unsupported("\n  ".join([f"no installed backend can run {problem}", *reasons]))
+            failures.append(str(failure))
+            if not isinstance(failure, Unsupported):
+                registry.report_once(f"geru passes over a backend: {failure}")
+            continue
+        is_first = installed is declared[0]
+        reason = "it has the highest priority of those that take the call" if is_first else "it won a tuning"
+        return replace(choice, reason="; ".join(failures) or reason, holds_for_any_size=not failures)
+    for installed in registry.working():
+        if refusal := _undeclared(installed, problem):
+            failures.append(f"backend {installed.name!r} cannot run this call: {refusal}")
+    failures += [f"backend {name!r}: {info.reason}" for name, info in registry.backends().items() if info.reason]
+    raise Unsupported("\n  ".join([f"no installed backend can run {problem}", *failures]))

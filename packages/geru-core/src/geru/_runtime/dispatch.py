@@ -1,82 +1,64 @@
-"""From a call to its launch: by a shortcut if there is one, else by a key, else by preparing it anew."""
+"""From a call to its launch, by the quickest of four ways that fits.
+
+1. The shortcut that was last used for its shape.
+2. A known kind of call, at a new size.
+3. A known signature.
+4. Validating, choosing and compiling.
+"""
 
 import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 from geru._base.bounded import Bounded
+from geru._base.positions import A
+from geru._ops.operation import FRESH
 from geru._ops.problem import Problem
-from geru._ops.recipe import OUT, A, X, roles_of, written_by
+from geru._ops.recipe import parse
 from geru._ops.rules import warn_of_ambiguous_shapes
-from geru._runtime.cards import GPU_KINDS
-from geru._runtime.choice import Choice, ambient_backend, build_if_offered, choose
-from geru._runtime.overlap import Aliasing
-from geru._runtime.registry import adapter_named, adapters, library_of, named
-from geru._runtime.shortcut import Shortcut, missing, repeats_in, shortcut
-from geru._runtime.traced import trace
-from geru._runtime.validate import FRESH, as_number, validate
+from geru._runtime.choice import VARIABLE, Choice, ambient_backend, build_if_offered, choose, environment, used
+from geru._runtime.prepared import Kind, Prepared, first_positions
+from geru._runtime.registry import adapters, library_of, named
+from geru._runtime.resize import Resizer
+from geru._runtime.shortcut import Shortcut, missing
+from geru._runtime.traced import route_to, trace
+from geru._runtime.validate import as_number, validate
 
-
-class Prepared:
-    """A problem with its kernels, and all that surrounds a launch: aliasing, workspace, device and stream."""
-
-    def __init__(self, problem: Problem, choice: Choice) -> None:
-        self.problem, self.choice, self.adapter = problem, choice, adapter_named(problem.library)
-        self.aliasing, self.by_address = Aliasing(problem), choice.installed.backend.takes == "addresses"
-        #: Which operand lends its type to the new output of a step.
-        self.output_like = A if problem.a.is_complex else X
-        #: In elements of the matrix's type.
-        self.workspace = -(-choice.compiled.workspace // problem.a.itemsize)
-        #: Made on the second call: a signature that is seen only once would not repay it.
-        self.shortcuts: Bounded[tuple[int, ...], Shortcut] = Bounded(4)
-
-    def __call__(self, operands: list[Any], check_only: bool = False) -> Any:
-        """The general way, which also copies clashing inputs and changes device. Returns the last output."""
-        problem, adapter, by_address = self.problem, self.adapter, self.by_address
-        written, in_place = written_by(problem.recipe), operands[OUT] is None
-        if operands[written[-1]] is FRESH:
-            operands[written[-1]] = adapter.empty(operands[self.output_like], problem.shape[:-1])
-        values = [operands[A] if k == OUT and in_place else value for k, value in enumerate(operands)]
-        for role, operand, value in zip(problem.roles, problem.operands, values, strict=True):
-            if operand and not adapter.has_memory(value):
-                raise ValueError(f"{role.name} has no memory: its storage was freed or shrunk; restore it first")
-        addresses = [adapter.address(v) if o else v for o, v in zip(problem.operands, values, strict=True)]
-        clashes = self.aliasing.inputs_to_copy(addresses)
-        if check_only:
-            return None
-        if clashes:
-            copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
-            return run(shared_calls, problem.recipe, copies, self.choice.installed.name)
-
-        arguments = addresses if by_address else values.copy()
-        if self.workspace:
-            memory = adapter.empty(values[A], (self.workspace,), temporary=True)
-            arguments.append(adapter.address(memory) if by_address else memory)
-        with adapter.on_device(problem.device):
-            stream = adapter.stream(problem.device.ordinal) if problem.device.kind in GPU_KINDS else 0
-            self.choice.compiled.launch(stream, *arguments)
-        if by_address:
-            adapter.mark_written([values[k] for k in written])
-        return values[written[-1]]
+#: How many of the latest kinds a new size is tried against. A factorisation in 16 bits has eight alignments.
+_RECENT_KINDS = 16
+#: How many shapes are remembered. A factorisation has one for each row.
+_SHAPES = 8192
 
 
 class Calls:
-    """Prepared calls by signature, and the shortcut last used for each recipe, backend and shape."""
+    """What is remembered of earlier calls."""
 
     def __init__(self, limit: int) -> None:
-        self.prepared: Bounded[Hashable, Prepared] = Bounded(limit)
         self.shortcuts: Bounded[Hashable, Shortcut] = Bounded(limit)
+        self.prepared: Bounded[Hashable, Prepared] = Bounded(limit)
+        self._resizers: Bounded[Hashable, tuple[Resizer, ...]] = Bounded(256)
+
+    def clear(self) -> None:
+        for cache in (self.shortcuts, self.prepared, self._resizers):
+            cache.clear()
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
         warn_of_ambiguous_shapes(problem)
         return choose(problem, backend)
 
-    def remember(self, recipe: str, backend: str | None, problem: Problem, shortcut: Shortcut) -> None:
-        self.shortcuts.put((recipe, backend, problem.a.shape), shortcut)
+    def remember(self, recipe: str, backend: str | None, operands: Sequence[Any], prepared: Prepared) -> None:
+        self.shortcuts.put((recipe, backend, operands[A].shape), prepared.shortcut)
 
-    def clear(self) -> None:
-        self.prepared.clear()
-        self.shortcuts.clear()
+    def resized(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Prepared | None:
+        for resizer in self._resizers.get((recipe, backend), ()):
+            if prepared := resizer.prepare(operands):
+                return prepared
+        return None
+
+    def learn(self, recipe: str, backend: str | None, operands: Sequence[Any], kind: Kind) -> None:
+        if resizer := Resizer.of(kind, operands):
+            key = recipe, backend
+            self._resizers.put(key, (resizer, *self._resizers.get(key, ()))[:_RECENT_KINDS])
 
 
 class _ReplayedCalls(Calls):
@@ -87,9 +69,9 @@ class _ReplayedCalls(Calls):
         return build_if_offered(named(name, problem.device.kind), problem, config)
 
 
-shared_calls = Calls(2048)
+shared_calls = Calls(_SHAPES)
 #: Apart from those, since a library calls back in a state of its own, which their shortcuts would not fit.
-replayed_calls = _ReplayedCalls(2048)
+replayed_calls = _ReplayedCalls(_SHAPES)
 
 
 def forget_calls() -> None:
@@ -106,54 +88,75 @@ def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         raise _explain(TypeError("the matrix is not an array"), recipe, operands, backend)
     if adapter.tracing():
         return trace(adapter, recipe, list(operands), backend)
+    name = backend
+    if name is None and (used.get() is not False or VARIABLE in environment):  # asking first spares most calls a frame
+        name = ambient_backend()
     try:
-        quick = shared_calls.shortcuts.get(
-            (recipe, ambient_backend() if backend is None else backend, a.shape), missing
-        )
+        quick = shared_calls.shortcuts.get((recipe, name, a.shape))
     except Exception:  # the shape is symbolic, or some argument is of the wrong kind
         quick = missing
-    if (result := quick(*operands)) is not None:
+    if quick is None and (prepared := shared_calls.resized(recipe, name, operands)):
+        quick = shared_calls.shortcuts.put((recipe, name, a.shape), prepared.shortcut)
+    if quick is not None and (result := quick(*operands)) is not None:
         return result
-    if adapter.intercepts(operands):
-        if not isinstance(backend, str | None):
-            named(backend)
-        return trace(adapter, recipe, list(operands), backend)
-    return run(shared_calls, recipe, list(operands), ambient_backend() if backend is None else backend)
+    if not adapter.intercepts(operands):
+        return run(shared_calls, recipe, list(operands), name)
+    if not isinstance(backend, str | None):
+        named(backend)  # which raises
+    return trace(adapter, recipe, list(operands), backend)
 
 
 def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, check_only: bool = False) -> Any:
     """A call that the latest shortcut did not fit."""
     try:
-        adapter = adapters[library_of(type(operands[A]))]
-        parts: list[Any] = [recipe, backend, adapter.mode()]
-        for k, (role, value) in enumerate(zip(roles_of(recipe), operands, strict=True)):
-            if type(value) is float or value is None or value is FRESH:
-                parts.append(type(value))
-            elif role.may_be_number and (number := as_number(role.name, value)) is not None:
-                parts.append(type(number))
-                operands[k] = number
-            else:
-                parts.append(adapter.signature(value)[0])
-        prepared = calls.prepared.get(key := tuple(parts))
+        prepared = calls.prepared.get(key := _signature(recipe, operands, backend))
     except Exception as error:
         raise _explain(error, recipe, operands, backend) from None
-
+    is_new = prepared is None
     if prepared is None:
-        problem = validate(recipe, operands)
-        return calls.prepared.put(key, Prepared(problem, calls.choose(problem, backend)))(operands, check_only)
+        prepared = calls.prepared.put(
+            key, calls.resized(recipe, backend, operands) or _prepare(calls, recipe, operands, backend)
+        )
+    calls.remember(recipe, backend, operands, prepared)
+    if not (is_new or check_only) and (result := prepared.shortcut(*operands)) is not None:
+        return result
+
+    clashes = prepared.inputs_to_copy(operands)
     if check_only:
-        return prepared(operands, check_only)
-    repeats = repeats_in(prepared.problem, operands)
-    quick = prepared.shortcuts.get(repeats) or prepared.shortcuts.put(repeats, shortcut(prepared, operands))
-    calls.remember(recipe, backend, prepared.problem, quick)
-    result = quick(*operands)
-    return prepared(operands) if result is None else result
+        return None
+    if not clashes:
+        return prepared.launch(operands)
+    adapter, choice = prepared.kind.adapter, prepared.kind.choice
+    copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
+    return run(replayed_calls, recipe, copies, route_to(choice.installed.name, choice.config))
+
+
+def _signature(recipe: str, operands: list[Any], backend: str | None) -> Hashable:
+    """All that a prepared call depends on. On the way, each number among the operands becomes a float or a complex."""
+    adapter = adapters[library_of(type(operands[A]))]
+    parts: list[Any] = [recipe, backend, adapter.mode()]
+    for k, (role, value) in enumerate(zip(parse(recipe).roles, operands, strict=True)):
+        if type(value) is float or value is None or value is FRESH:
+            parts.append(type(value))
+        elif role.may_be_number and (number := as_number(role.name, value)) is not None:
+            parts.append(type(number))
+            operands[k] = number
+        else:
+            parts.append(adapter.signature(value)[0])
+    return *parts, first_positions(operands)
+
+
+def _prepare(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> Prepared:
+    problem = validate(recipe, operands)
+    kind = Kind(problem, calls.choose(problem, backend), operands)
+    calls.learn(recipe, backend, operands, kind)
+    return kind.at_its_own_size(operands)
 
 
 def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_only: bool = False) -> None:
     """Make the call that `Adapter.trace` was given, now on real arrays; or only raise what it would raise."""
-    if len(operands) != len(roles_of(recipe)):
-        raise ValueError(f"{recipe!r} takes {len(roles_of(recipe))} operands, not {len(operands)}")
+    if len(operands) != len(parse(recipe).roles):
+        raise ValueError(f"{recipe!r} takes {len(parse(recipe).roles)} operands, not {len(operands)}")
     route = ambient_backend() if backend is None else backend
     for error in (TypeError, ValueError):
         if isinstance(route, str) and route.startswith(prefix := f"{error.__name__}: "):

@@ -8,7 +8,8 @@ from geru._base.bounded import Bounded
 from geru._base.errors import BackendUnavailable
 from geru._base.locks import preparing
 from geru._base.log import warn_the_caller
-from geru._protocol.backend import API_VERSION, Adapter, Backend
+from geru._protocol.adapter import Adapter
+from geru._protocol.backend import API_VERSION, Backend
 from geru._runtime.cards import missing_gpu
 from geru._runtime.remedies import PACKAGES, install_command
 
@@ -20,11 +21,16 @@ P = TypeVar("P", Backend, Adapter)
 
 @dataclass(frozen=True, slots=True)
 class BackendInfo:
-    """The state of an installed backend."""
+    """The state of an installed backend.
+
+    Attributes:
+        version: That of its package.
+        available: Whether it can run on this machine.
+        reason: What is wrong and what to do about it; None when the backend is available.
+    """
 
     version: str
     available: bool
-    #: What is wrong and what to do about it; None when the backend is available.
     reason: str | None
 
 

@@ -1,31 +1,35 @@
 """The warm path. A call like an earlier one needs only to prove that, and launch.
 
-Each line here costs about a hundredth of the whole call, so the function is written out for its problem, with
+Each line here costs about a hundredth of the whole call, so the function is written out for its kind of call, with
 no loop and no branch that could have been decided before. For a plain update in place it comes to:
 
-    def shortcut(v0, v1, v2, v3, v4, v5):
-        if v5 is None and matches(v0, v1, v2) and (type(v3) is float or ...) and ...:
-            p0 = address(v0); p1 = address(v1); p2 = address(v2)
-            if not ((p0|p1|p2) & 15 or c3 < p1 - p0 < c4 or ...):
-                launch(stream(ordinal), p0, p1, p2, v3, v4, p0)
-                mark_written((v0,))
-                return v0
+    def make(matches, launch, aliasing, result_shape, workspace):  # once for each size
+        low0, high0, low1, high1 = aliasing.windows
+
+        def shortcut(v0, v1, v2, v3, v4, v5):
+            if v5 is None and matches(v0, v1, v2) and (type(v3) is float or ...) and ...:
+                p0 = address(v0); p1 = address(v1); p2 = address(v2)
+                if not ((p0|p1|p2) & 15 or low0 < p1 - p0 < high0 and ... or ...):
+                    launch(stream(ordinal), p0, p1, p2, v3, v4, p0)
+                    mark_written((v0,))
+                    return v0
+
+        return shortcut
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple, TypeAlias
 
-from geru._ops.problem import Problem
-from geru._ops.recipe import OUT, A, written_by
-from geru._runtime.cards import GPU_KINDS
-from geru._runtime.validate import FRESH, as_number
-
-if TYPE_CHECKING:
-    from geru._runtime.dispatch import Prepared
+from geru._base.positions import OUT, A
+from geru._ops.operation import FRESH
+from geru._ops.recipe import parse
+from geru._protocol.adapter import Adapter
+from geru._runtime.overlap import Pair
+from geru._runtime.validate import as_number
 
 _ADAPTER_CALLS = ("address", "current_device", "empty", "has_memory", "mark_written", "stream")
-
 #: An array whose memory was freed has its offset for an address, and no allocation is as large as this.
 _LOW_ADDRESS = 1 << 40
 
@@ -37,81 +41,95 @@ def missing(*operands: Any) -> None:
     """The shortcut that fits no call."""
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(source: str) -> Any:
-    """Sizes are named constants, so that problems of one kind share their code."""
-    return compile(source, "<geru shortcut>", "exec")
+class Form(NamedTuple):
+    """All that the text of a shortcut depends on. Each group of operands is given by their positions."""
+
+    recipe: str
+    #: For each operand, the first position that holds the same array. In place, `out` is the matrix.
+    firsts: tuple[int, ...]
+    in_place: bool
+    #: The distinct arrays that the caller gave, each with its address modulo 16.
+    arrays: tuple[tuple[int, int], ...]
+    #: The numbers, each with its type: float or complex.
+    numbers: tuple[tuple[int, type], ...]
+    #: The result that must be made, if any, and the operand that lends it its type.
+    fresh: tuple[int, ...]
+    result_like: int
+    pairs: tuple[Pair, ...]
+    #: Whether the library can free the memory of a live array.
+    may_be_freed: bool
+    by_address: bool
+    on_gpu: bool
+    has_other_gpus: bool
 
 
-def repeats_in(problem: Problem, operands: Sequence[Any]) -> tuple[int, ...]:
-    """For each operand, the first position that holds the same array. A shortcut checks each array once."""
-    first: dict[int, int] = {}
-    arrays = zip(problem.operands, operands, strict=True)
-    return tuple(first.setdefault(id(value), k) if operand else k for k, (operand, value) in enumerate(arrays))
-
-
-def shortcut(prepared: "Prepared", operands: Sequence[Any]) -> Shortcut:
-    """For calls like this one. `operands` are as the caller gave them, with numbers as float or complex."""
-    problem, adapter, aliasing, by_address = prepared.problem, prepared.adapter, prepared.aliasing, prepared.by_address
-    device, in_place, repeats = problem.device, operands[OUT] is None, repeats_in(problem, operands)
+def shortcut_maker(form: Form, has_workspace: bool, adapter: Adapter, ordinal: int) -> Callable[..., Shortcut]:
+    """The `make` of the example above."""
     names: dict[str, Any] = {name: getattr(adapter, name) for name in _ADAPTER_CALLS}
-    names |= {"launch": prepared.choice.compiled.launch, "ordinal": device.ordinal}
-    names |= {"FRESH": FRESH, "as_number": as_number}
+    names |= {"ordinal": ordinal, "FRESH": FRESH, "as_number": as_number}
+    exec(_code(form, has_workspace), names)
+    return names.pop("make")
 
-    def constant(value: Any) -> str:
-        names[name := f"c{len(names)}"] = value
-        return name
 
-    def place(k: int) -> int:
-        """Where the same array first appears."""
-        return A if k == OUT and in_place else repeats[k]
-
-    described = dict(enumerate(problem.operands))
-    fresh = [k for k, value in enumerate(operands) if value is FRESH]
-    arrays = {k: operand for k, operand in described.items() if operand and k == place(k) and k not in fresh}
-    names["matches"] = adapter.matcher([operands[k] for k in arrays])
-    fits = [f"v{OUT} is None"] * in_place + [f"v{k} is FRESH" for k in fresh]
-    fits += [f"v{k} is v{first}" for k, first in enumerate(repeats) if k != first]
-    fits.append(f"matches({', '.join(f'v{k}' for k in arrays)})")  # first: under a tracer, no number may be read
-    for k in (k for k, operand in described.items() if not operand):
-        kind, name = type(operands[k]).__name__, constant(problem.roles[k].name)
-        fits.append(f"(type(v{k}) is {kind} or type(v{k} := as_number({name}, v{k})) is {kind})")
-
-    aligned = "|".join(f"p{k}" for k, operand in arrays.items() if not operand.misalignment)
-    trouble = [f"({aligned or 0}) & 15"]
-    trouble += [f"p{k} & 15 != {constant(o.misalignment)}" for k, o in arrays.items() if o.misalignment]
-    low = " or ".join(f"p{k} < {_LOW_ADDRESS}" for k in arrays)
-    trouble.append(f"({low}) and not ({' and '.join(f'has_memory(v{k})' for k in arrays)})")
-    near = [
-        f"{constant(low)} < p{place(k)} - p{place(target)} < {constant(high)}"
-        for k, target, low, high in aliasing.windows
-        if k not in fresh and target not in fresh
-    ]
-    if near:  # interleaved views come near each other on every call, and share nothing
-        names["clashes"] = aliasing.inputs_to_copy
-        addresses = ", ".join(f"p{place(k)}" if place(k) in arrays else "-1 << 62" for k in described)
-        trouble.append(f"({' or '.join(near)}) and clashes(({addresses}))")
-    if device.kind in GPU_KINDS and adapter.device_count() > 1:
-        trouble.append("current_device() != ordinal")
-
-    body = []
-    arguments = [f"{'p' if by_address and operand else 'v'}{place(k)}" for k, operand in described.items()]
-    for k in fresh:
-        body.append(f"v{k} = empty(v{prepared.output_like}, {constant(problem.shape[:-1])}); p{k} = address(v{k})")
-    if prepared.workspace:
-        body.append(f"memory = empty(v{A}, {constant((prepared.workspace,))}, True)")
-        arguments.append("address(memory)" if by_address else "memory")
-    body.append(f"launch({'stream(ordinal)' if device.kind in GPU_KINDS else 0}, {', '.join(arguments)})")
-    written = list(map(place, written_by(problem.recipe)))
-    if by_address:
-        body.append(f"mark_written(({''.join(f'v{k}, ' for k in written if k not in fresh)}))")
-
+@functools.lru_cache(maxsize=256)
+def _code(form: Form, has_workspace: bool) -> CodeType:
+    windows = "".join(f"low{number}, high{number}, " for number in range(len(form.pairs)))
     lines = [
-        f"def shortcut({', '.join(f'v{k}' for k in described)}):",
-        f"    if {' and '.join(fits)}:",
-        f"        {'; '.join(f'p{k} = address(v{k})' for k in arrays)}",
-        f"        if not ({' or '.join(trouble)}):",
-        *(f"            {line}" for line in [*body, f"return v{written[-1]}"]),
+        "def make(matches, launch, aliasing, result_shape, workspace):",
+        f"    ({windows}) = aliasing.windows",
+        f"    def shortcut({', '.join(f'v{k}' for k in range(len(form.firsts)))}):",
+        f"        if {' and '.join(_is_the_right_call(form))}:",
+        f"            {'; '.join(f'p{k} = address(v{k})' for k, _ in form.arrays)}",
+        f"            if not ({' or '.join(_needs_the_general_way(form))}):",
+        *(f"                {line}" for line in _launching(form, has_workspace)),
+        "    return shortcut",
     ]
-    exec(_compiled("\n".join(lines)), names)
-    return names.pop("shortcut")
+    return compile("\n".join(lines), "<geru shortcut>", "exec")
+
+
+def _is_the_right_call(form: Form) -> list[str]:
+    tests = [f"v{k} is FRESH" for k in form.fresh]
+    for k, first in enumerate(form.firsts):
+        if k != first:
+            tests.append(f"v{k} is {None if k == OUT and form.in_place else f'v{first}'}")
+    tests.append(f"matches({', '.join(f'v{k}' for k, _ in form.arrays)})")
+    for k, kind in form.numbers:  # last, as a number may be an array, which must not be read under a tracer
+        name = parse(form.recipe).roles[k].name
+        tests.append(f"(type(v{k}) is {kind.__name__} or type(v{k} := as_number({name!r}, v{k})) is {kind.__name__})")
+    return tests
+
+
+def _needs_the_general_way(form: Form) -> list[str]:
+    given = [k for k, _ in form.arrays]
+    aligned = "|".join(f"p{k}" for k, misalignment in form.arrays if not misalignment)
+    tests = [f"({aligned}) & 15"] if aligned else []
+    tests += [f"p{k} & 15 != {misalignment}" for k, misalignment in form.arrays if misalignment]
+    if form.may_be_freed:
+        tests += [f"p{k} < {_LOW_ADDRESS} and not has_memory(v{k})" for k in given]
+
+    near = []  # interleaved views come near each other on every call, and are known to be harmless after the first
+    for number, (k, output) in enumerate(form.pairs):
+        if k not in form.fresh and output not in form.fresh:
+            distance = f"p{form.firsts[k]} - p{form.firsts[output]}"
+            near.append(
+                f"low{number} < {distance} < high{number} and not aliasing.harmless.get(({number}, {distance}))"
+            )
+    if near:
+        addresses = ", ".join(f"p{first}" if first in given else "-1 << 62" for first in form.firsts)
+        tests.append(f"({' or '.join(near)}) and aliasing.inputs_to_copy(({addresses}))")
+    return tests + ["current_device() != ordinal"] * form.has_other_gpus
+
+
+def _launching(form: Form, has_workspace: bool) -> list[str]:
+    numbers, lines = dict(form.numbers), []
+    arguments = [f"{'p' if form.by_address and k not in numbers else 'v'}{k}" for k in form.firsts]
+    for k in form.fresh:
+        lines.append(f"v{k} = empty(v{form.firsts[form.result_like]}, result_shape); p{k} = address(v{k})")
+    if has_workspace:
+        lines.append(f"memory = empty(v{A}, (workspace,), True)")
+        arguments.append("address(memory)" if form.by_address else "memory")
+    lines.append(f"launch({'stream(ordinal)' if form.on_gpu else 0}, {', '.join(arguments)})")
+    written = [form.firsts[k] for k in parse(form.recipe).written]
+    if form.by_address:
+        lines.append(f"mark_written(({''.join(f'v{k}, ' for k in written if k not in form.fresh)}))")
+    return [*lines, f"return v{written[-1]}"]

@@ -8,67 +8,91 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from geru._ops import rules as _rules
-from geru._ops.recipe import OUT, A, Role, X, is_indexed, lined_up, roles_of, written_by
-from geru._protocol.backend import Adapter, Config
-from geru._runtime.validate import Fresh, wrong_kind
+from geru._base.positions import OUT, A
+from geru._ops import rules
+from geru._ops.operation import Fresh, Role
+from geru._ops.recipe import lined_up, parse
+from geru._protocol.adapter import Adapter
+from geru._protocol.backend import Config
+from geru._runtime.validate import lends_its_type, wrong_kind
+
+
+def _roles_of(recipe: str) -> tuple[Role, ...]:
+    return parse(recipe).roles
+
+
+def _positions_in(recipe: str) -> tuple[tuple[int, ...], int | None]:
+    """Those of the row outputs, and that of the index."""
+    return parse(recipe).row_outputs, parse(recipe).index
+
+
+# Dynamo must call these instead of tracing the parser. See `registry.library_of`.
+_roles_of._dynamo_marked_constant = _positions_in._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a recipe, such as "geru bias relu", says of a call. With it an adapter serves every operation alike."""
+    """What a recipe says of a call. With it an adapter serves every operation alike.
+
+    Attributes:
+        text: Such as "geru bias relu".
+    """
 
     text: str
 
     @property
     def roles(self) -> tuple[Role, ...]:
         """What each operand is."""
-        return roles_of(self.text)
+        return _roles_of(self.text)
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it is `beta*A + alpha * x yᵀ` and no more, up to rounding and to `conjugates`."""
+        return parse(self.text).operation.is_update and not parse(self.text).parts
+
+    @property
+    def conjugates(self) -> bool:
+        """Whether `y` is conjugated."""
+        return parse(self.text).operation.conjugates
 
     @property
     def sums_rows(self) -> bool:
         """Whether any result depends on a whole row."""
-        return len(written_by(self.text)) > 1 or "probe" in self.text.split()
+        return any(parameter.sums_rows for parameter in parse(self.text).parameters)
 
     def own_axes(self, position: int, ndim: int, rank: int) -> tuple[int | None, ...]:
         """For each of the call's `rank` axes, the axis that an operand with `ndim` axes has there, or None."""
-        return tuple(None if k < 0 else k for k in lined_up(self.roles[position], tuple(range(ndim)), rank, -1))
+        return lined_up(parse(self.text).parameters[position], tuple(range(ndim)), rank, None)
 
     def check_shapes(self, shapes: Sequence[Sequence[int] | None]) -> tuple[int, ...]:
         """Raise what the call would for operands of these shapes, or return its `(..., m, n)`. None is no array."""
-        return _rules.check_shapes(self.text, {k: tuple(shape) for k, shape in enumerate(shapes) if shape is not None})
+        return rules.check_shapes(parse(self.text), {k: tuple(s) for k, s in enumerate(shapes) if s is not None})
 
 
 def route_to(backend: str, config: Config) -> str:
-    """A traced call carries one string that says where it goes. That is a backend's name, or this for a plan."""
+    """A replayed call carries one string that says where it goes. That is a backend's name, or this."""
     return json.dumps([backend, dict(config)])
 
 
-def trace(
-    adapter: Adapter,
-    recipe: str,
-    operands: list[Any],
-    route: str | None,
-    error: type[Exception] = ValueError,
-    complaint: str = "",
-) -> Any:
-    """Hand the call to the library. Returns its last output."""
-    matrix, roles = operands[A], roles_of(recipe)
+def trace(adapter: Adapter, recipe: str, operands: list[Any], route: str | None, misfit: str = "") -> Any:
+    """Hand the call to the library, or raise what is wrong with it: a plan's `misfit` too. Returns its last output."""
+    matrix, roles, (row_outputs, index) = operands[A], _roles_of(recipe), _positions_in(recipe)
+    error, complaint = ValueError, misfit
     for k, value in enumerate(operands):
-        absent = isinstance(value, Fresh) or (k == OUT and value is None)
+        is_absent = isinstance(value, Fresh) or (k == OUT and value is None)
         is_number = roles[k].may_be_number and adapter.is_traced_number(value)
-        if not (absent or is_number or isinstance(value, adapter.array_type)):
-            error, complaint = TypeError, wrong_kind(roles[k], value)
+        if not (is_absent or is_number or isinstance(value, adapter.array_type)):
+            error, complaint = TypeError, wrong_kind(roles[k], value)  # type: ignore[assignment]
     if complaint and not adapter.tracing():
         raise error(complaint)
     if complaint:  # a compiler would wrap it in an error of its own, so the graph raises it when it runs
         adapter.trace("geru", (matrix, matrix, matrix, 1.0, 1.0, None), (A,), f"{error.__name__}: {complaint}")
         return matrix
 
-    written = (A if operands[OUT] is None else OUT, *written_by(recipe)[1:])
-    if isinstance(operands[written[-1]], Fresh):  # there is no `Problem` yet to give its shape and type
-        shape = (*operands[-1].shape, *matrix.shape[1:-1]) if is_indexed(recipe) else matrix.shape[:-1]
-        like = matrix if adapter.is_complex(matrix) else operands[X]
+    written = (A if operands[OUT] is None else OUT, *row_outputs)
+    if isinstance(operands[written[-1]], Fresh):
+        shape = matrix.shape[:-1] if index is None else (*operands[index].shape, *matrix.shape[1:-1])
+        like = operands[lends_its_type(adapter.is_complex(matrix))]
         operands[written[-1]] = adapter.traced_empty(recipe, matrix, like, shape)
     adapter.trace(recipe, tuple(operands), written, route)
     return operands[written[-1]]

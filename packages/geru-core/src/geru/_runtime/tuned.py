@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from geru._base import disk as _disk
+from geru._base import disk
 from geru._base.log import log
 from geru._ops.problem import Problem
+from geru._ops.recipe import parse
 from geru._protocol.backend import Config
 from geru._runtime.registry import Installed, adapter_named
 
@@ -36,29 +37,34 @@ class Record:
 
 
 def folder() -> Path:
-    return _disk.root() / f"tuning-v{FORMAT}"
+    return disk.folder(f"tuning-v{FORMAT}")
+
+
+def sizes_in_bucket(problem: Problem, shape: Sequence[int]) -> tuple[tuple[int, ...], bool | None]:
+    """The part of the bucket that would change with the shape: sizes within 2×, and whether rows are whole vectors."""
+    out = problem.out
+    if parse(problem.recipe).operation.batch_invariant:  # then its config may depend on neither batch nor alignment
+        batch, is_aligned = 1, None
+    else:
+        steps = [n if abs(s) == 1 else s for n, s in zip(shape, out.strides, strict=True)]
+        batch, itemsize = math.prod(shape[:-2]), out.itemsize
+        is_aligned = out.misalignment == 0 and all(step * itemsize % 16 == 0 for step in steps)
+    return tuple([1 << max(size - 1, 0).bit_length() for size in (batch, *shape[-2:])]), is_aligned
 
 
 def bucket(problem: Problem) -> str:
     """What problems that share a result have in common: types, kind of layout, and sizes within 2×."""
-    out, is_step = problem.out, "step" in problem.features
-    # A step's bits must not depend on the batch, so neither may its config: not on size, nor on alignment.
-    sizes = (1 if is_step else math.prod(out.shape[:-2]), *out.shape[-2:])
-    order = {(False, True): "rows", (True, False): "columns"}.get(
-        (abs(out.strides[-2]) == 1, abs(out.strides[-1]) == 1), "strided"
-    )
-    steps = [n if abs(s) == 1 else s for n, s in zip(out.shape, out.strides, strict=True)]
-    aligned = out.misalignment == 0 and all(step * out.itemsize % 16 == 0 for step in steps)
-    return " ".join(
-        [
-            "geru" if problem.recipe == "gerc" else problem.recipe,
-            ",".join(operand.dtype for operand in (problem.a, problem.x, problem.y, out)),
-            "x".join(str(1 << max(size - 1, 0).bit_length()) for size in sizes),
-            order,
-            *([] if is_step else ["aligned" if aligned else "ragged"]),
-            *([] if is_step else sorted(problem.features & {"out", "array-scalars"})),
-        ]
-    )
+    out, (sizes, is_aligned) = problem.out, sizes_in_bucket(problem, problem.shape)
+    unit_strides = abs(out.strides[-2]) == 1, abs(out.strides[-1]) == 1
+    words = [
+        "geru" if problem.recipe == "gerc" else problem.recipe,
+        ",".join(operand.dtype for operand in (problem.a, problem.x, problem.y, out)),
+        "x".join(map(str, sizes)),
+        {(False, True): "rows", (True, False): "columns"}.get(unit_strides, "strided"),
+    ]
+    if is_aligned is not None:
+        words += ["aligned" if is_aligned else "ragged", *sorted(problem.features & {"out", "array-scalars"})]
+    return " ".join(words)
 
 
 def _card(problem: Problem) -> str:
@@ -74,7 +80,7 @@ def _fingerprint(installed: Installed) -> str:
 
 def _parse(path: Path) -> Record | None:
     try:
-        fields = json.loads(_disk.read(path, _MAX_FILE_BYTES))
+        fields = json.loads(disk.read(path, _MAX_FILE_BYTES))
         record = Record(**{name: fields[name] for name in Record.__dataclass_fields__})
         texts = (record.card, record.bucket, record.backend, record.fingerprint)
         well_typed = all(isinstance(text, str) for text in texts) and isinstance(record.config, dict)
@@ -124,4 +130,4 @@ def save(installed: Installed, problem: Problem, config: Config, seconds: float)
     record = Record(*key, _fingerprint(installed), dict(config), seconds / math.prod(problem.shape))
     records(folder()).setdefault(key, {})[record.fingerprint] = record
     text = json.dumps({"format": FORMAT, **asdict(record)}, indent=2) + "\n"
-    return _disk.write(folder() / f"{_disk.digest(repr((*key, record.fingerprint)))}.json", text.encode())
+    return disk.write(folder() / f"{disk.digest(repr((*key, record.fingerprint)))}.json", text.encode())

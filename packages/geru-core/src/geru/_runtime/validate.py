@@ -7,21 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from geru._ops import rules as _rules
-from geru._ops.problem import ITEMSIZES, Operand, Problem
-from geru._ops.recipe import ALPHA, BETA, OUT, A, Role, X, Y, roles_of
-from geru._protocol.backend import ArrayInfo
-from geru._runtime.cards import GPU_KINDS
+from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
+from geru._base.types import ITEMSIZES
+from geru._ops import rules
+from geru._ops.operation import FRESH, Role
+from geru._ops.problem import GPU_KINDS, Operand, Problem
+from geru._ops.recipe import parse
+from geru._protocol.adapter import ArrayInfo
 from geru._runtime.registry import adapters, library_of
 
 _ARRAY = "a NumPy array, a torch tensor or a CuPy array"
-
-
-class Fresh:
-    """Stands for the `out` of a step where the caller passed none."""
-
-
-FRESH: Any = Fresh()
 
 
 def as_number(name: str, value: Any) -> float | complex | None:
@@ -47,37 +42,35 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
 
     `values` are the operands in launch order, with None as `out` for an update in place.
     """
-    roles, in_place = roles_of(recipe), values[OUT] is None
-    op, *steps = recipe.split()
+    parsed, in_place = parse(recipe), values[OUT] is None
+    roles, operation = parsed.roles, parsed.operation
     constants = {k: as_number(role.name, values[k]) for k, role in enumerate(roles) if role.may_be_number}
     skipped = {k for k, number in constants.items() if number is not None} | ({OUT} if in_place else set())
     arrays = {k: value for k, value in enumerate(values) if k not in skipped and value is not FRESH}
     library, infos = _describe(roles, arrays)
-    _rules.check_types(recipe, {k: info.dtype for k, info in infos.items()}, constants)
+    rules.check_types(parsed, {k: info.dtype for k, info in infos.items()}, constants)
     operands = {k: _operand(roles[k].name, info) for k, info in infos.items()}
-    shape = _rules.check_shapes(recipe, {k: info.shape for k, info in infos.items()})
-    for k in (A if k == OUT and in_place else k for k, role in enumerate(roles) if role.written):
-        if k in infos:
-            _rules.check_target(roles[k].name, infos[k].writable, operands[k])
-    for k in (k for k, value in enumerate(values) if value is FRESH):
-        operands[k] = _contiguous(shape[:-1], operands[A if operands[A].is_complex else X].dtype)
+    shape = rules.check_shapes(parsed, {k: info.shape for k, info in infos.items()})
+    for k in (A if in_place else OUT, *parsed.row_outputs):
+        if values[k] is FRESH:
+            operands[k] = _contiguous(shape[:-1], operands[lends_its_type(operands[A].is_complex)].dtype)
+        else:
+            rules.check_target(roles[k].name, infos[k].writable, operands[k])
 
     needs = {
         "batches": len(shape) > 2,
         "out": not in_place,
         "array-scalars": ALPHA in infos or BETA in infos,
-        "mixed-types": len({o.dtype for k, o in operands.items() if roles[k].spans != "index"}) > 1,
+        "mixed-types": len({operand.dtype for k, operand in operands.items() if k != parsed.index}) > 1,
         "lazy-bits": any(operand.conj or operand.neg for operand in operands.values()),
         "autograd": any(info.tracked for info in infos.values()) and not adapters[library].differentiates(recipe),
-        "epilogue": op != "step" and bool(steps),
-        "step": op == "step",
-    }
+    } | dict.fromkeys(operation.features(parsed.parts), True)
     # A backend sees one spelling for one meaning.
-    op = "geru" if op == "ger" or (op == "gerc" and not operands[Y].is_complex) else op
+    name = operation.name if operands[Y].is_complex else operation.with_real_y
     return Problem(
         library=library,
         device=infos[A].device,
-        recipe=" ".join([op, *steps]),
+        recipe=" ".join([name, *parsed.parts]),
         a=operands[A],
         x=operands[X],
         y=operands[Y],
@@ -87,6 +80,11 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
         extras=tuple(map(operands.get, range(OUT + 1, len(roles)))),
         features=frozenset(feature for feature, needed in needs.items() if needed),
     )
+
+
+def lends_its_type(matrix_is_complex: bool) -> int:
+    """The position of the operand whose type a new result has."""
+    return A if matrix_is_complex else X
 
 
 def wrong_kind(role: Role, value: Any) -> str:

@@ -1,163 +1,190 @@
-"""Choosing how threads cover a call that sums along the rows of the caller's matrix.
+"""The kernels for a call that sums along the rows of the caller's matrix: the walk "lines".
 
 The order of a sum follows from which thread holds which element. For a step, that depends on the shape and
 strides of one matrix alone: never on the batch, nor on alignment, which only decides how wide accesses are.
+
+The block shapes and register caps here come from sweeps on an H100 and an H200.
 """
 
 import itertools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from geru._base.errors import Unsupported
-from geru._math.program import Program, only_finish, without_finish
+from geru._base.positions import OUT, A
+from geru._math.program import only_finish, without_finish
 from geru._ops.problem import Operand
-from geru._ops.recipe import OUT, A
-from geru._schedule.space import REACH_LIMIT, VECTOR_BYTES, WARP, Axis, Space, ceil_div, divisor
+from geru._protocol.target import Target
+from geru._schedule.pieces import Sizes
+from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, divisor
 from geru._schedule.variant import Geometry, Slot, Variant
+from geru._schedule.work import Block, Launchable, Work
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
-MAX_THREADS = 512
 #: A reduction cuts its lines into segments until it has this many blocks, or each has only so many chunks.
 ENOUGH_BLOCKS = 2048
 MIN_CHUNKS = 4
+#: With 65,536 registers on a multiprocessor, this many threads have 128 each.
+THREADS_AT_128_REGISTERS = 512
 
 
 def _power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+class _Tile(NamedTuple):
+    """The fields of `Variant` that the sizes decide."""
+
+    vector: int
+    packed: bool
+    looped: bool
+    across: int
+    down: int
+    unroll: int
+    resident_blocks: int = 0
+    ahead: int = 0
+
+
 class Lines:
-    """The launches for one space, whose last axis is the one to reduce."""
+    """For one space, whose last axis is the one to reduce, and any sizes that have the same axes of length 1."""
 
-    def __init__(self, space: Space, is_step: bool, prefetch_bytes: int = 0, **fields: Any) -> None:
-        self._is_step, self._prefetch_bytes, self._fields = is_step, prefetch_bytes, fields
-        *others, line = space.axes
-        others.reverse()
-        if not is_step:
-            others.sort(key=lambda axis: abs(axis.strides[A]) if axis.size > 1 else math.inf)
+    def __init__(self, space: Space, shape: Sizes, work: Work, target: Target, batch_invariant: bool = False) -> None:
+        self._work, self._target, self._batch_invariant = work, target, batch_invariant
+        line, *others = reversed(range(len(shape)))
+        if not batch_invariant:
+            others.sort(key=lambda d: abs(space.axes[d][A]) if shape[d] > 1 else math.inf)
         kept, *batch = others
-        along = line.size > 1 and (kept.size == 1 or abs(line.strides[A]) <= abs(kept.strides[A]))
-        self._reduced = 0 if along else 1
-        self._space = space.with_axes([line, kept, *batch] if along else [kept, line, *batch])
+        is_along = shape[line] > 1 and (shape[kept] == 1 or abs(space.axes[line][A]) <= abs(space.axes[kept][A]))
+        #: The caller's axes in the kernel's order, and which of its first two is reduced.
+        self._order, self._reduced = ([line, kept, *batch], 0) if is_along else ([kept, line, *batch], 1)
+        self._space = space = space.with_axes([space.axes[d] for d in self._order])
 
-    @property
-    def best_block(self) -> tuple[int, int]:
-        """The best guess of threads and turns. A loop hides its set-up; without one, more turns must."""
-        if self._space.axes[self._reduced].size > RESIDENT:
-            return 128, 2
-        return (128, 4) if self._reduced else (64, 4)
-
-    def _block(self, threads: int, unroll: int) -> dict[str, Any]:
-        space, width = self._space, self._space.width
-        columns, rows = space.axes[:2]
-        matrices = [A] if self._fields["out"] is None else [A, OUT]
-        packed = width > 1 and columns.size % width == 0
-        packed &= all(columns.strides[k] == 1 and rows.strides[k] % width == 0 for k in matrices)
-        if self._is_step:  # complex elements are wide enough singly, and then alignment changes nothing at all
-            packed &= not any(operand and operand.is_complex for operand in space.operands)
+        (columns, rows), width = space.axes[:2], space.width
+        matrices = [A] if work.out is None else [A, OUT]
+        self._may_pack = width > 1 and all(columns[k] == 1 and rows[k] % width == 0 for k in matrices)
+        if batch_invariant:  # complex elements are wide enough singly, and then alignment changes nothing at all
+            self._may_pack &= not any(operand and operand.is_complex for operand in space.operands)
         else:
-            packed &= all(space.alignment(k, width) for k in matrices)
+            self._may_pack &= all(space.alignment(k, width) for k in matrices)
+        #: An index moves the matrix by the stride of the pool. The batch coordinate must not move it too.
+        self._unpooled = space
+        if work.index is not None:
+            last = tuple(0 if k in (A, OUT) else stride for k, stride in enumerate(space.axes[-1]))
+            self._unpooled = space.with_axes([*space.axes[:-1], last])
+        self._variants: dict[tuple[object, ...], Variant] = {}
+
+    def best_block(self, shape: Sizes) -> Block:
+        """The best guess. A loop spreads a thread's set-up over many elements; without one, more turns must."""
+        if shape[-1] > RESIDENT:
+            return Block(128, 2)
+        return Block(128, 4) if self._reduced else Block(64, 4)
+
+    def reason(self, shape: Sizes) -> str:
+        where = "across" if self._reduced else "along"
+        how = "a block loops over each" if shape[-1] > RESIDENT else "each stays in registers"
+        return f"a block must own whole rows to sum them; they run {where} memory, and {how}"
+
+    def _tile(self, sizes: Sizes, block: Block) -> _Tile:
+        (columns, rows), (threads, unroll), warp = sizes[:2], block, self._target.warp
+        width, itemsize = self._space.width, self._space.itemsize
+        packed, looped = self._may_pack and columns % width == 0, sizes[self._reduced] > RESIDENT
         most = min(width, 4) if self._reduced else 4
-        vector = width if packed else max(1, min(most, _power_of_two(columns.size) // WARP))
-        vectors, height = _power_of_two(ceil_div(columns.size, vector)), _power_of_two(rows.size)
-        looped = space.axes[self._reduced].size > RESIDENT
-        unroll = max(1, min(2 * unroll, unroll * VECTOR_BYTES // (vector * space.itemsize)))
-        block: dict[str, Any] = {"vector": vector, "packed": packed, "looped": looped}
+        vector = width if packed else max(1, min(most, _power_of_two(columns) // warp))
+        vectors, height = _power_of_two(ceil_div(columns, vector)), _power_of_two(rows)
+        unroll = max(1, min(2 * unroll, unroll * VECTOR_BYTES // (vector * itemsize)))
 
         if self._reduced == 0:
             across = threads if looped else vectors
             unroll = min(unroll, height)
-            down = max(1, min(threads // across, height // unroll), WARP // across)
-        elif looped:
-            across = min(WARP, vectors)
-            down = threads // across
-        else:
-            # The line runs down the tile, and must fit in it. Eight threads abreast read whole cache lines.
-            # Crossing warps is what costs, so a thread takes as much of the line as 64 registers hold.
-            unroll = min(unroll * (4 if packed and space.itemsize == 4 else 2), 16, height)
-            down = height // unroll
-            across = max(min(min(MAX_THREADS, max(threads, 8 * down)) // down, vectors), WARP // down)
-            if self._is_step and space.itemsize == 2 and unroll == 8:
-                # Left alone the compilers take up to 170 registers, and too few blocks fit to keep the bus full.
-                block["resident_blocks"] = max(1, MAX_THREADS // (across * down))
-            if self._is_step and packed and self._prefetch_bytes:
-                # Such blocks are few, and compute for long with no load in flight. Prefetches keep the bus busy.
-                block["ahead"] = self._prefetch_bytes // (across * down * unroll * vector * space.itemsize)
-                if (space.itemsize, unroll, across * down) == (4, 16, 128):
-                    block["resident_blocks"] = 3  # or the prefetches' addresses would take the third's registers
-        return block | {"across": across, "down": down, "unroll": unroll}
+            down = max(1, min(threads // across, height // unroll), warp // across)
+            return _Tile(vector, packed, looped, across, down, unroll)
+        if looped:
+            across = min(warp, vectors)
+            return _Tile(vector, packed, looped, across, threads // across, unroll)
+        # The line runs down the tile, and must fit in it. Eight threads abreast read 128 bytes in a row. Summing
+        # across warps is what costs, so a thread takes as much of the line as 64 registers hold.
+        unroll = min(unroll * (4 if packed and itemsize == 4 else 2), 16, height)
+        down = height // unroll
+        across = max(min(min(self._target.max_threads, max(threads, 8 * down)) // down, vectors), warp // down)
+        tile = _Tile(vector, packed, looped, across, down, unroll)
+        return self._kept_busy(tile) if self._batch_invariant else tile
 
-    def launches(self, threads: int, unroll: int, pool: int = 0) -> tuple[list[tuple[Variant, Geometry]], int]:
+    def _kept_busy(self, tile: _Tile) -> _Tile:
+        """A step whose lines run down the tile computes for long with no load in flight, which idles the memory bus."""
+        itemsize, threads = self._space.itemsize, tile.across * tile.down
+        if itemsize == 2 and tile.unroll == 8:
+            # Cap registers at 128. Left alone the compilers take up to 170, and too few blocks fit on an SM.
+            tile = tile._replace(resident_blocks=max(1, THREADS_AT_128_REGISTERS // threads))
+        if tile.packed and self._target.prefetch_bytes:
+            tile = tile._replace(ahead=self._target.prefetch_bytes // (threads * tile.unroll * tile.vector * itemsize))
+            if (itemsize, tile.unroll, threads) == (4, 16, 128):
+                # Cap registers so that three blocks fit on an SM; prefetching would otherwise leave room for two.
+                tile = tile._replace(resident_blocks=3)
+        return tile
+
+    def launches(self, shape: Sizes, block: Block, slots: int = 0) -> tuple[list[Launchable], int]:
         """One launch; or two, and the elements of workspace that each line output then needs.
 
         The first of two writes partial totals in place of the line outputs. The second takes those, then the
         line outputs, then the length of a line.
         """
-        block, space, reduced = self._block(threads, unroll), self._space, self._reduced
-        tile = block["across"] * block["vector"], block["down"] * block["unroll"]
-        chunks = max(1, ceil_div(space.axes[reduced].size, tile[reduced]))
-        grid = [ceil_div(space.axes[1 - reduced].size, tile[1 - reduced]), 1, *(n for n, _ in space.axes[2:])]
-        if not self._is_step and self._fields["out"] is not None:
+        sizes, reduced, kept = tuple([shape[d] for d in self._order]), self._reduced, 1 - self._reduced
+        tile = self._tile(sizes, block)
+        extents = tile.across * tile.vector, tile.down * tile.unroll
+        chunks = max(1, ceil_div(sizes[reduced], extents[reduced]))
+        grid = [ceil_div(sizes[kept], extents[kept]), 1, *sizes[2:]]
+        if not self._batch_invariant and self._work.out is not None:
             per_block = max(MIN_CHUNKS, ceil_div(chunks, ceil_div(ENOUGH_BLOCKS, math.prod(grid))))
             grid[1], chunks = ceil_div(chunks, per_block), min(chunks, per_block)
-        if math.prod(grid) >= REACH_LIMIT:
+        if math.prod(grid) > self._target.max_blocks:
             raise Unsupported(f"a grid cannot hold {math.prod(grid)} blocks; split the batch")
 
-        fields, second, workspace = self._fields, [], 0
-        if grid[1] > 1:
-            space, finishing, workspace = self._segmented(grid[1])
-            fields = fields | {"program": without_finish(fields["program"])}
-            second = finishing.launches(threads, unroll)[0]
-        slots = space.tiled_slots(block["vector"], block["packed"], ragged=False)
-        for k in fields["line_outputs"]:  # written an element at a time, and always masked
-            slots[k] = Slot(slots[k].dtype, tuple(range(len(space.axes))), by_lane=True, by_turn=True)
-        pool_stride = space.axes[-1].strides[A]
-        if fields.get("index") is not None:
-            size, strides = space.axes[-1]
-            unpooled = Axis(size, tuple(0 if k in (A, OUT) else stride for k, stride in enumerate(strides)))
-            space = space.with_axes([*space.axes[:-1], unpooled])
-        bounds = space.axes[0].size, space.axes[1].size, chunks, pool, pool_stride
-        covered = {reduced: grid[1] * chunks * tile[reduced], 1 - reduced: grid[0] * tile[1 - reduced]}
-        block["even"] = all(space.axes[axis].size == size for axis, size in covered.items())
-        block["long"] = max(map(abs, itertools.chain(bounds, *space.strides))) >= 1 << 31
-        variant = Variant(walk="lines", rank=len(space.axes), reduced=reduced, slots=tuple(slots), **block, **fields)
-        return [
-            (variant, Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), space.strides)),
-            *second,
-        ], workspace
+        finishing: list[Launchable] = []
+        space, workspace = self._space, 0
+        if is_segmented := grid[1] > 1:
+            space, finishing, workspace = self._segmented(sizes, grid[1], block)
+        strides = (space if is_segmented else self._unpooled).strides
+        bounds = sizes[0], sizes[1], chunks, slots, space.axes[-1][A]
+        is_even = sizes[reduced] == grid[1] * chunks * extents[reduced] and sizes[kept] == grid[0] * extents[kept]
+        is_long = max(map(abs, itertools.chain(bounds, *strides))) >= 1 << 31
+        key = tile, is_even, is_long, is_segmented
+        variant = self._variants.get(key) or self._variants.setdefault(key, self._variant(space, *key))
+        geometry = Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), strides)
+        return [Launchable(variant, geometry), *finishing], workspace
 
-    def _segmented(self, segments: int) -> tuple[Space, "Lines", int]:
-        """The space with partial totals as its line outputs, what finishes those, and how many there are."""
-        space, outputs = self._space, self._fields["line_outputs"]
-        program: Program = self._fields["program"]
-        partial = Operand(shape=(), strides=(), dtype=self._fields["real"])
-        count, steps = segments, []
-        for d, axis in enumerate(space.axes):
-            steps.append(1 if d == self._reduced else count)
-            count *= 1 if d == self._reduced else axis.size
-
-        def into_partials(axis: Axis, step: int) -> Axis:
-            return Axis(axis.size, tuple(step if k in outputs else stride for k, stride in enumerate(axis.strides)))
-
-        def from_partials(axis: Axis, step: int) -> Axis:
-            return Axis(axis.size, (*[step] * len(outputs), *(axis.strides[k] for k in outputs), 0))
-
-        first = replace(
-            space.with_axes(list(map(into_partials, space.axes, steps))),
-            operands=tuple(partial if k in outputs else operand for k, operand in enumerate(space.operands)),
+    def _variant(self, space: Space, tile: _Tile, even: bool, long: bool, is_segmented: bool) -> Variant:
+        work, rank = self._work, len(space.axes)
+        operands = space.tiled_slots(tile.vector, tile.packed, ragged=False)
+        for k in work.line_outputs:  # written an element at a time, and always masked
+            operands[k] = Slot(operands[k].dtype, tuple(range(rank)), by_lane=True, by_turn=True)
+        work = replace(work, program=without_finish(work.program)) if is_segmented else work
+        return work.variant(
+            operands, walk="lines", rank=rank, reduced=self._reduced, even=even, long=long, **tile._asdict()
         )
-        axes = list(map(from_partials, space.axes, steps))
-        axes.append(Axis(segments, axes.pop(self._reduced).strides))
+
+    def _segmented(self, sizes: Sizes, segments: int, block: Block) -> tuple[Space, list[Launchable], int]:
+        """The space with partial totals as its line outputs, the launch that finishes those, and how many there are."""
+        space, outputs, reduced = self._space, self._work.line_outputs, self._reduced
+        partial = Operand(shape=(), strides=(), dtype=self._work.real)
+        count, steps = segments, []  # a line's partial totals are neighbours
+        for d, size in enumerate(sizes):
+            steps.append(1 if d == reduced else count)
+            count *= 1 if d == reduced else size
+
+        by_axis = list(zip(space.axes, steps, strict=True))
+        writing = Space(
+            tuple(tuple(step if k in outputs else stride for k, stride in enumerate(axis)) for axis, step in by_axis),
+            tuple(partial if k in outputs else operand for k, operand in enumerate(space.operands)),
+            space.origins,
+        )
+        axes = [(*[step] * len(outputs), *(axis[k] for k in outputs), 0) for axis, step in by_axis]
+        axes.append(axes.pop(reduced))
         operands = (*[partial] * len(outputs), *(space.operands[k] for k in outputs), None)
-        finishing = Lines(
-            Space(tuple(axes), operands, (0,) * len(operands)),
-            is_step=False,
-            real=self._fields["real"],
-            program=only_finish(program, len(operands) - 1),
-            out=None,
-            line_outputs=tuple(range(len(outputs), 2 * len(outputs))),
-        )
+        shape = (*sizes[:reduced], *sizes[reduced + 1 :], segments)
+        finals = tuple(range(len(outputs), 2 * len(outputs)))
+        work = Work(self._work.real, only_finish(self._work.program, len(operands) - 1), None, finals)
+        finishing = Lines(Space(tuple(axes), operands, (0,) * len(operands)), shape, work, self._target)
         # A multiple of 4 starts each output's share of the workspace on a 16-byte boundary.
-        return first, finishing, ceil_div(count, 4) * 4
+        return writing, finishing.launches(shape, block)[0], ceil_div(count, 4) * 4

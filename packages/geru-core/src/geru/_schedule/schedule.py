@@ -1,116 +1,168 @@
-"""Which kernels a problem needs, and how a call's arguments reach them."""
+"""Which kernels a kind of call needs, and how its arguments reach them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from geru._math.program import Stored, lower
-from geru._ops.problem import ITEMSIZES, Problem
-from geru._ops.recipe import BETA, OUT, A, is_indexed, written_by
+from geru._base.positions import BETA, OUT
+from geru._base.types import ITEMSIZES
+from geru._math.lowering import Stored
+from geru._ops.problem import Problem
+from geru._ops.recipe import lower, parse
 from geru._protocol.backend import Config, Launch
+from geru._protocol.target import Target
+from geru._schedule.elementwise import BEST, Walks
 from geru._schedule.lines import Lines
-from geru._schedule.space import Space
+from geru._schedule.pieces import Cutter, Piece, Sizes
+from geru._schedule.space import VECTOR_BYTES, Space
 from geru._schedule.variant import Geometry, Variant
-from geru._schedule.walks import Walks
+from geru._schedule.work import Block, Work
 
-# (threads, turns per thread): what tuning tries.
-_BLOCKS = ((256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8))
-# The best guesses, from sweeps on an H100 and an H200. `Lines` has its own.
-_BEST = {"tiles": (256, 2), "flat": (128, 2)}
+#: What tuning tries.
+_BLOCKS = (Block(256, 2), Block(128, 2), Block(128, 4), Block(256, 4), Block(64, 4), Block(128, 8))
 
-Launcher = Callable[[Variant, Geometry], Launch]
+#: Gives the launch of one kernel at one size.
+Binder = Callable[[Variant, Geometry], Launch]
 
 
-class Schedule:
-    def __init__(self, problem: Problem, prefetch_bytes: int = 0) -> None:
-        self._problem, self._prefetch_bytes = problem, prefetch_bytes
-        stored = tuple(Stored(o.dtype, o.conj, o.neg) if o else Stored(None) for o in problem.operands)
-        program = lower(problem.recipe, stored)
-        self._real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
-        self._arithmetic: dict[str, Any] = {"real": self._real, "program": program}
-        self._by_lines = bool(program.reductions) or "step" in problem.features
-        # The numbers that the lowering adds: two imaginary parts, or the length of a row.
-        self._has_length = "reduce_mean" in problem.recipe
-        self._space = Space.of(problem, 2 if problem.a.is_complex else self._has_length)
+class Schedule(ABC):
+    """One family of kernels, for a problem's types, strides and alignments. Its methods take the sizes."""
 
-    def configs(self) -> list[Config]:
-        if self._by_lines:
-            best = {"lines": self._lines().best_block}
-        else:
-            piece = next(self._space.pieces(), None)
-            walks = Walks(piece, **self._arithmetic).ranked(*_BEST["tiles"]) if piece else ["flat"]
-            best = {walk: _BEST[walk] for walk in walks}
+    #: The walks that a backend must have.
+    walks: frozenset[str]
+
+    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
+        self.work, self._target, self._is_complex = work, target, problem.a.is_complex
+        # The lowering adds numbers after the operands: two imaginary parts, or the length of a row.
+        inputs = [i[1] for i in work.program.finish.instructions if i[0] == "input"]
+        self._takes_length = len(problem.operands) in inputs
+        self._space = Space.of(problem, 2 if self._is_complex else self._takes_length)
+
+    @staticmethod
+    def of(problem: Problem, target: Target) -> "Schedule":
+        parsed, operands = parse(problem.recipe), problem.operands
+        program = lower(problem.recipe, tuple(Stored(o.dtype, o.conj, o.neg) if o else Stored(None) for o in operands))
+        real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
+        # A beta of zero on the host saves reading `a`. One in memory is not worth waiting for.
+        parts_of_beta = () if problem.beta else (BETA, len(operands) + 1)[: 1 + problem.a.is_complex]
+        work = Work(real, program, OUT, parsed.row_outputs, parsed.index, parts_of_beta)
+        by_lines = program.reductions or parsed.operation.batch_invariant
+        return (_ByLines if by_lines else _Elementwise)(problem, work, target)
+
+    @abstractmethod
+    def best(self, shape: Sizes) -> tuple[dict[str, Block], str]:
+        """The best guess of a block for each walk, with the best walk first; and the reason for that one."""
+
+    @abstractmethod
+    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]: ...
+
+    def configs(self, shape: Sizes) -> list[Config]:
         return [
             {"walk": walk, "threads": threads, "unroll": unroll}
-            for walk, block in best.items()
+            for walk, block in self.best(shape)[0].items()
             for threads, unroll in dict.fromkeys([block, *_BLOCKS])
         ]
 
-    def launch(self, config: Config, launcher: Launcher) -> tuple[Launch, int]:
-        """The launch, which takes the arguments of the protocol, and the bytes of its workspace."""
-        block, problem = (int(config["threads"]), int(config["unroll"])), self._problem
+    def launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+        """The launch, which takes the arguments of the protocol, and the bytes of its workspace.
 
-        def sparing(variant: Variant, geometry: Geometry) -> Launch:
-            """A beta of zero on the host saves reading `a`. One in memory is not worth waiting for."""
-            if problem.beta is None and variant.out is not None:
-                parts = (BETA, len(problem.operands) + 1)[: 1 + problem.a.is_complex]
-                variant = replace(variant, slots=(replace(variant.slots[A], scaled_by=parts), *variant.slots[1:]))
-            return launcher(variant, geometry)
+        `slots` is the length of the first axis of the matrix. No `config` means the first of `configs`.
+        """
+        launch, workspace = self._launch(shape, slots, config, bind)
+        return (_in_parts(launch) if self._is_complex else launch), workspace
 
-        if self._by_lines:
-            launch, workspace = self._launch_lines(block, sparing)
-        else:
-            walks = ((piece, Walks(piece, **self._arithmetic)) for piece in self._space.pieces())
-            launches = [_moved(sparing(*getattr(w, str(config["walk"]))(*block)), p.origins) for p, w in walks]
-            launch, workspace = _in_turn(launches), 0
-        return (_in_parts(launch) if problem.a.is_complex else launch), workspace
 
-    def _lines(self) -> Lines:
-        problem = self._problem
-        index = len(problem.operands) - 1 if is_indexed(problem.recipe) else None
-        slots = {"out": OUT, "line_outputs": written_by(problem.recipe)[1:], "index": index}
-        return Lines(self._space, "step" in problem.features, self._prefetch_bytes, **slots, **self._arithmetic)
+def _block_of(config: Config) -> Block:
+    return Block(int(config["threads"]), int(config["unroll"]))
 
-    def _launch_lines(self, block: tuple[int, int], launcher: Launcher) -> tuple[Launch, int]:
-        problem = self._problem
-        if 0 in problem.shape[:-1]:
-            return _in_turn([]), 0
-        outputs, length = written_by(problem.recipe)[1:], float(problem.shape[-1])
-        launches, partials = self._lines().launches(*block, pool=problem.a.shape[0])
-        first, *finishing = (launcher(*launch) for launch in launches)
-        added = (length,) * self._has_length
+
+class _Elementwise(Schedule):
+    walks = frozenset(BEST)
+
+    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
+        super().__init__(problem, work, target)
+        self._cutter = Cutter(self._space, target.max_offset)
+        self._known: dict[tuple[object, ...], Walks] = {}
+
+    def _walks(self, piece: Piece) -> Walks:
+        """Sizes change these only by merging axes, or by moving the start of a reversed one."""
+        phases = tuple([origin % VECTOR_BYTES for origin in piece.origins]) if any(piece.origins) else piece.origins
+        key = piece.axes, phases
+        if (walks := self._known.get(key)) is None:
+            walks = self._known[key] = Walks(Space(piece.axes, self._space.operands, phases), self.work, self._target)
+        return walks
+
+    def best(self, shape: Sizes) -> tuple[dict[str, Block], str]:
+        pieces = self._cutter.pieces(shape)
+        if not pieces:
+            return {"flat": BEST["flat"]}, "the matrix is empty"
+        (variant, _), reason = self._walks(pieces[0]).best(pieces[0].sizes)
+        return {variant.walk: BEST[variant.walk]} | BEST, reason
+
+    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+        pieces, launches = self._cutter.pieces(shape), []
+        if config is None and len(pieces) > 1:  # all take the walk of the first
+            config = self.configs(shape)[0]
+        for piece in pieces:
+            walks = self._walks(piece)
+            if config is None:
+                launch = bind(*walks.best(piece.sizes)[0])
+            else:
+                launch = bind(*getattr(walks, str(config["walk"]))(piece.sizes, _block_of(config)))
+            launches.append(_moved(launch, piece.origins) if any(piece.origins) else launch)
+        return launches[0] if len(launches) == 1 else _one_after_another(launches), 0
+
+
+class _ByLines(Schedule):
+    walks = frozenset({"lines"})
+
+    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
+        super().__init__(problem, work, target)
+        self._lines = Lines(self._space, problem.shape, work, target, parse(problem.recipe).operation.batch_invariant)
+
+    def best(self, shape: Sizes) -> tuple[dict[str, Block], str]:
+        return {"lines": self._lines.best_block(shape)}, self._lines.reason(shape)
+
+    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+        if 0 in shape[:-1]:
+            return _one_after_another([]), 0
+        block = _block_of(config) if config else self._lines.best_block(shape)
+        launchables, partials = self._lines.launches(shape, block, slots)
+        first, *finishing = (bind(*launchable) for launchable in launchables)
+        outputs, length = self.work.line_outputs, float(shape[-1])
+        added = (length,) * self._takes_length
         if not finishing:
             return (lambda *arguments: first(*arguments, *added)) if added else first, 0
-        share = partials * ITEMSIZES[self._real]
+        share = partials * ITEMSIZES[self.work.real]
 
         def launch(stream: int, *arguments: Any) -> None:
-            *slots, workspace = arguments
+            *operands, workspace = arguments
             shares = range(workspace, workspace + share * len(outputs), share)
             for position, address in zip(outputs, shares, strict=True):
-                slots[position] = address
-            first(stream, *slots, *added)
+                operands[position] = address
+            first(stream, *operands, *added)
             finishing[0](stream, *shares, *(arguments[position] for position in outputs), length)
 
         return launch, share * len(outputs)
 
 
-def _in_turn(launches: list[Launch]) -> Launch:
+def _one_after_another(launches: list[Launch]) -> Launch:
     def launch_all(*arguments: Any) -> None:
         for launch in launches:
             launch(*arguments)
 
-    return launches[0] if len(launches) == 1 else launch_all
+    return launch_all
 
 
 def _moved(launch: Launch, origins: tuple[int, ...]) -> Launch:
-    def moved(stream: int, *slots: Any) -> None:
-        launch(stream, *(slot + origin if origin else slot for slot, origin in zip(slots, origins, strict=True)))
+    def moved(stream: int, *operands: Any) -> None:
+        launch(stream, *(value + origin if origin else value for value, origin in zip(operands, origins, strict=True)))
 
-    return moved if any(origins) else launch
+    return moved
 
 
 def _in_parts(launch: Launch) -> Launch:
-    """Slots are real. An address is an int, whose real part is itself."""
+    """A kernel's numbers are real. An address is an int, whose real part is itself."""
 
     def in_parts(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, *rest: Any) -> None:
         launch(stream, a, x, y, alpha.real, beta.real, *rest, float(alpha.imag), float(beta.imag))

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from geru._math.program import Stored, lower
+from geru._base.positions import OUT, A
+from geru._math.lowering import Stored
 from geru._math.tape import Formula
-from geru._ops.recipe import OUT, A, is_indexed, roles_of
+from geru._ops.recipe import lower, parse
 
 Cuts = tuple[slice, ...]
 Table = Mapping[str, Callable[..., Any]]
@@ -23,17 +24,17 @@ def _is_array(value: Any) -> bool:
     return not isinstance(value, float | complex | int)
 
 
-class _Cutter:
+class _Blocks:
     """Views of the operands that broadcast against each other, for one block at a time."""
 
     def __init__(self, recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None) -> None:
-        roles, rank = roles_of(recipe), len(operands[A].shape)
-        self.indexed = is_indexed(recipe)
-        self.shape = (*operands[-1].shape, *operands[A].shape[1:]) if self.indexed else tuple(operands[A].shape)
+        parsed, rank = parse(recipe), len(operands[A].shape)
+        self.index = parsed.index
+        self.shape = parsed.shape_of(operands[A].shape, None if self.index is None else operands[self.index].shape)
         new_axes = _NEW_AXES | {"index": (..., *[None] * (rank - 1))}
         self._lined_up = [
             value[new_axes[role.spans]] if _is_array(value) else value
-            for role, value in zip(roles, operands, strict=True)
+            for role, value in zip(parsed.roles, operands, strict=True)
         ]
         self._cuts = [[slice(None)]] * rank
         # One block runs even if it is empty, so that autograd links the outputs to the inputs.
@@ -55,7 +56,7 @@ class _Cutter:
         value = self._lined_up[position]
         if not _is_array(value) or value.ndim == 0:
             return value
-        if self.indexed and position in (A, OUT):
+        if self.index is not None and position in (A, OUT):
             cuts = (slice(None), *cuts[1:])  # the block's slots may be anywhere in the pool
         own = zip(cuts[len(cuts) - value.ndim :], value.shape, strict=True)
         return value[tuple(slice(None) if size == 1 else cut for cut, size in own)]
@@ -66,9 +67,9 @@ def blocks(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: 
 
     `operands` are those of a launch, and `strides` those of its `out`.
     """
-    cutter = _Cutter(recipe, operands, strides, limit)
-    for cuts in itertools.chain.from_iterable(cutter.bands()):
-        yield [cutter.view(position, cuts) for position in range(len(operands))]
+    cut_up = _Blocks(recipe, operands, strides, limit)
+    for cuts in itertools.chain.from_iterable(cut_up.bands()):
+        yield [cut_up.view(position, cuts) for position in range(len(operands))]
 
 
 def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None, table: Table) -> None:
@@ -82,17 +83,17 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
     """
     stored = tuple(Stored(str(v.dtype).rpartition(".")[2] if _is_array(v) else None) for v in operands)
     program = lower(recipe, stored, frozenset(table))
-    cutter = _Cutter(recipe, operands, strides, limit)
-    row_outputs = [k for k, role in enumerate(roles_of(recipe)) if role.written and k != OUT]
+    cut_up = _Blocks(recipe, operands, strides, limit)
+    row_outputs, is_indexed = parse(recipe).row_outputs, cut_up.index is not None
 
     def slots(cuts: Cuts) -> tuple[Any, Any]:
-        index = cutter.view(len(operands) - 1, cuts)
+        index = cut_up.view(cut_up.index or 0, cuts)
         return index.reshape(-1), (index >= 0) & (index < operands[A].shape[0])
 
     def evaluate(formula: Formula, cuts: Cuts, totals: list[Any]) -> list[Any]:
         def read(position: int, part: int) -> Any:
-            value = cutter.shape[-1] if position == len(operands) else cutter.view(position, cuts)
-            return table["load"](table["gather"](value, *slots(cuts)) if cutter.indexed and position == A else value)
+            value = cut_up.shape[-1] if position == len(operands) else cut_up.view(position, cuts)
+            return table["load"](table["gather"](value, *slots(cuts)) if is_indexed and position == A else value)
 
         return formula.evaluate({**table, "input": read, "total": totals.__getitem__})
 
@@ -103,7 +104,7 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
             return parts
         return [table["add" if op == "sum" else op](*pair) for op, *pair in zip(reductions, totals, parts, strict=True)]
 
-    for band in cutter.bands():
+    for band in cut_up.bands():
         probed: list[Any] = []
         totals: list[Any] = []
         for cuts in band if program.probe.results else ():
@@ -111,10 +112,10 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
         for cuts in band:
             value, *terms = evaluate(program.main, cuts, probed)
             totals = accumulate(totals, terms, program.reductions)
-            if cutter.indexed:
-                table["scatter"](cutter.view(OUT, cuts), *slots(cuts), value)
+            if is_indexed:
+                table["scatter"](cut_up.view(OUT, cuts), *slots(cuts), value)
             else:
-                table["store"](cutter.view(OUT, cuts), value)
+                table["store"](cut_up.view(OUT, cuts), value)
         for position, value in zip(row_outputs, evaluate(program.finish, band[0], totals), strict=True):
-            kept = table["where"](slots(band[0])[1], value, table["const"](0.0)) if cutter.indexed else value
-            table["store"](cutter.view(position, band[0]), kept)
+            kept = table["where"](slots(band[0])[1], value, table["const"](0.0)) if is_indexed else value
+            table["store"](cut_up.view(position, band[0]), kept)

@@ -6,6 +6,7 @@ array operations hands `sweep` a table of them.
 
 from geru._math.program import Program
 from geru._math.tape import Formula
+from geru._protocol.target import Target
 from geru._schedule.sweep import blocks, sweep
 from geru._schedule.variant import Geometry, Slot, Variant
 from geru.toolkit._backend import Kernel, KernelBackend, overlaps_launches
@@ -17,6 +18,7 @@ __all__ = [
     "KernelBackend",
     "Program",
     "Slot",
+    "Target",
     "Variant",
     "blocks",
     "overlaps_launches",

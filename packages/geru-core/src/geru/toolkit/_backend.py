@@ -11,16 +11,19 @@ from pathlib import Path
 from geru._base.errors import Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
+from geru._math.program import primitives_of
 from geru._ops.problem import Device, Problem
 from geru._protocol.backend import Backend, Compiled, Config, Launch
+from geru._protocol.target import Target
 from geru._runtime.registry import adapter_named
 from geru._schedule.schedule import Schedule
 from geru._schedule.variant import Geometry, Variant
 
 
 def _generation(architecture: str) -> int | None:
+    """90 for "sm_90" and for "sm_90a"; None for another maker's."""
     family, _, number = architecture.partition("_")
-    return int(number) if family == "sm" else None
+    return int(number.rstrip("af")) if family == "sm" else None
 
 
 def overlaps_launches(architecture: str) -> bool:
@@ -33,7 +36,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def bind(self, geometry: Geometry) -> Launch:
-        """`launch(stream, *slots)` for these sizes. An array's slot is an int, and a number's a float."""
+        """`launch(stream, *operands)` for these sizes. An array comes as an int, and a number as a float.
+
+        This runs for every new size, so it should be quick.
+        """
 
     @abstractmethod
     def source(self) -> str:
@@ -46,18 +52,32 @@ class Kernel(ABC):
         """
         bounds, divisors = variant.counts
         geometry = Geometry(0, (0,) * bounds, ((1, 1, 0),) * divisors, ((0,) * variant.rank,) * len(variant.slots))
-        self.bind(geometry)(0, *(0 if slot.dtype else 0.0 for slot in variant.slots))
+        self.bind(geometry)(0, *(0 if operand.dtype else 0.0 for operand in variant.slots))
 
 
 class KernelBackend(Backend):
-    """A backend that implements the walks of `Variant`, and leaves layouts and arithmetic to core."""
+    """A backend that implements the walks of `Variant`, and leaves layouts and arithmetic to core.
+
+    The defaults of `features` and of these two never grow: a backend takes on new work by adding to them.
+
+    Attributes:
+        supported_walks: The walks that `kernel` can compile.
+        supported_primitives: The instructions that its programs may have.
+    """
 
     takes = "addresses"
     devices: frozenset[str] | None = frozenset({"cuda"})
     features = frozenset({"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "step"})
+    supported_walks = frozenset({"tiles", "flat", "lines"})
+    supported_primitives = frozenset(
+        {"add", "sub", "mul", "div", "neg", "abs", "fma", "min", "max", "le", "eq", "and", "where"}
+        | {"rcp", "exp2", "erf", "binade"}
+    )
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[Variant, Device], Kernel] = {}
+        #: Core asks for a problem's configs and then compiles one, and both need this.
+        self._latest: tuple[Problem, Schedule] | None = None
 
     @abstractmethod
     def kernel(self, variant: Variant, architecture: str) -> Kernel:
@@ -67,34 +87,63 @@ class KernelBackend(Backend):
     def toolchain(self) -> str:
         """The compiler's name and version."""
 
+    def describe_target(self, architecture: str, card: str) -> Target:
+        """The facts about a device, given its instruction set and its model."""
+        # The distance comes from sweeps on an H100 and an H200. At three times as far, data is evicted before its
+        # use and read twice. So it would be in a smaller L2, such as that of a MIG slice.
+        return Target(prefetch_bytes=7 << 20 if architecture == "sm_90" and "MIG" not in card else 0)
+
     def fingerprint(self) -> str:
+        """The toolchain, and a digest of the backend's source and of the parts of core that shape its kernels."""
         return self._fingerprint
 
     @functools.cached_property
     def _fingerprint(self) -> str:
         return f"{self.toolchain()} {_source_digest(Path(inspect.getfile(type(self))))}"
 
+    def _schedule(self, problem: Problem) -> Schedule:
+        latest = self._latest
+        if latest is None or latest[0] is not problem:
+            target = self.describe_target(*_describe(problem.library, problem.device))
+            latest = self._latest = problem, Schedule.of(problem, target)
+        return latest[1]
+
     def configs(self, problem: Problem) -> Sequence[Config]:
-        architecture = _architecture(problem)
+        """Each walk that suits the problem, with several shapes of block."""
+        architecture, _ = _describe(problem.library, problem.device)
         what, oldest = ("converting to float8", 89) if problem.out.dtype.startswith("float8") else ("it", 80)
         if (_generation(architecture) or oldest) < oldest:
             raise Unsupported(f"{what} needs sm_{oldest} or later, and this card is {architecture}")
-        return Schedule(problem).configs()
+        schedule = self._schedule(problem)
+        if lacking := schedule.walks - self.supported_walks:
+            raise Unsupported(f"it has no {' or '.join(sorted(lacking))} walk")
+        if lacking := primitives_of(schedule.work.program) - self.supported_primitives:
+            raise Unsupported(f"it has no {' or '.join(sorted(lacking))} primitive")
+        return schedule.configs(problem.shape)
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
-        kernels = []
+        """Ask `kernel` for each variant that is needed and not yet loaded, and bind it to its geometry."""
+        schedule, used = self._schedule(problem), []
 
-        def launcher(variant: Variant, geometry: Geometry) -> Launch:
-            kernels.append(self._kernel(variant, problem))
-            return kernels[-1].bind(geometry)
+        def bind(variant: Variant, geometry: Geometry) -> Launch:
+            used.append((variant, geometry.blocks, kernel := self._kernel(variant, problem)))
+            return kernel.bind(geometry)
 
         def source() -> str:
             with preparing:
-                return "\n".join(kernel.source() for kernel in dict.fromkeys(kernels))
+                return "\n".join(kernel.source() for kernel in dict.fromkeys(kernel for _, _, kernel in used))
 
-        schedule = Schedule(problem, _prefetch_bytes(problem.library, problem.device))
-        launch, workspace = schedule.launch(config, launcher)
-        return Compiled(launch, source, workspace)
+        def summary() -> str:
+            best, reason = schedule.best(problem.shape)
+            lines = [f"{blocks} blocks of {variant}" for variant, blocks, _ in used]
+            guess = next(iter(best))
+            return "\n".join([*lines, reason if guess == config["walk"] else f"the best guess was {guess}: {reason}"])
+
+        launch, workspace = schedule.launch(problem.shape, problem.a.shape[0], config, bind)
+        # A subclass that chooses or compiles in a way of its own must see every size.
+        is_as_here = type(self).configs is KernelBackend.configs and type(self).compile is KernelBackend.compile
+        resize = _Resizer(schedule, self._kernels, problem.device) if is_as_here else None
+        return Compiled(launch, source, workspace, summary, resize)
 
     def _kernel(self, variant: Variant, problem: Problem) -> Kernel:
         key = variant, problem.device
@@ -104,24 +153,37 @@ class KernelBackend(Backend):
         with preparing:
             if key not in self._kernels:
                 start = time.perf_counter()
-                self._kernels[key] = self.kernel(variant, _architecture(problem))
+                self._kernels[key] = self.kernel(variant, _describe(problem.library, problem.device)[0])
                 log.debug("compiled or loaded in %.2f s: %s", time.perf_counter() - start, variant)
             return self._kernels[key]
 
 
-def _architecture(problem: Problem) -> str:
-    return adapter_named(problem.library).architecture(problem.device)
+class _Resizer:
+    """`Compiled.resize`, for the sizes whose kernels are loaded."""
+
+    def __init__(self, schedule: Schedule, kernels: dict[tuple[Variant, Device], Kernel], device: Device) -> None:
+        self._schedule, self._kernels, self._device = schedule, kernels, device
+        #: Hashing a variant is slow, and the schedule mostly gives the very same object again.
+        self._last: tuple[Variant, Kernel] | None = None
+
+    def __call__(self, shape: tuple[int, ...], slots: int, config: Config | None) -> tuple[Launch, int] | None:
+        try:
+            return self._schedule.launch(shape, slots, config, self._bind)
+        except (KeyError, Unsupported):
+            return None
+
+    def _bind(self, variant: Variant, geometry: Geometry) -> Launch:
+        last = self._last
+        if last is None or last[0] is not variant:
+            last = self._last = variant, self._kernels[variant, self._device]
+        return last[1].bind(geometry)
 
 
 @functools.cache
-def _prefetch_bytes(library: str, device: Device) -> int:
-    """How far ahead to prefetch, from sweeps on an H100 and an H200.
-
-    At three times this, data is evicted before its use and read twice. So it would be in a smaller L2, such as a
-    MIG slice's.
-    """
+def _describe(library: str, device: Device) -> tuple[str, str]:
+    """The architecture and the model. The driver is slow to say."""
     adapter = adapter_named(library)
-    return 7 << 20 if adapter.architecture(device) == "sm_90" and "MIG" not in adapter.device_name(device) else 0
+    return adapter.architecture(device), adapter.device_name(device)
 
 
 def _source_digest(module: Path) -> str:

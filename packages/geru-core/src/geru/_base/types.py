@@ -1,0 +1,13 @@
+"""The types of elements, each with its size in bytes."""
+
+#: The types of a matrix, a vector or a scalar.
+FLOATING = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+#: The types that `quantize` writes.
+QUANTIZED = {"float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "float16": 2, "bfloat16": 2}
+INDICES = {"int32": 4, "int64": 8}
+ITEMSIZES = FLOATING | QUANTIZED | INDICES
+
+
+def arithmetic_of(dtype: str) -> str:
+    """The type in which a matrix of this type is updated."""
+    return "float32" if ITEMSIZES[dtype] == 2 else dtype

@@ -1,0 +1,92 @@
+"""What an operation writes its formula with: operands in, and a `Program` out."""
+
+import itertools
+from typing import Any, NamedTuple
+
+from geru._base.positions import ALPHA, BETA, OUT, A
+from geru._base.types import arithmetic_of
+from geru._math.functions import scaled, scaled_if_loaded, storable
+from geru._math.pair import Pair
+from geru._math.program import Program
+from geru._math.tape import Tape, Value, apply
+
+#: A `Value`; or in a kernel's complex arithmetic, a `Pair`. They have the same operators.
+Number = Any
+
+
+class Stored(NamedTuple):
+    """How an operand's values are held. The type of a number is None."""
+
+    dtype: str | None
+    conj: bool = False
+    neg: bool = False
+
+
+class Lowering:
+    """Inputs are numbered as the operands are. Those past the last operand are numbers that core adds.
+
+    They are the imaginary parts of `alpha` and `beta` where these are numbers in pairs, or else the row length.
+    """
+
+    def __init__(self, operands: tuple[Stored, ...], natives: frozenset[str]) -> None:
+        """`natives` names what an array backend's table has. Without them the program is for a kernel."""
+        self.operands = operands
+        self.tape = Tape(arithmetic_of(str(operands[A].dtype)), natives)
+        self.for_kernel = not natives
+        self.in_pairs = self.tape.is_complex and self.for_kernel
+        self._probe_terms: list[Value] = []
+        self._terms: list[Value] = []
+        self._reductions: list[str] = []
+        self._row_values: list[Value] = []
+
+    def read(self, position: int) -> Number:
+        """An element of that operand."""
+        dtype, record = self.operands[position].dtype, self.tape.record
+        value: Number = record("input", position, 0)
+        if self.in_pairs and dtype is None:
+            value = Pair(value, record("input", len(self.operands) + position - ALPHA, 0))
+        elif self.in_pairs:
+            value = Pair(value, record("input", position, 1) if "complex" in str(dtype) else record("const", 0.0))
+        return self._lazy_bits(value, position)
+
+    def scaled_matrix(self) -> Number:
+        """`beta * A`. Where beta is a number, a kernel skips loading the matrix at zero: see `Slot.scaled_by`."""
+        is_skipped = self.for_kernel and self.operands[BETA].dtype is None
+        return (scaled_if_loaded if is_skipped else scaled)(self.read(BETA), self.read(A))
+
+    def row_sum(self, value: Number, factor: Number) -> Number:
+        """The sum of the products along the row, for the new matrix to use. It costs a pass of its own."""
+        return self._total(value, factor, self._probe_terms)
+
+    def reduce(self, how: str, value: Number, factor: Number | None, position: int) -> None:
+        """Write the "sum", "mean", "max" or "min" along each row to the output at that position."""
+        self._reductions += ["sum" if how == "mean" else how] * len(self._parts(value))
+        total = self._total(value, factor, self._terms)
+        if how == "mean":
+            total = apply("div", total, self.tape.record("input", len(self.operands), 0))
+        self._row_values += self._written(total, position)
+
+    def program(self, new_matrix: Number) -> Program:
+        formula = self.tape.formula
+        main = formula([*self._written(new_matrix, OUT), *self._terms])
+        return Program(formula(self._probe_terms), main, tuple(self._reductions), formula(self._row_values))
+
+    def _parts(self, value: Number) -> list[Value]:
+        return [value.re, value.im] if self.in_pairs else [value]
+
+    def _lazy_bits(self, value: Number, position: int) -> Number:
+        _, conj, neg = self.operands[position]
+        value = value.conjugate() if conj else value
+        return -value if neg else value
+
+    def _written(self, value: Number, position: int) -> list[Value]:
+        parts = self._parts(self._lazy_bits(value, position))
+        return [storable(part, str(self.operands[position].dtype)) for part in parts]
+
+    def _total(self, value: Number, factor: Number | None, into: list[Value]) -> Number:
+        """Add a term to those that are combined along a row, and return what will come of it."""
+        one = self.tape.record("const", 1.0)
+        terms = [(part, one) for part in self._parts(value * factor)] if self.in_pairs else [(value, factor or one)]
+        totals = [self.tape.record("total", len(into) // 2 + k) for k in range(len(terms))]
+        into += itertools.chain(*terms)
+        return Pair(*totals) if self.in_pairs else totals[0]

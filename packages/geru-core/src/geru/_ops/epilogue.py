@@ -1,0 +1,62 @@
+"""Epilogues: steps that an operation runs on its result. `_math/steps.py` has their arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from geru._base.positions import OUT
+from geru._base.types import QUANTIZED
+from geru._math.functions import saturated
+from geru._math.lowering import Lowering
+from geru._math.steps import STEPS, operands_of
+from geru._math.tape import Value
+from geru._ops.operation import Parameter, Parts
+
+_REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "mean", "max", "min")}
+_IF_COMPLEX = "an epilogue is for real types but {name} is {dtype}; drop it or make {name} real"
+
+
+class Chain:
+    """What `geru.Epilogue` builds."""
+
+    __slots__ = ("_operands", "_steps")
+
+    def __init__(self) -> None:
+        #: What the chain adds to a recipe: a space and a name for each step.
+        self._steps = ""
+        self._operands: tuple[Any, ...] = ()
+
+
+def _parameters_of(step: str) -> list[Parameter]:
+    if how := _REDUCTIONS.get(step):
+        name = f"the out of reduce({how!r})"
+        return [Parameter(name, ("m",), written=True, sums_rows=True, needs_elements=how in ("max", "min"))]
+    return [
+        Parameter(f"the {name} of {step}()", ("m", "n"), may_be_number=True, factor=name * (step == "quantize"))
+        for name in operands_of(step)
+    ]
+
+
+def with_epilogue(own: Sequence[Parameter], steps: Parts) -> Sequence[Parameter] | None:
+    """An operation's parameters, and then those of the steps. None if these are no epilogue."""
+    if not steps:
+        return own
+    if not set(steps) <= {*STEPS, *_REDUCTIONS} or "quantize" in steps[:-1]:
+        return None
+    found = [*own, *(parameter for step in steps for parameter in _parameters_of(step))]
+    if steps[-1] == "quantize":
+        found[OUT] = replace(found[OUT], types=tuple(QUANTIZED), required_by="quantize")
+    return [replace(parameter, if_complex=_IF_COMPLEX) for parameter in found]
+
+
+def lower(call: Lowering, steps: Parts, v: Value) -> Value:
+    positions, dtype = iter(range(OUT + 1, len(call.operands))), str(call.operands[OUT].dtype)
+    for step in steps:
+        if step in _REDUCTIONS:
+            call.reduce(_REDUCTIONS[step], v, None, next(positions))
+        else:
+            v = STEPS[step](v, *(call.read(next(positions)) for _ in operands_of(step)))
+        # A kernel's conversion to float8 saturates by itself.
+        if step == "quantize" and not (call.for_kernel and dtype.startswith("float8")):
+            v = saturated(v, dtype)
+    return v

@@ -1,0 +1,106 @@
+"""How an operation is declared. Validation, messages, aliasing, plans and tracing all follow from that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from geru._base.types import FLOATING
+from geru._math.lowering import Lowering, Number
+
+#: What a public call comes to: a recipe, the backend that was named, and the operands in their order.
+Call: TypeAlias = tuple[str, str | None, Sequence[Any]]
+#: The words of a recipe after the first, such as an epilogue's steps.
+Parts: TypeAlias = tuple[str, ...]
+
+
+class Fresh:
+    """Stands for a result that the caller gave no array for."""
+
+
+FRESH: Any = Fresh()
+
+
+class Role(NamedTuple):
+    """What an operand is to its call.
+
+    Attributes:
+        name: As an error message calls it.
+        spans: Its last axes. "matrix" is `(m, n)`, "rows" is `(m,)`, "columns" is `(n,)`, and "batch" is none but
+            batch axes. An "index" runs along the first batch axis.
+        written: Whether it is an output.
+        may_be_number: Whether a number can stand for it.
+    """
+
+    name: str
+    spans: Literal["matrix", "rows", "columns", "batch", "index"]
+    written: bool = False
+    may_be_number: bool = False
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One operand of an operation."""
+
+    name: str
+    #: The axes that follow its batch axes: `("m", "n")`, `("m",)`, `("n",)` or none.
+    axes: tuple[str, ...] = ()
+    #: None means the type of the matrix.
+    types: Collection[str] | None = tuple(FLOATING)
+    may_be_number: bool = False
+    written: bool = False
+    #: If set, a complex value is an error, with this message. It is formatted with `name` and `dtype`.
+    if_complex: str = ""
+    #: If set, it has one value for each matrix, row or column, and this is its keyword in the caller's code.
+    factor: str = ""
+    #: Whether it is a vector of slots, which picks along the first batch axis of the matrix.
+    is_index: bool = False
+    #: If set, what makes this output necessary and gives it its types.
+    required_by: str = ""
+    #: Whether it takes part in a sum along each row, so that a row cannot be split between devices.
+    sums_rows: bool = False
+    #: Whether it has no value for an empty row.
+    needs_elements: bool = False
+
+    @property
+    def role(self) -> Role:
+        spans: Any = {("m", "n"): "matrix", ("m",): "rows", ("n",): "columns", (): "batch"}[self.axes]
+        return Role(self.name, "index" if self.is_index else spans, self.written, self.may_be_number)
+
+
+#: Every operation, by the first word of its recipes.
+OPERATIONS: dict[str, "Operation"] = {}
+
+
+class Operation(ABC):
+    """Making one declares it."""
+
+    #: Whether it conjugates `y`.
+    conjugates = False
+    #: Whether an entry's bits must not depend on the batch. Its kernels then may not either.
+    batch_invariant = False
+    #: Whether, without parts, it is `beta*A + alpha * x yᵀ` up to rounding, and so has that formula's derivatives.
+    is_update = False
+    #: Whether it differs from the update only in its arithmetic. A backend with the feature "programs" then runs it.
+    is_only_arithmetic = False
+
+    def __init__(self, name: str, arguments: Callable[..., Call], with_real_y: str = "") -> None:
+        """`arguments` has the signature of the public call. A backend sees `with_real_y` where that means the same."""
+        self.name, self.arguments, self.with_real_y = name, arguments, with_real_y or name
+        OPERATIONS[name] = self
+
+    @abstractmethod
+    def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
+        """The six operands that every call has, and then any others. None if no call has these parts."""
+
+    @abstractmethod
+    def features(self, parts: Parts) -> dict[str, str]:
+        """What a backend must declare to be offered such calls, and how a refusal words each."""
+
+    @abstractmethod
+    def lower(self, call: Lowering, parts: Parts) -> Number:
+        """An element of the new matrix."""
+
+    @abstractmethod
+    def formula(self, parts: Parts) -> str:
+        """The same for people to read."""

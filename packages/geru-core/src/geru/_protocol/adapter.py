@@ -1,0 +1,182 @@
+"""What an array library provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from geru._ops.problem import Device, Operand
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ArrayInfo:
+    """What an adapter knows about one array, before validation.
+
+    Attributes:
+        shape, byte_strides, dtype, device: Its layout, NumPy's name for its type, and where it lives.
+        address: That of its first element.
+        writable: Whether it may be written just now.
+        conj, neg: torch's lazy bits.
+        tracked: Whether autograd records operations on it just now.
+    """
+
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    dtype: str
+    device: Device
+    address: int
+    writable: bool = True
+    conj: bool = False
+    neg: bool = False
+    tracked: bool = False
+
+
+class Adapter(ABC):
+    """An array library, registered in the entry-point group `geru.arrays`.
+
+    The entry point's name is the top-level module that defines the array class. It is loaded when the
+    first such array arrives. The defaults suit a library that lives on the host.
+
+    Attributes:
+        api_version: The version of the protocol that it was written for. Write the number itself.
+        array_type: The class of the library's arrays.
+    """
+
+    api_version: int
+    array_type: type
+
+    @abstractmethod
+    def signature(self, array: Any) -> tuple[Hashable, int]:
+        """A key and the address of the first element. This runs for every array of every call.
+
+        Within one `mode`, arrays with equal keys have the same class, the same address modulo 16 and
+        otherwise the same `describe`.
+        """
+
+    @abstractmethod
+    def describe(self, array: Any) -> ArrayInfo:
+        """The array's layout. Raises TypeError, saying what it is, if it is not plain strided memory."""
+
+    @abstractmethod
+    def copy(self, array: Any) -> Any:
+        """The same values in new memory."""
+
+    @abstractmethod
+    def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
+        """A new row-major array with the type and device of `like`, on a 16-byte boundary.
+
+        A temporary one is dropped right after a launch, which a CUDA graph may have captured.
+        """
+
+    @abstractmethod
+    def scratch(self, operand: Operand, device: Device) -> Any:
+        """A new array with exactly this layout, for tuning: finite and random, or counting from 0 if int32 or int64."""
+
+    def address(self, array: Any) -> int:
+        """The second half of `signature`, where a library has a quicker way to it."""
+        return self.signature(array)[1]
+
+    def has_memory(self, array: Any) -> bool:
+        """Whether its elements are still allocated, in a library that can free them under a live array.
+
+        A warm call asks only about an address below 2⁴⁰, as a null pointer plus an offset would be.
+        """
+        return True
+
+    def is_complex(self, array: Any) -> bool:
+        """Whether its type is. This runs while tracing."""
+        return array.dtype.kind == "c"
+
+    def number(self, array: Any) -> complex | None:
+        """The value of a 0-d host array that autograd does not track, else None."""
+        return None
+
+    def mode(self) -> Hashable:
+        """The global state that `describe` depends on."""
+        return ()
+
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        """A quick test of whether its arguments, which may be anything, have the signatures of these arrays.
+
+        It must hold no array, and be false in another `mode`. It need not look at addresses.
+        """
+        mode, classes, keys = (self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays])
+        return lambda *others: (
+            list(map(type, others)) == classes
+            and [self.signature(other)[0] for other in others] == keys
+            and self.mode() == mode
+        )
+
+    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """A `matcher` that lets the sizes differ, but not the strides. With one, a new size costs far less."""
+        return None
+
+    def tracing(self) -> bool:
+        """Whether a compiler is tracing the call."""
+        return False
+
+    def intercepts(self, operands: Sequence[Any]) -> bool:
+        """Whether the library must see this call, though no compiler is tracing. A `matcher` is false for those."""
+        return False
+
+    def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
+        """Hand the library a call that is being traced or intercepted, which comes back through `replay`.
+
+        Nothing is validated yet. `written` are the positions of the outputs; the first is that of `out`, or of `a`
+        if `out` is None. `backend` is for `replay` alone to read.
+        """
+        raise TypeError(f"{type(self).__name__} does not support tracing")
+
+    def differentiates(self, recipe: str) -> bool:
+        """Whether `trace` itself gives such calls their gradients, so that any backend can run them."""
+        return False
+
+    def is_traced_number(self, value: Any) -> bool:
+        """Whether `trace` can take this, which is no array of the library, as a number."""
+        return True
+
+    def traced_empty(self, recipe: str, matrix: Any, like: Any, shape: tuple[int, ...]) -> Any:
+        """`empty` for the new result of a call on `matrix` that goes to `trace`."""
+        return self.empty(like, shape)
+
+    def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
+        """Shape, strides in elements, type and device, in a way that a compiler can trace. Plans need it."""
+        raise TypeError(f"{type(self).__name__} does not support plans while tracing")
+
+    def has(self, device: Device) -> bool:
+        """Whether this build of the library can make arrays there."""
+        return device.kind == "cpu"
+
+    def device_count(self) -> int:
+        """How many GPUs the library sees."""
+        return 1
+
+    def current_device(self) -> int:
+        """The ordinal of the GPU that launches go to."""
+        return 0
+
+    def on_device(self, device: Device) -> AbstractContextManager[object]:
+        """A context in which `device` is current."""
+        return nullcontext()
+
+    def stream(self, ordinal: int) -> int:
+        """The handle of the library's current stream on that GPU."""
+        return 0
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tell the library that the memory of these arrays was written behind its back."""
+
+    def device_name(self, device: Device) -> str:
+        """The model of the device, which keys tuning results."""
+        return device.kind
+
+    def architecture(self, device: Device) -> str:
+        """The instruction set of a GPU, such as "sm_90" or "gfx942"."""
+        return device.kind
+
+    def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:
+        """A function that does `work`, which is warm, and returns the seconds that the device took."""
+        from timeit import timeit
+
+        return lambda: timeit(work, number=1)

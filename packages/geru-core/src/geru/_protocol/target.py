@@ -1,0 +1,23 @@
+"""The facts about a device that decide the shape of a launch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    """What the scheduler may assume of a device. The defaults are CUDA's.
+
+    Attributes:
+        warp: The threads that run in step. A block has a whole number of warps.
+        max_threads: The most threads that a block may have. It is at least 256.
+        max_blocks: The most blocks that a launch may have, up to 2³⁰ − 1.
+        max_offset: "tiles" and "flat" index with integers of 32 bits, so a call is cut into launches in which every
+            offset is below this. It is at most 2³⁰, which leaves room for the two parts of a complex number.
+        prefetch_bytes: How far ahead a slow block asks the L2 cache for the matrix, or 0 for not at all.
+    """
+
+    warp: int = 32
+    max_threads: int = 512
+    max_blocks: int = (1 << 30) - 1
+    max_offset: int = 1 << 30
+    prefetch_bytes: int = 0

@@ -1,0 +1,74 @@
+"""Bringing an elementwise call into the order of memory, in pieces that one launch can index.
+
+Axes are sorted by the target's strides, made to run forwards, and merged where they can be. Row-major, column-major,
+reversed and permuted arrays all come out alike, so no kernel knows of them.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from geru._base.positions import OUT
+from geru._schedule.space import Axis, Space
+
+Sizes = tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    #: At least two of each, finest first.
+    sizes: Sizes
+    axes: tuple[Axis, ...]
+    #: As in `Space`.
+    origins: tuple[int, ...]
+
+
+class Cutter:
+    """The order of the axes depends on the strides alone. Whether they merge depends on the sizes too."""
+
+    def __init__(self, space: Space, max_offset: int) -> None:
+        self._space, self._max_offset = space, max_offset
+        self._widest = [max(map(abs, axis)) for axis in space.axes]
+        #: For each axis, finest first: its number, whether it runs backwards through `out`, and its strides forwards.
+        self._order = [
+            (d, axis[OUT] < 0, tuple(-stride for stride in axis) if axis[OUT] < 0 else axis)
+            for d, axis in sorted(enumerate(space.axes), key=lambda item: abs(item[1][OUT]))
+        ]
+
+    def pieces(self, shape: Sizes) -> list[Piece]:
+        """None if the call is empty, and several only if some offset would be too large."""
+        return [] if 0 in shape else self._cut(shape, self._space.origins)
+
+    def _cut(self, shape: Sizes, origins: tuple[int, ...]) -> list[Piece]:
+        if sum(map(operator.mul, shape, self._widest)) < self._max_offset:  # a quick bound, which most calls meet
+            return [self._in_memory_order(shape, origins)]
+        axes = self._space.axes
+        reaches = [[(size - 1) * abs(stride) for stride in axis] for size, axis in zip(shape, axes, strict=True)]
+        if max(map(sum, zip(*reaches, strict=True))) < self._max_offset:
+            return [self._in_memory_order(shape, origins)]
+        d = max(range(len(shape)), key=lambda d: max(reaches[d]))
+        half = shape[d] // 32 * 16 or shape[d] // 2  # a multiple of 16 leaves both halves as aligned as the whole
+        first, second = ((*shape[:d], size, *shape[d + 1 :]) for size in (half, shape[d] - half))
+        return self._cut(first, origins) + self._cut(second, self._moved(origins, axes[d], half))
+
+    def _moved(self, origins: Sequence[int], axis: Axis, steps: int) -> tuple[int, ...]:
+        each = zip(origins, axis, self._space.itemsizes, strict=True)
+        return tuple(origin + steps * stride * itemsize for origin, stride, itemsize in each)
+
+    def _in_memory_order(self, shape: Sizes, origins: tuple[int, ...]) -> Piece:
+        sizes: list[int] = []
+        axes: list[Axis] = []
+        for d, is_backwards, axis in self._order:
+            if (size := shape[d]) == 1:
+                continue
+            if is_backwards:
+                origins = self._moved(origins, self._space.axes[d], size - 1)
+            follows_on = axes and axis[OUT] == sizes[-1] * axes[-1][OUT]
+            if follows_on and axis == tuple(sizes[-1] * stride for stride in axes[-1]):
+                sizes[-1] *= size
+            else:
+                sizes.append(size)
+                axes.append(axis)
+        while len(sizes) < 2:
+            sizes.append(1)
+            axes.append((0,) * len(origins))
+        return Piece(tuple(sizes), tuple(axes), origins)
