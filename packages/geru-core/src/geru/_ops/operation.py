@@ -59,6 +59,8 @@ class Parameter:
     required_by: str = ""
     #: Whether it takes part in a sum along each row, so that a row cannot be split between devices.
     sums_rows: bool = False
+    #: Whether its last two axes must be equally long.
+    is_square: bool = False
     #: Whether it has no value for an empty row.
     needs_elements: bool = False
 

@@ -54,6 +54,8 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
         raise ValueError(f"{matrix} has shape {own}; it must be a matrix (m, n) or a batch of them (..., m, n)")
     if len(own) - 2 > MAX_BATCH_AXES:
         raise ValueError(f"{matrix} has {len(own) - 2} batch axes in shape {own}; reshape to {MAX_BATCH_AXES} or fewer")
+    if parameters[A].is_square and own[-2] != own[-1]:
+        raise ValueError(f"{matrix} has shape {own}; it must be square, (n, n) or (..., n, n)")
     index = None if parsed.index is None else shapes[parsed.index]
     if index is not None and len(index) != 1:
         raise ValueError(f"index has shape {index}; it must be a vector of slots")
