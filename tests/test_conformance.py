@@ -6,7 +6,7 @@ from tests.plugins import python
 
 # Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
 INTERPRETED = [
-    ["update", "out", "batches", "types", "scalars", "precision", "zeros"],
+    ["update", "out", "batches", "types", "scalars", "precision", "zeros", "symmetric"],
     ["layouts"],
     ["epilogue", "reduce"],
     ["step", "index", "batch-invariance"],

@@ -20,11 +20,14 @@ def test_lu_agrees_with_scipy_and_copies_nothing(device, dtype, monkeypatch):
     np.testing.assert_allclose(A.cpu(), L - np.eye(24) + U, atol=1e-11)
 
 
-def test_least_squares_agrees_with_the_normal_equations(device):
-    inputs, targets = torch.randn(30, 5, 6).double(), torch.randn(30, 5).double()
-    normal = torch.einsum("sfi,sfj->fij", inputs, inputs) + 0.1 * torch.eye(6).double()
-    expected = torch.linalg.solve(normal, torch.einsum("sfi,sf->fi", inputs, targets))
-    np.testing.assert_allclose(fit(inputs.to(device), targets.to(device), 0.1).cpu(), expected, atol=1e-7)
+@pytest.mark.parametrize(("samples", "forgetting"), [(30, 1.0), (30, 0.9), (1000, 0.95)])
+def test_least_squares_agrees_with_the_normal_equations(device, samples, forgetting):
+    inputs, targets = torch.randn(samples, 5, 6).double(), torch.randn(samples, 5).double()
+    worth = forgetting ** torch.arange(samples).flip(0).double()
+    normal = torch.einsum("s,sfi,sfj->fij", worth, inputs, inputs) + 0.1 * forgetting**samples * torch.eye(6).double()
+    expected = torch.linalg.solve(normal, torch.einsum("s,sfi,sf->fi", worth, inputs, targets))
+    got = fit(inputs.to(device), targets.to(device), 0.1, forgetting)
+    np.testing.assert_allclose(got.cpu(), expected, atol=1e-7)
 
 
 def test_decode_agrees_with_a_plain_loop(device):

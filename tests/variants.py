@@ -64,6 +64,7 @@ WIDE = {
 OTHERS = {
     "strided": update(array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
     "narrow strided": update(array(512, 6)[:, ::2]),
+    "hermitian": [v for v, _ in launches(geru.her, array(99, 99, dtype="complex64"), array(99, dtype="complex64"))],
     "complex step": step(array(2, 8, 1000, dtype="complex64")),
     "long complex step": step(array(2, 5, 2001, dtype="complex128")),
     "every step": every_step(array(3, 1 << 16)),

@@ -21,6 +21,7 @@ FEATURES = {
     "Any strides, batches, `out=`": ["layouts", "batches", "out"],
     "Device `alpha` and `beta`": ["scalars", "zeros"],
     "Over 2³¹ elements": ["large"],
+    "`syr` and `her`": ["symmetric"],
     "Epilogues": ["epilogue", "reduce", "quantize"],
     "Recurrent step": ["step", "index"],
     "Same bits in any batch": ["batch-invariance"],
@@ -110,7 +111,7 @@ def _entry(name: str, value: Any, level: str) -> None:
 
 @_paragraph()
 def api() -> None:
-    first = ["geru", "gerc", "ger", "step", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
+    first = ["geru", "gerc", "ger", "syr", "her", "step", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         value = getattr(geru, name)
         _entry(f"geru.{name}", value, "##")

@@ -141,6 +141,12 @@ def complex_numbers_and_lazy_bits(A, x, y):
     geru.geru(A.conj()[1:], x[1:], y)
 
 
+@program(lambda new, k: tuple(torch.complex(t, t.flip(0)) for t in square(new, k)))
+def symmetric_updates(A, x, y):
+    geru.syr(A, x, 0.5j)
+    return geru.her(A, y, beta=-2, out=torch.empty_like(A))
+
+
 for name, numbers in {
     "floats": [0.5, 0.0, 1.0],
     "ints": [2, -3, 1],

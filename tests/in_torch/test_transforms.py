@@ -123,7 +123,7 @@ def test_errors_under_transforms(backend, device):
     assert torch.equal(A, before)
 
 
-@pytest.mark.parametrize("form", ["in place", "a view", "out", "aliased", "numbers", "real vectors"])
+@pytest.mark.parametrize("form", ["in place", "a view", "out", "aliased", "symmetric", "numbers", "real vectors"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_first_and_second_derivatives_on_the_backend(backend, device, launches, dtype, form):
     def function(A, x, y, alpha, beta):
@@ -136,6 +136,8 @@ def test_first_and_second_derivatives_on_the_backend(backend, device, launches, 
             return both
         elif form == "aliased":
             geru.geru(A, A[..., 0], A[0, 1], A[:, 0, 0], beta=A[1, 1, 1])
+        elif form == "symmetric":
+            geru.her(geru.syr(A[..., :2], x, alpha, beta=beta), y[1:], alpha.real)
         elif form == "numbers":
             geru.gerc(A, x, y, 0.5j if dtype.is_complex else 0.0, beta=-2)
         else:

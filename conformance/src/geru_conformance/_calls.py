@@ -10,7 +10,7 @@ import numpy as np
 import geru
 from geru_conformance._arrays import LAYOUTS, Array
 from geru_conformance._features import Choices
-from geru_conformance._rig import REAL_TYPES, TYPES, Rig
+from geru_conformance._rig import REAL_TYPES, SYMMETRIC, TYPES, Rig
 
 #: For each size, the ranges of m and of n.
 _SIZES = {
@@ -32,6 +32,8 @@ class Call:
         self.rig, self.choices, self.draw = rig, choices, random.Random(seed)
         rig.generator, sizes = np.random.default_rng([seed, size_seed]), random.Random(f"{seed} {size_seed}")
         self.m, self.n = map(sizes.choice, _SIZES[choices["size"]])
+        if choices.get("op") in SYMMETRIC:
+            self.m = self.n
         axes = {"none": 0, "one axis": 1, "broadcast axes": 2}[choices["batch"]]
         self.batch = tuple(sizes.randint(2, 3) for _ in range(axes))
         self.dtype = self.available(choices["type"])
@@ -51,12 +53,11 @@ class Call:
         self.arrays.append(array)
         return array
 
-    def operand(self, *own: int, scale: float = 1) -> Array:
+    def operand(self, *own: int, scale: float = 1, is_real: bool = False) -> Array:
         """An input with these last axes."""
         mixed = TYPES if self.dtype.startswith("complex") else REAL_TYPES
-        dtype = self.draw.choice(
-            {"same": [self.dtype], "real": REAL_TYPES, "mixed": mixed}[self.choices["operand types"]]
-        )
+        types = {"same": [self.dtype], "real": REAL_TYPES, "mixed": mixed}
+        dtype = self.draw.choice(types["real" if is_real else self.choices["operand types"]])
         batch = self.batch
         if self.choices["batch"] == "broadcast axes":
             batch = self.draw.choice([batch, (batch[0], 1), (1, batch[1]), batch[1:]])
@@ -70,14 +71,15 @@ class Call:
         return entries[..., -1], entries[..., 0, :]
 
     def scalar(self, name: str, *own: int) -> Any:
-        kind = self.choices[name]
+        kind, is_real = self.choices[name], self.choices.get("op") == "her"
         if kind in ("none", "one", "zero"):
             return {"none": None, "one": 1.0, "zero": 0.0}[kind]
         if kind == "number":
-            return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * self.dtype.startswith("complex")])
+            return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * (self.dtype.startswith("complex") and not is_real)])
         if kind == "0-d":
-            return self.new(self.rig.random((), self.dtype))
-        return self.operand(*{"one for each row": (self.m, 1), "one for each column": (1, self.n)}.get(kind, own))
+            return self.new(self.rig.random((), "float32" if is_real else self.dtype))
+        own = {"one for each row": (self.m, 1), "one for each column": (1, self.n)}.get(kind, own)
+        return self.operand(*own, is_real=is_real)
 
     def output(self, shape: tuple[int, ...], types: Any, layout: str) -> Array:
         return self.new(self.rig.output(shape, self.available(self.draw.choice(types)), layout))
@@ -103,7 +105,8 @@ class Call:
             out = self.output(
                 self.matrix.host.shape, _QUANTIZED if "quantize" in choices["epilogue"] else [self.dtype], layout
             )
-        args = self.matrix, *self.vectors(), self.scalar("alpha")
+        x, y = self.vectors()
+        args = self.matrix, x, x if choices["op"] in SYMMETRIC else y, self.scalar("alpha")
         rest = {"beta": self.scalar("beta"), "out": out, "steps": self.steps(), "op": choices["op"]}
         self.three_times(getattr(geru, choices["op"]), lambda via: self.rig.update(*args, **rest, via=via))
 

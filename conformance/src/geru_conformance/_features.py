@@ -5,17 +5,18 @@ import random
 from collections.abc import Iterator
 
 from geru_conformance._arrays import LAYOUTS
-from geru_conformance._rig import TYPES
+from geru_conformance._rig import SYMMETRIC, TYPES
 
 #: A value for each feature. `_calls.py` turns that into a call.
 Choices = dict[str, str]
 Choice = tuple[str, str]
 
 _SCALARS = ("number", "zero", "0-d", "one for each entry")
+_NEVER_SQUARE = ("long rows", "narrow", "one column")
 _COMMON = {
     "layout": tuple(LAYOUTS),
     "type": TYPES,
-    "size": ("tiny", "odd", "whole vectors", "long rows", "narrow", "one column"),
+    "size": ("tiny", "odd", "whole vectors", *_NEVER_SQUARE),
     "batch": ("none", "one axis", "broadcast axes"),
     "operand types": ("same", "real", "mixed"),
     "operand layout": ("row", "offset", "stepped", "reversed", "inside the matrix"),
@@ -26,7 +27,7 @@ _COMMON = {
 FEATURES = {
     "update": _COMMON
     | {
-        "op": ("geru", "gerc"),
+        "op": ("geru", "gerc", *SYMMETRIC),
         "beta": ("one", *_SCALARS),
         "out": ("in place", "same layout", "other layout", "the matrix again"),
         "epilogue": ("none", "elementwise", "reduce", "quantize", "reduce, quantize"),
@@ -48,6 +49,7 @@ def conflict(first: Choice, second: Choice) -> bool:
     conjugated, epilogue = both.get("lazy bit") == "conj", both.get("epilogue", "none")
     return (
         (epilogue != "none" and (is_complex or conjugated))
+        or (both.get("op") in SYMMETRIC and (epilogue != "none" or both.get("size") in _NEVER_SQUARE))
         or (conjugated and "type" in both and not is_complex)
         or ("quantize" in epilogue and both.get("out") in ("in place", "the matrix again"))
         or (both.get("index", "none") != "none" and both.get("batch") == "none")

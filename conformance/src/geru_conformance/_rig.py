@@ -14,6 +14,8 @@ from geru_conformance._places import Place
 
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 REAL_TYPES = TYPES[:4]
+#: The updates that take one vector, each with the update that takes it twice.
+SYMMETRIC = {"syr": "geru", "her": "gerc"}
 #: How a skip begins when the place cannot express the case. The report leaves those out.
 NOT_APPLICABLE = "not applicable"
 #: The environment variable that carries the command line to the tests.
@@ -86,17 +88,21 @@ class Rig:
         op: str = "geru",
         via: Callable[..., Any] | None = None,
     ) -> None:
-        """Make the call, or have `via` make it, and check every byte of every argument's memory."""
+        """Make the call, or have `via` make it, and check every byte of every argument's memory.
+
+        For a symmetric `op`, `y` is `x` again.
+        """
         target, bounds, operands = (out or A, Arithmetic(A.host.dtype), [v for step in steps or () for v in step])
-        matrix = bounds.update(op, *map(wide, (A, x, y, alpha, beta)))
+        matrix = bounds.update(SYMMETRIC.get(op, op), *map(wide, (A, x, y, alpha, beta)))
         matrix, reductions = bounds.epilogue(matrix, [tuple(map(wide, s)) for s in steps or ()], target.host.dtype)
         outputs = [("the matrix", target, matrix)]
         reduced = [step for step in steps or () if step[0] == "reduce"]
         outputs += [(f"the {s[1]}", s[2], bounded) for s, bounded in zip(reduced, reductions, strict=True)]
-        kwargs = {"beta": native(beta), "out": native(out), "epilogue": None if steps is None else chain(steps)}
+        args = (A, x, alpha) if op in SYMMETRIC else (A, x, y, alpha)
+        kwargs = {"beta": native(beta), "out": native(out)} | ({} if steps is None else {"epilogue": chain(steps)})
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
             run = via or (lambda *args, **kwargs: getattr(geru, op)(*args, **kwargs, backend=self.backend))
-            assert run(*map(native, (A, x, y, alpha)), **kwargs) is target.native, "another array was returned"
+            assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
 
     def step(
         self,

@@ -1,7 +1,7 @@
 """The rank-1 update, `A += alpha * x yᵀ`, for NumPy, torch and CuPy arrays."""
 
 from geru import reference
-from geru._api.calls import ger, gerc, geru, step
+from geru._api.calls import ger, gerc, geru, her, step, syr
 from geru._api.epilogue import Epilogue
 from geru._api.plan import Plan, plan
 from geru._api.tune import tune
@@ -19,9 +19,11 @@ __all__ = [
     "ger",
     "gerc",
     "geru",
+    "her",
     "plan",
     "reference",
     "step",
+    "syr",
     "tune",
     "use",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-__all__ = ["gelu", "ger", "gerc", "geru", "quantize", "relu", "silu", "step"]
+__all__ = ["gelu", "ger", "gerc", "geru", "her", "quantize", "relu", "silu", "step", "syr"]
 
 
 def _wide(value: ArrayLike) -> NDArray[Any]:
@@ -38,6 +38,18 @@ def ger(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, bet
     if any(map(np.iscomplexobj, (A, x, y, alpha, beta))):
         raise TypeError("ger is for real types; use geru, or gerc to conjugate y")
     return geru(A, x, y, alpha, beta=beta)
+
+
+def syr(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
+    """`beta*A + alpha * x xᵀ`."""
+    return geru(A, x, x, alpha, beta=beta)
+
+
+def her(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
+    """`beta*A + alpha * x xᴴ`, for a real `alpha` and `beta`."""
+    if np.iscomplexobj(alpha) or np.iscomplexobj(beta):
+        raise TypeError("alpha and beta must be real for A to stay Hermitian; use gerc")
+    return gerc(A, x, x, alpha, beta=beta)
 
 
 def step(

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from geru._api.epilogue import Epilogue
+from geru._ops import symmetric
 from geru._ops.operation import OPERATIONS, Call, Operation
 from geru._ops.step import STEP, step_arguments
 from geru._ops.update import GER, GERC, GERU, Update
@@ -144,3 +145,6 @@ def step(
 
 #: Every public call.
 OPERATION_OF: dict[Callable[..., Any], Operation] = {geru: GERU, gerc: GERC, ger: GER, step: STEP}
+
+syr = public_call(symmetric.syr)
+her = public_call(symmetric.her)
