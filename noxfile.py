@@ -33,11 +33,12 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source."""
-    provide(session, *PACKAGES, "ruff", "mypy", "types-tqdm", "nox", "matplotlib")
+    """Run ruff on all code and mypy on the source, and check which of core's rooms import which."""
+    provide(session, *PACKAGES, "ruff", "mypy", "import-linter>=2.18", "types-tqdm", "nox", "matplotlib")
     python(session, "-m", "ruff", "check")
     python(session, "-m", "ruff", "format", "--check")
     python(session, "-m", "mypy")
+    python(session, "-c", "from importlinter.cli import lint_imports_command as main; main()", "--no-cache")
 
 
 @nox.session
@@ -53,6 +54,13 @@ def in_torch(session: nox.Session) -> None:
     provide(session, *PACKAGES)
     session.env.update(QUICK_INDUCTOR)
     python(session, "-m", "pytest", "tests/in_torch", "--numprocesses=logical", "--dist=worksteal", *session.posargs)
+
+
+@nox.session
+def compatibility(session: nox.Session) -> None:
+    """Run the plugins, the conformance suite and the tuning files of each release against the present core."""
+    provide(session, *PACKAGES, "scipy")
+    python(session, "-m", "pytest", "tests/released", "--numprocesses=logical", "--maxprocesses=4", *session.posargs)
 
 
 def add_conformance(backend: str) -> None:
