@@ -1,5 +1,6 @@
 """Whole jobs, timed by the clock on the wall, so that the host's part counts too."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import geru
 from asv_bench.suite.cases import ALPHA, random
+from geru._runtime.dispatch import forget_calls
 
 #: `update(A, x, y, alpha)`, in place.
 UPDATES: dict[str, Callable[..., Tensor]] = {
@@ -48,5 +50,25 @@ def training(dtype: str, n: int = 8192) -> dict[str, float]:
     return _medians(works, 20)
 
 
+def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, float]:
+    """Unblocked LU, in which every update has another shape. Pivoting would cost both alike, and is left out."""
+    original = random(n, n, dtype=dtype) + n * torch.eye(n, device="cuda")
+
+    def lu(update: Callable[..., Tensor]) -> Tensor:
+        if not shapes_seen and update is geru.geru:
+            forget_calls()  # compiled kernels stay loaded
+        A = original.clone()
+        for k in range(n - 1):
+            update(A[k + 1 :, k + 1 :], A[k + 1 :, k].div_(A[k, k]), A[k, k + 1 :], -1.0)
+        return A
+
+    torch.testing.assert_close(lu(UPDATES["geru"]), lu(UPDATES["addr_"]), rtol=1e-4, atol=1e-5)
+    return _medians({name: functools.partial(lu, update) for name, update in UPDATES.items()}, 1)
+
+
 def all_jobs() -> dict[str, dict[str, float]]:
-    return {f"Forward and backward, 8192×8192 {dtype}": training(dtype) for dtype in ("bfloat16", "float32")}
+    found = {f"Forward and backward, 8192×8192 {dtype}": training(dtype) for dtype in ("bfloat16", "float32")}
+    for dtype in ("float32", "float64"):
+        found[f"LU of 2048×2048 {dtype}, shapes unseen"] = factorisation(dtype, shapes_seen=False)
+        found[f"LU of 2048×2048 {dtype}, repeated"] = factorisation(dtype, shapes_seen=True)
+    return found
