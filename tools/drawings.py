@@ -18,7 +18,7 @@ DOCS = Path("docs")
 
 
 def owners(variant: Variant) -> tuple[Any, str]:
-    """For each place in a tile its `(thread, value)`, from the layout that the kernel uses, and that layout's text."""
+    """The `(thread, value)` of each element of a tile, from the kernel's own layout, and that layout's text."""
     found: dict[str, Any] = {}
 
     def trace() -> None:  # layouts exist only while the DSL traces

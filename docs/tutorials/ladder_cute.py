@@ -53,22 +53,22 @@ def tiles_kernel(
     a: cute.Tensor,
     x: cute.Tensor,
     y: cute.Tensor,
-    places: cute.Tensor,
+    coords: cute.Tensor,
     alpha: Float32,
     layout: cute.Layout,
     shape: cute.Shape,
 ) -> None:
     thread, (across, down, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
     # Each argument is (tile, tiles). Take this block's tile, then this thread's (vector, rows) of it.
-    a, x, y, places = [
-        cute.composition(t[(None, None), (down, across)], layout)[thread, (None, None)] for t in (a, x, y, places)
+    a, x, y, coords = [
+        cute.composition(t[(None, None), (down, across)], layout)[thread, (None, None)] for t in (a, x, y, coords)
     ]
     held = cute.make_rmem_tensor(a.shape, a.element_type)
     for row in cutlass.range_constexpr(cute.size(a, mode=[1])):  # every load before any store
-        if cute.elem_less(places[0, row], shape):
+        if cute.elem_less(coords[0, row], shape):
             cute.autovec_copy(a[None, row], held[None, row])
     for row in cutlass.range_constexpr(cute.size(a, mode=[1])):
-        if cute.elem_less(places[0, row], shape):
+        if cute.elem_less(coords[0, row], shape):
             term = y[None, row].load().to(Float32) * (alpha * x[0, row].to(Float32))
             a[None, row].store((held[None, row].load().to(Float32) + term).to(a.element_type))
 
@@ -77,7 +77,7 @@ def tiles_kernel(
 def tiles(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, stream: Any) -> None:
     threads = cute.make_ordered_layout((1, THREADS), order=(1, 0))
     values = cute.make_ordered_layout((2, 128 // a.element_type.width), order=(1, 0))
-    tiler, layout = cute.make_layout_tv(threads, values)  # (thread, value) -> a place in the tile
+    tiler, layout = cute.make_layout_tv(threads, values)  # (thread, value) -> a coordinate in the tile
     # A stride of 0 spreads a vector over the matrix, so that one layout cuts all four alike.
     wide_x = cute.make_tensor(x.iterator, cute.make_layout(a.shape, stride=(1, 0)))
     wide_y = cute.make_tensor(y.iterator, cute.make_layout(a.shape, stride=(0, 1)))

@@ -52,8 +52,8 @@ def peeled_kernel(a: T, x: T, y: T, alpha: T, n: T, across: T, VECTOR: tl.conste
     tl.store(at, tl.load(at, j < body) + term, j < body)
 
     if tile == 0:  # the few elements before and after the body
-        lane = tl.arange(0, 2 * VECTOR)
-        k = tl.where(lane < head, lane, lane + body)
+        element = tl.arange(0, 2 * VECTOR)
+        k = tl.where(element < head, element, element + body)
         tl.store(row + k, tl.load(row + k, k < n) + scale * tl.load(y + k, k < n), k < n)
 
 

@@ -42,12 +42,12 @@ class CupyKernel(Kernel):
         function = ctypes.c_void_p(self._function.ptr)
         attributes, count = ctypes.addressof(_START_EARLY), int(overlaps_launches(self._architecture))
 
-        def launch(stream: int, *slots: Any) -> None:
+        def launch(stream: int, *arguments: Any) -> None:
             if not driver.ctxGetCurrent():  # this thread has not used CUDA yet
                 driver.ctxSetCurrent(self._context)
             config = _config(blocks, 1, 1, threads, 1, 1, 0, stream, attributes, count)
             # The driver takes a list of pointers to the parameters. There is one: the Parameters struct.
-            parameters = ctypes.byref(ctypes.c_char_p(pack(*slots, sizes)))
+            parameters = ctypes.byref(ctypes.c_char_p(pack(*arguments, sizes)))
             if status := _launch_kernel(config, function, parameters, None):
                 raise driver.CUDADriverError(status)
 

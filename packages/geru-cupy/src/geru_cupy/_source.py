@@ -27,7 +27,7 @@ def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
     sizes = {name: getattr(v, name) for name in ("rank", "across", "down", "unroll", "vector", "reduced", "ahead")}
     sizes |= {
-        "slots": len(v.slots),
+        "operands": len(v.slots),
         "bounds": bounds,
         "divisors": divisors,
         "out": -1 if v.out is None else v.out,
@@ -44,7 +44,7 @@ def _constants(v: Variant) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _slots(v: Variant) -> str:
+def _operands(v: Variant) -> str:
     def declared(number: int) -> str:
         s = v.slots[number]
         if s.dtype is None:
@@ -53,16 +53,16 @@ def _slots(v: Variant) -> str:
         return f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
 
     def listed(numbers: Iterable[int]) -> str:
-        return f"List<{', '.join(f'Slot{number}' for number in numbers)}>"
+        return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
 
     lines = [
-        *(f"using Slot{number} = {declared(number)};" for number in range(len(v.slots))),
-        "using Matrix = Slot0;",
+        *(f"using Operand{number} = {declared(number)};" for number in range(len(v.slots))),
+        "using Matrix = Operand0;",
         f"using Inputs = {listed(v.inputs)};",
         f"using Numbers = {listed(k for k in v.inputs if v.slots[k].dtype is None)};",
         f"using Out = {listed([] if v.out is None else [v.out])};",
         f"using LineOutputs = {listed(v.line_outputs)};",
-        *([] if v.index is None else [f"using Picker = Slot{v.index};"]),
+        *([] if v.index is None else [f"using Picker = Operand{v.index};"]),
     ]
     return "\n".join(lines) + "\n"
 
@@ -76,7 +76,7 @@ def _literal(number: float, real: str) -> str:
 
 def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) -> str:
     def expression(primitive: str, *arguments: Any) -> str:
-        leaves = {"input": "held.template input<Slot{}>({})", "total": "totals[{}]"}
+        leaves = {"input": "held.template input<Operand{}>({})", "total": "totals[{}]"}
         if primitive == "const":
             return f"uniform({_literal(arguments[0], real)})"
         if primitive in leaves:
@@ -105,7 +105,7 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
 
 def _entry(v: Variant, architecture: str) -> str:
     """One parameter holds everything, so that the host packs a launch with one call."""
-    # With no number of blocks at all, ptxas saves registers by putting loads off until they are needed.
+    # Always state the blocks on an SM, even 1. Otherwise ptxas saves registers by delaying loads, which is slower.
     bounds = f"{v.threads}, {v.resident_blocks or 1}"
     # The kernel may start early. It waits for the one before it, and then lets the next one start up.
     wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
@@ -125,7 +125,7 @@ def source(variant: Variant, architecture: str) -> str:
 
     program, real = variant.program, variant.real
     parts = [*map(read, ("primitives", "access", "grid")), _constants(variant)]
-    parts += [read("indexing"), read("memory"), _slots(variant)]
+    parts += [read("indexing"), read("memory"), _operands(variant)]
     parts.append(_formula("Main", program.main, program.reductions, real))
     if variant.walk == "lines":
         parts.append(_formula("Probe", program.probe, program.probe_reductions, real))

@@ -1,21 +1,23 @@
 // The "flat" walk. A block takes the next vectors in memory, whatever rows and matrices they fall in.
 
 struct Stretch {
-    static constexpr int TURNS = UNROLL, LANES = VECTOR;
+    static constexpr int TURNS = UNROLL, ELEMENTS = VECTOR;
     const Geometry& g;
     Run run;
 
     // Counted from the start of the body. In each turn a warp reads one run.
     __device__ int start(int turn) const { return ((blockIdx.x * UNROLL + turn) * ACROSS + threadIdx.x) * VECTOR; }
 
-    template <class Slot> __device__ int offset(int turn, int lane) const {
+    template <class Operand> __device__ int offset(int turn, int element) const {
         const int number = run.head + start(turn);
-        if (Slot::IS_RUN) return number + lane;
+        if (Operand::IS_RUN) return number + element;
         // A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
-        if (RAGGED) return g.offset<Slot>(g.unravel(number + lane));
-        return g.offset<Slot>(g.unravel(number)) + lane * g.strides[Slot::NUMBER][0];
+        if (RAGGED) return g.offset<Operand>(g.unravel(number + element));
+        return g.offset<Operand>(g.unravel(number)) + element * g.strides[Operand::NUMBER][0];
     }
-    template <class Slot> __device__ bool has(int turn, int) const { return !Slot::BY_TURN || start(turn) < run.body; }
+    template <class Operand> __device__ bool has(int turn, int) const {
+        return !Operand::BY_TURN || start(turn) < run.body;
+    }
 };
 
 __device__ void walk(const Arguments& args, const Geometry& g) {

@@ -1,4 +1,4 @@
-// From a thread's number to the places of its elements.
+// From a thread's number to the coordinates of its elements.
 
 struct Divisor { Size size, multiplier, shift; };
 
@@ -8,9 +8,9 @@ template <int N> struct Index { Offset at[N]; };
 struct Geometry {
     Size bounds[BOUNDS];
     Divisor divisors[DIVISORS];
-    Size strides[SLOTS][RANK];
+    Size strides[OPERANDS][RANK];
 
-    // Coordinates, finest first. A multiply and a shift stand for each division, which would take twenty.
+    // Coordinates, finest first. Each division is a multiply and a shift; a real one takes some twenty instructions.
     __device__ Index<DIVISORS> unravel(int number) const {
         Index<DIVISORS> coordinates;
 #pragma unroll
@@ -23,30 +23,31 @@ struct Geometry {
         return coordinates;
     }
 
-    // Axes on which the slot is known to be constant cost nothing.
-    template <class Slot, int N> __device__ Offset offset(const Index<N>& index) const {
+    // Axes on which the operand is known to be constant cost nothing.
+    template <class Operand, int N> __device__ Offset offset(const Index<N>& index) const {
         Offset total = 0;
 #pragma unroll
         for (int k = 0; k < RANK; ++k)
-            if (Slot::AXES >> k & 1) total += index.at[k] * (k == 0 && Slot::ALIGNMENT ? 1 : strides[Slot::NUMBER][k]);
+            if (Operand::AXES >> k & 1)
+                total += index.at[k] * (k == 0 && Operand::ALIGNMENT ? 1 : strides[Operand::NUMBER][k]);
         return total;
     }
 };
 
-// A patch is the elements that one thread holds: TURNS vectors of LANES each. It says where each one lies
-// in a slot, and whether it exists there. This one is a single element.
+// A patch is what one thread holds: TURNS vectors, each ELEMENTS long. It says where each one lies
+// in an operand, and whether it exists there. This one is a single element.
 struct Single {
-    static constexpr int TURNS = 1, LANES = 1;
+    static constexpr int TURNS = 1, ELEMENTS = 1;
     const Geometry& g;
-    Index<RANK> place;
+    Index<RANK> coord;
 
-    template <class Slot> __device__ Offset offset(int, int) const { return g.offset<Slot>(place); }
-    template <class Slot> __device__ bool has(int, int) const { return true; }
+    template <class Operand> __device__ Offset offset(int, int) const { return g.offset<Operand>(coord); }
+    template <class Operand> __device__ bool has(int, int) const { return true; }
 };
 
 // A thread's part of a tile. Neighbouring threads hold neighbouring vectors, so a warp reads one run.
 struct Tile {
-    static constexpr int TURNS = UNROLL, LANES = VECTOR, SPACING = PACKED ? 1 : ACROSS;
+    static constexpr int TURNS = UNROLL, ELEMENTS = VECTOR, SPACING = PACKED ? 1 : ACROSS;
     const Geometry& g;
     Index<RANK> first;
     Offset step, columns, rows;  // the distance between turns, and where the two axes end
@@ -58,8 +59,8 @@ struct Tile {
     }
     static __device__ Offset row_in(Offset tile) { return tile * DOWN * UNROLL + down(); }
 
-    __device__ bool has_lane(int lane) const {
-        return EVEN ? !INDEXED || columns : (PACKED ? 0 : lane * SPACING) < left(columns - first.at[0]);
+    __device__ bool has_element(int element) const {
+        return EVEN ? !INDEXED || columns : (PACKED ? 0 : element * SPACING) < left(columns - first.at[0]);
     }
     __device__ bool has_turn(int turn) const {
         return EVEN ? !INDEXED || rows : turn * int(step) < left(rows - first.at[1]);
@@ -67,12 +68,12 @@ struct Tile {
     // How much of an axis remains, in 32 bits, which halves the cost of each comparison.
     static __device__ int left(Offset count) { return min(count, Offset(1 << 30)); }
 
-    template <class Slot> __device__ Offset offset(int turn, int lane) const {
-        const Size* strides = g.strides[Slot::NUMBER];
-        return g.offset<Slot>(first) + turn * (step * strides[1]) + lane * (Offset(SPACING) * strides[0]);
+    template <class Operand> __device__ Offset offset(int turn, int element) const {
+        const Size* strides = g.strides[Operand::NUMBER];
+        return g.offset<Operand>(first) + turn * (step * strides[1]) + element * (Offset(SPACING) * strides[0]);
     }
-    template <class Slot> __device__ bool has(int turn, int lane) const {
-        return (!Slot::BY_LANE || has_lane(lane)) && (!Slot::BY_TURN || has_turn(turn));
+    template <class Operand> __device__ bool has(int turn, int element) const {
+        return (!Operand::BY_ELEMENT || has_element(element)) && (!Operand::BY_TURN || has_turn(turn));
     }
 };
 
@@ -84,6 +85,6 @@ struct Run {
         head = RAGGED ? min(int(-(unsigned long long)first & 15) / int(sizeof(T)), length) : 0;
         body = PACKED ? (length - head) & -VECTOR : length;
     }
-    // Head and tail together are the rim, of fewer than 2 * VECTOR elements. This is the place of one.
+    // Head and tail together are the rim, of fewer than 2 * VECTOR elements. This is the position of number k.
     __device__ int rim(int k) const { return k < head ? k : k + body; }
 };

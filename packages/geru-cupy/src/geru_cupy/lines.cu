@@ -4,7 +4,7 @@
 using Line = Grid<Real, REDUCED ? 1 : UNROLL, REDUCED ? VECTOR : 1>;
 template <class Formula> struct Totals { Line of[Formula::TERMS + 1]; };  // C++ has no empty array
 
-// The threads that share those lines differ in the bits of their numbers from FIRST_BIT up to END_BIT.
+// Threads share a line if their numbers differ only in the bits from FIRST_BIT up to, but not including, END_BIT.
 constexpr int FIRST_BIT = REDUCED ? ACROSS : 1, END_BIT = REDUCED ? ACROSS * DOWN : ACROSS;
 
 __shared__ Pack<Line, 1, (sizeof(Line) < 16 ? sizeof(Line) : 16)> board[ACROSS * DOWN];
@@ -16,10 +16,10 @@ template <bool INTO_ALL, class Combine> __device__ void share(Line& total, Combi
     for (int bit = FIRST_BIT; bit < min(END_BIT, 32); bit *= 2)
         total = each([&](Real mine) { return combine(mine, __shfl_xor_sync(~0u, mine, bit)); }, total);
 
-    // Warps meet in shared memory.
+    // A shuffle stays within a warp, so warps exchange their totals through shared memory.
     constexpr int STEP = FIRST_BIT > 32 ? FIRST_BIT : 32;
     if constexpr (END_BIT > STEP) {
-        __syncthreads();  // the last total may still be in use
+        __syncthreads();  // other warps may still be reading the previous total from the board
         board[threadIdx.x].items[0] = total;
         __syncthreads();
         const int leader = threadIdx.x & ~(END_BIT - STEP);
@@ -41,11 +41,11 @@ __device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Hel
     if constexpr (Formula::RESULTS > 2 * Formula::TERMS) Out::write(args, tile, results);
 #pragma unroll
     for (int k = 0; k < Formula::TERMS; ++k)
-        Values::for_each([&](int turn, int lane) {
-            Real& total = totals[k](turn, lane);
+        Values::for_each([&](int turn, int element) {
+            Real& total = totals[k](turn, element);
             const Values* factors = results + Formula::RESULTS - 2 * (Formula::TERMS - k);
-            const Real more = Formula::combine(k, total, factors[0](turn, lane), factors[1](turn, lane));
-            total = (REDUCED ? tile.has_turn(turn) : tile.has_lane(lane)) ? more : total;  // not past the end
+            const Real more = Formula::combine(k, total, factors[0](turn, element), factors[1](turn, element));
+            total = (REDUCED ? tile.has_turn(turn) : tile.has_element(element)) ? more : total;  // not past the end
         });
 }
 
@@ -68,10 +68,10 @@ __device__ Totals<Formula> sweep(const Arguments& args, Tile tile, Fetch fetch, 
 
 // Where a thread's lines end up in the line outputs.
 struct Ends : Tile {
-    static constexpr int TURNS = Line::TURNS, LANES = Line::LANES;
+    static constexpr int TURNS = Line::TURNS, ELEMENTS = Line::ELEMENTS;
 
-    template <class Slot> __device__ bool has(int turn, int lane) const {
-        return REDUCED ? has_lane(lane) : has_turn(turn);
+    template <class Operand> __device__ bool has(int turn, int element) const {
+        return REDUCED ? has_element(element) : has_turn(turn);
     }
 };
 
@@ -95,7 +95,7 @@ __device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>
     tile.first.at[1] = Tile::row_in(REDUCED ? chunk : block.at[0]);
 #if INDEXED
     const Offset picked = Picker::data(args)[g.offset<Picker>(tile.first)].items[0];
-    args.slots[OUT].address = args.slots[0].address = Matrix::data(args) + picked * g.bounds[4];
+    args.values[OUT].address = args.values[0].address = Matrix::data(args) + picked * g.bounds[4];
     // The lines of a padding entry are empty: it touches no state, and its sums are zero.
     if (picked < 0 || picked >= g.bounds[3]) (REDUCED ? tile.rows : tile.columns) = 0;
 #endif

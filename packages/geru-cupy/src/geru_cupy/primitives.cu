@@ -2,7 +2,7 @@
 // needs no CUDA headers.
 //
 // As in CuPy, this is compiled with -ftz=true, which would read a subnormal x as zero however large alpha is.
-// Instructions in PTX are exempt, and are never fused behind our back, so float arithmetic is written that way.
+// Instructions in PTX are exempt, and the compiler never fuses them, so float arithmetic is written that way.
 
 namespace op {
 #define BINARY(name, Type, constraint, instruction)                                         \
@@ -12,7 +12,7 @@ namespace op {
     }
 #define ARITHMETIC(name) BINARY(name, float, "f", #name ".rn.f32") BINARY(name, double, "d", #name ".rn.f64")
 ARITHMETIC(add) ARITHMETIC(sub) ARITHMETIC(mul)
-// Core keeps subnormals away from this one, which the compiler must see in order to hoist it.
+// Division is C++, so that the compiler can hoist it out of loops. It flushes subnormals, but core never passes one.
 __device__ float div(float p, float q) { return __fdiv_rn(p, q); }
 __device__ double div(double p, double q) { return p / q; }
 BINARY(min, float, "f", "min.NaN.f32")

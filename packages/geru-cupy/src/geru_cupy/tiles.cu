@@ -17,10 +17,10 @@ __device__ void walk(const Arguments& args, const Geometry& g) {
     // The first tile of each row also takes the rim, one element per thread.
     if (RAGGED && column_tile == 0) {
         for (int k = Tile::across(); k < UNROLL * 2 * VECTOR; k += ACROSS) {
-            Index<RANK> place = first;
-            place.at[0] = row.rim(k % (2 * VECTOR));
-            place.at[1] += k / (2 * VECTOR) * step;
-            if (place.at[0] < columns && place.at[1] < rows) update(args, Single{g, place});
+            Index<RANK> coord = first;
+            coord.at[0] = row.rim(k % (2 * VECTOR));
+            coord.at[1] += k / (2 * VECTOR) * step;
+            if (coord.at[0] < columns && coord.at[1] < rows) update(args, Single{g, coord});
         }
     }
 }

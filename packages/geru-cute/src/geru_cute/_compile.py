@@ -18,16 +18,16 @@ from geru_cute._walk import unknown_strides
 
 
 def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:
-    """A function `(geometry, stream, *slots)` with tvm-ffi's calling convention.
+    """A function `(geometry, stream, *arguments)` with tvm-ffi's calling convention.
 
     Its arrays are fake pointers rather than fake tensors. At run time they are then bare addresses, which
     serve every array library, allow negative strides, and cost no DLPack export.
     """
 
-    def placeholder(slot: Slot) -> Any:
-        if slot.dtype is None:
+    def placeholder(operand: Slot) -> Any:
+        if operand.dtype is None:
             return PART_TYPES[variant.real](0)
-        return cute.runtime.make_ptr(PART_TYPES[slot.dtype], 0, GLOBAL, assumed_align=slot.itemsize)
+        return cute.runtime.make_ptr(PART_TYPES[operand.dtype], 0, GLOBAL, assumed_align=operand.itemsize)
 
     def integers(count: int, kind: Any) -> tuple[Any, ...]:
         return tuple(kind(1) for _ in range(count))
@@ -39,20 +39,20 @@ def compile_variant(variant: Variant, architecture: str, options: str = "") -> A
         tuple(integers(3, Int32) for _ in range(divisors)),
         integers(len(unknown_strides(variant)), offset),
     )
-    arguments = {"geometry": geometry, "stream": cute.runtime.make_fake_stream()}
-    arguments |= {f"slot{k}": placeholder(slot) for k, slot in enumerate(variant.slots)}
+    placeholders = {"geometry": geometry, "stream": cute.runtime.make_fake_stream()}
+    placeholders |= {f"operand{k}": placeholder(operand) for k, operand in enumerate(variant.slots)}
     walk = {"tiles": Tiles, "flat": Flat, "lines": Lines}[variant.walk](variant, architecture)
 
-    def run(geometry: Any, stream: Any, *slots: Any) -> None:
-        walk.launch(slots, geometry, stream)
+    def run(geometry: Any, stream: Any, *arguments: Any) -> None:
+        walk.launch(arguments, geometry, stream)
 
-    # The DSL derives the calling convention from the signature, which must spell out every slot and tuple.
+    # The DSL derives the calling convention from the signature, which must spell out every argument and tuple.
     spelled_out = [
-        Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, annotation=_annotation(v)) for n, v in arguments.items()
+        Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, annotation=_annotation(v)) for n, v in placeholders.items()
     ]
     run.__signature__ = Signature(spelled_out)  # type: ignore[attr-defined]
     options = f"--enable-tvm-ffi --gpu-arch {architecture} {options}"
-    return cute.compile(cute.jit(run, preprocess=False), *arguments.values(), options=options)
+    return cute.compile(cute.jit(run, preprocess=False), *placeholders.values(), options=options)
 
 
 def _annotation(value: Any) -> Any:

@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Formula, Slot, Variant
-from geru_cute._memory import Place
+from geru_cute._memory import Coord
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
 from geru_cute._walk import Walk, unravel, when
@@ -18,7 +18,7 @@ COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
 
 
 def sharers(v: Variant) -> tuple[int, int]:
-    """The threads that share a line differ in the bits of their numbers from the first up to the second."""
+    """`(first, end)`: threads share a line if their numbers differ only in the bits from `first` up to below `end`."""
     return (v.across, v.threads) if v.reduced else (1, v.across)
 
 
@@ -32,20 +32,20 @@ class Pass:
         for k, op in enumerate(reductions):
             self.totals[None, k].fill(v.program.identity(op))
 
-    def reader(self) -> Callable[[Place, int], Any]:
-        """What gives the totals, as they are now, for the line through a place."""
+    def reader(self) -> Callable[[Coord, int], Any]:
+        """What gives the totals, as they are now, for the line through an element."""
         values = [[self.totals[line, k] for k in range(len(self.reductions))] for line in self.lines]
-        return lambda place, k: values[place[1 - self.v.reduced]][k]
+        return lambda coord, k: values[coord[1 - self.v.reduced]][k]
 
     def visit(self, tile: Tile, read: Any) -> None:
         """Evaluate one tile, store it if this pass does, and add its terms, the last results, to the totals."""
         v = self.v
-        results = evaluate(self.formula, v.real, tile.places, read, self.probed and self.probed.reader())
+        results = evaluate(self.formula, v.real, tile.coords, read, self.probed and self.probed.reader())
         stored = len(self.formula.results) - 2 * len(self.reductions)
         if stored and v.out is not None:
             tile.store(v.out, results)
-        for place, values in results.items():
-            line, inside = place[1 - v.reduced], (tile.has_lane, tile.has_turn)[v.reduced][place[v.reduced]]
+        for coord, values in results.items():
+            line, inside = coord[1 - v.reduced], (tile.has_element, tile.has_turn)[v.reduced][coord[v.reduced]]
             for k, op in enumerate(self.reductions):
                 total = self.totals[line, k]
                 term, factor = values[stored + 2 * k :][:2]
@@ -61,8 +61,8 @@ class Pass:
             for bit in (1 << level for level in range(5) if first <= 1 << level < end):
                 for line in self.lines:
                     totals[line] = COMBINE[op](totals[line], cute.arch.shuffle_sync_bfly(totals[line], bit))
-            if end > step:  # warps meet in shared memory
-                cute.arch.sync_threads()  # the last totals may still be in use
+            if end > step:  # a shuffle stays within a warp, so warps exchange totals through shared memory
+                cute.arch.sync_threads()  # other warps may still be reading the previous totals from the board
                 cute.autovec_copy(totals, board[None, thread])
                 cute.arch.sync_threads()
                 leader = thread & ~(end - step)
@@ -75,26 +75,26 @@ class Ends(Tile):
 
     def __init__(self, v: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32) -> None:
         super().__init__(v, matrices, size, tile, thread)
-        self.lanes, self.turns = (v.vector, 1) if v.reduced else (1, v.unroll)
+        self.elements, self.turns = (v.vector, 1) if v.reduced else (1, v.unroll)
 
-    def has(self, slot: Slot, place: Place) -> Boolean:
-        return self.has_lane[place[0]] if self.variant.reduced else self.has_turn[place[1]]
+    def has(self, operand: Slot, coord: Coord) -> Boolean:
+        return self.has_element[coord[0]] if self.variant.reduced else self.has_turn[coord[1]]
 
 
 class Band:
     """The lines of one block: a strip of one matrix, one tile thick."""
 
-    def __init__(self, walk: Walk, block: Int32, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+    def __init__(self, walk: Walk, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         v = self.v = walk.variant
         self.thread = cute.arch.thread_idx()[0]
         self.strip, self.segment, *batch = map(Int64, unravel(block, divisors))
         *self.size, self.chunks, self.pool, self.pool_stride = map(Int64, bounds)  # offsets need 64 bits here
-        tensors = walk.tensors(slots, (*self.size, *(Int64(size) for size, _, _ in divisors[2:])), strides)
+        tensors = walk.tensors(arguments, (*self.size, *(Int64(size) for size, _, _ in divisors[2:])), strides)
 
         def matrix(tensor: cute.Tensor) -> cute.Tensor:
             return tensor[(None, None, *batch)] if batch else tensor
 
-        self.matrices = [matrix(t) if slot.dtype else t for t, slot in zip(tensors, v.slots, strict=True)]
+        self.matrices = [matrix(t) if operand.dtype else t for t, operand in zip(tensors, v.slots, strict=True)]
 
     def pick(self) -> None:
         """Move to the slot of the pool that the index names, if there is one."""
@@ -122,7 +122,7 @@ class Band:
         at = (0, self.segment) if v.reduced else (self.segment, 0)
         matrices = [cute.domain_offset(at, m) if k in v.line_outputs else m for k, m in enumerate(self.matrices)]
         ends = Ends(v, matrices, self.size, self.position(Int64(0)), self.thread)
-        results = evaluate(v.program.finish, v.real, ends.places, lambda place, k, part: matrices[k], last.reader())
+        results = evaluate(v.program.finish, v.real, ends.coords, lambda coord, k, part: matrices[k], last.reader())
         for first, k in enumerate(v.line_outputs):
             ends.store(k, results, first)
 
@@ -136,22 +136,22 @@ def repeat(count: Int32, body: cutlass.Constexpr) -> None:
 
 class Lines(Walk):
     @cute.kernel
-    def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.both_passes(slots, bounds, divisors, strides)
+    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        self.both_passes(arguments, bounds, divisors, strides)
 
-    def both_passes(self, *arguments: Any) -> None:
+    def both_passes(self, *given: Any) -> None:
         v, program, block = self.variant, self.variant.program, cute.arch.block_idx()[0]
         lines = v.vector if v.reduced else v.unroll
         memory = cute.arch.alloc_smem(PART_TYPES[v.real], lines * v.threads, alignment=16)
         board = cute.make_tensor(memory, cute.make_layout((lines, v.threads)))
 
-        band = Band(self, block, *arguments)
-        self.take_turn()
+        band = Band(self, block, *given)
+        self.wait_for_previous_kernel()
         band.pick()
         held = None if v.looped else band.load(0)  # a short line is loaded once, and stays in registers
         if v.ahead:
             exists = cute.arch.grid_dim()[0] - block > v.ahead
-            later = Band(self, block + Int32(exists) * v.ahead, *arguments)
+            later = Band(self, block + Int32(exists) * v.ahead, *given)
             later.pick()
             later.tile(0).prefetch(exists)
 

@@ -1,4 +1,4 @@
-"""Moving a patch between memory and registers. A patch is one thread's elements: `turns` vectors of `lanes`."""
+"""Moving a patch between memory and registers. A patch is what one thread holds: a vector for each turn."""
 
 import functools
 import itertools
@@ -16,9 +16,10 @@ from geru_cute._primitives import PART_TYPES, bit_cast, evaluate
 
 GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
 
-Place = tuple[int, int]  # (lane, turn)
-#: The values that a formula gave, for each place.
-Results = dict[Place, list[Any]]
+#: Which of a thread's values is meant: `(element of the vector, turn)`.
+Coord = tuple[int, int]
+#: The values that a formula gave, for each element of a patch.
+Results = dict[Coord, list[Any]]
 
 
 def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
@@ -53,97 +54,103 @@ def _to_float8(exact: cute.Tensor, rounded: cute.Tensor) -> None:
 
 
 class Patch(ABC):
-    lanes = turns = 1
+    elements = turns = 1
 
     def __init__(self, variant: Variant, arguments: Sequence[Any]) -> None:
-        #: For each slot a number, or a tensor over the whole space that points at real parts.
+        #: For each operand a number, or a tensor over the whole space that points at real parts.
         self.variant, self.arguments = variant, arguments
 
     @abstractmethod
-    def pointer(self, k: int, place: Place) -> cute.Pointer:
-        """Where an element of slot `k` lies."""
+    def pointer(self, k: int, coord: Coord) -> cute.Pointer:
+        """Where an element of operand `k` lies."""
 
     @abstractmethod
-    def has(self, slot: Slot, place: Place) -> Boolean:
+    def has(self, operand: Slot, coord: Coord) -> Boolean:
         """Whether it exists."""
 
     @property
-    def places(self) -> list[Place]:
-        return [(lane, turn) for turn in range(self.turns) for lane in range(self.lanes)]
+    def coords(self) -> list[Coord]:
+        return [(element, turn) for turn in range(self.turns) for element in range(self.elements)]
 
-    def _width(self, slot: Slot) -> int:
-        """How many lanes move together: a whole vector if it is aligned, which makes 16-byte copies."""
-        return self.lanes if slot.alignment else 1
+    def _width(self, operand: Slot) -> int:
+        """How many elements move together: a whole vector if it is aligned, which makes 16-byte copies."""
+        return self.elements if operand.alignment else 1
 
-    def _memory(self, k: int, place: Place) -> cute.Tensor:
-        slot = self.variant.slots[k]
-        dtype, width = PART_TYPES[str(slot.dtype)], self._width(slot)
-        size = slot.alignment if width > 1 else slot.itemsize
+    def _memory(self, k: int, coord: Coord) -> cute.Tensor:
+        operand = self.variant.slots[k]
+        dtype, width = PART_TYPES[str(operand.dtype)], self._width(operand)
+        size = operand.alignment if width > 1 else operand.itemsize
         # The DSL cannot derive the alignment from strides that it only learns at run time. Core checked it.
-        start = cute.make_ptr(dtype, self.pointer(k, place).toint(), GLOBAL, assumed_align=size)
-        return cute.make_tensor(start, cute.make_layout(((8 * size // dtype.width, 1), width * slot.itemsize // size)))
+        start = cute.make_ptr(dtype, self.pointer(k, coord).toint(), GLOBAL, assumed_align=size)
+        return cute.make_tensor(
+            start, cute.make_layout(((8 * size // dtype.width, 1), width * operand.itemsize // size))
+        )
 
-    def _load(self, k: int) -> dict[Place, cute.Tensor]:
-        slot = self.variant.slots[k]
-        lanes = range(0, self.lanes if slot.by_lane else 1, self._width(slot))
-        wanted = [self.arguments[number] != 0 for number in slot.scaled_by] or [Boolean(True)]
+    def _load(self, k: int) -> dict[Coord, cute.Tensor]:
+        operand = self.variant.slots[k]
+        elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
+        wanted = [self.arguments[number] != 0 for number in operand.scaled_by] or [Boolean(True)]
         loaded = {}
-        for turn, lane in itertools.product(range(self.turns if slot.by_turn else 1), lanes):
-            memory = self._memory(k, (lane, turn))
-            registers = loaded[lane, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
-            # Where the copy is skipped they must not stay undefined: ptxas takes a value from one address to be
-            # the same across the warp, and a branch on leftovers that differ would split it for good.
+        for turn, element in itertools.product(range(self.turns if operand.by_turn else 1), elements):
+            memory = self._memory(k, (element, turn))
+            registers = loaded[element, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
+            # Clear the registers in case the copy is skipped. ptxas assumes that a value loaded from one address is
+            # the same in the whole warp, so a branch on leftovers that differ would leave the warp diverged.
             registers.fill(0)
-            _copy(memory, registers, self.has(slot, (lane, turn)) & functools.reduce(operator.or_, wanted))
+            _copy(memory, registers, self.has(operand, (element, turn)) & functools.reduce(operator.or_, wanted))
         return loaded
 
-    def fetch(self) -> Callable[[Place, int, int], Any]:
-        """Load every input. Returns what reads `(place, slot, part)` from the registers, in the arithmetic type."""
+    def fetch(self) -> Callable[[Coord, int, int], Any]:
+        """Load every input. Returns what reads `(coord, operand, part)` from the registers, in the arithmetic type."""
         v = self.variant
         loaded = {k: self._load(k) for k in v.inputs if v.slots[k].dtype}
 
         @functools.cache
-        def widened(k: int, place: Place, position: int) -> Any:
-            registers = loaded[k][place]
-            # Not under a cap on registers: ptxas then widens all pairs at once, and puts other loads off.
+        def widened(k: int, coord: Coord, position: int) -> Any:
+            registers = loaded[k][coord]
+            # Skip the trick when registers are capped: ptxas would widen every pair at once, and delay other loads.
             paired = v.slots[k].dtype == "bfloat16" and cute.size(registers) > 1 and not v.resident_blocks
             return (_half_of_a_pair(registers, position) if paired else registers[position]).to(PART_TYPES[v.real])
 
-        def read(place: Place, k: int, part: int) -> Any:
-            slot = v.slots[k]
-            if slot.dtype is None:
+        def read(coord: Coord, k: int, part: int) -> Any:
+            operand = v.slots[k]
+            if operand.dtype is None:
                 return self.arguments[k]
-            lane, turn = place[0] * slot.by_lane, place[1] * slot.by_turn
-            within = lane % self._width(slot)
-            return widened(k, (lane - within, turn), within * slot.parts + part)
+            element, turn = coord[0] * operand.by_lane, coord[1] * operand.by_turn
+            within = element % self._width(operand)
+            return widened(k, (element - within, turn), within * operand.parts + part)
 
         return read
 
     def prefetch(self, wanted: Boolean) -> None:
         """Ask L2 for the memory around each vector of the matrix."""
         code = "{ .reg .pred go; setp.ne.b32 go, $1, 0; @go prefetch.global.L2 [$0]; }"
-        for place in ((0, turn) for turn in range(self.turns)):
-            operands = self.pointer(0, place).toint(), Int32(wanted & self.has(self.variant.slots[0], place))
+        for coord in ((0, turn) for turn in range(self.turns)):
+            operands = self.pointer(0, coord).toint(), Int32(wanted & self.has(self.variant.slots[0], coord))
             llvm.inline_asm(None, [value.ir_value() for value in operands], code, "l,r", has_side_effects=True)
 
     def store(self, k: int, results: Results, first: int = 0) -> None:
         """Round and write the results from number `first` on."""
-        slot = self.variant.slots[k]
-        width = self._width(slot)
-        through = PART_TYPES["float32" if slot.itemsize < 4 else self.variant.real]
-        for turn, start in itertools.product(range(self.turns), range(0, self.lanes, width)):
-            values = [part for lane in range(width) for part in results[start + lane, turn][first : first + slot.parts]]
+        operand = self.variant.slots[k]
+        width = self._width(operand)
+        through = PART_TYPES["float32" if operand.itemsize < 4 else self.variant.real]
+        for turn, start in itertools.product(range(self.turns), range(0, self.elements, width)):
+            values = [
+                part
+                for element in range(width)
+                for part in results[start + element, turn][first : first + operand.parts]
+            ]
             memory = self._memory(k, (start, turn))
-            # Whole fragments convert with packed instructions, and float8 only by fours.
-            exact = cute.make_rmem_tensor(max(len(values), 4 if slot.itemsize == 1 else 1), through)
+            # Convert all values together, which uses packed instructions. float8 converts only four at a time.
+            exact = cute.make_rmem_tensor(max(len(values), 4 if operand.itemsize == 1 else 1), through)
             for position in range(cute.size(exact)):
                 exact[position] = values[position % len(values)].to(through)
             rounded = cute.make_rmem_tensor(exact.layout, memory.element_type)
-            if str(slot.dtype).startswith("float8"):
+            if str(operand.dtype).startswith("float8"):
                 _to_float8(exact, rounded)
             else:
                 rounded.store(exact.load().to(memory.element_type))
-            _copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(slot, (start, turn)))
+            _copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(operand, (start, turn)))
 
     def update(self) -> None:
         """Load, compute, store. `program.main` is `beta*a + alpha*x*y`, and then any epilogue.
@@ -152,7 +159,7 @@ class Patch(ABC):
         """
         v = self.variant
         assert v.out is not None
-        self.store(v.out, evaluate(v.program.main, v.real, self.places, self.fetch()))
+        self.store(v.out, evaluate(v.program.main, v.real, self.coords, self.fetch()))
 
 
 class Single(Patch):
@@ -162,8 +169,8 @@ class Single(Patch):
         super().__init__(variant, arguments)
         self.at, self.inside = at, inside
 
-    def pointer(self, k: int, place: Place) -> cute.Pointer:
+    def pointer(self, k: int, coord: Coord) -> cute.Pointer:
         return cute.domain_offset(self.at, self.arguments[k]).iterator
 
-    def has(self, slot: Slot, place: Place) -> Boolean:
+    def has(self, operand: Slot, coord: Coord) -> Boolean:
         return self.inside

@@ -68,20 +68,20 @@ TABLE: dict[str, Callable[..., Any]] = {
 def evaluate(
     formula: Formula,
     real: str,
-    places: Sequence[Any],
+    coords: Sequence[Any],
     read: Callable[..., Any],
     total: Callable[..., Any] | None = None,
 ) -> dict[Any, list[Any]]:
-    """The results at each place, given `read(place, slot, part)` and `total(place, k)`.
+    """The results at each coordinate, given `read(coord, operand, part)` and `total(coord, k)`.
 
-    Each instruction is traced for all places before the next. ptxas keeps close to that order, and so has
+    Each instruction is traced for all elements before the next. ptxas keeps close to that order, and so has
     independent work to fill the wait for each result.
     """
 
-    def at_each_place(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+    def at_each_coord(function: Callable[..., Any]) -> Callable[..., list[Any]]:
         def apply(*columns: list[Any]) -> list[Any]:
             rows = list(zip(*columns, strict=True))
-            distinct = {tuple(map(id, row)): row for row in rows}  # what places share is traced once
+            distinct = {tuple(map(id, row)): row for row in rows}  # what elements share is traced once
             traced = {key: function(*row) for key, row in distinct.items()}
             return [traced[tuple(map(id, row))] for row in rows]
 
@@ -89,12 +89,12 @@ def evaluate(
 
     def constant(number: float) -> list[Any]:
         # Made in MLIR, since the DSL's own cache of constants confuses 0.0 with -0.0.
-        return [PART_TYPES[real](arith.constant(PART_TYPES[real].mlir_type, number))] * len(places)
+        return [PART_TYPES[real](arith.constant(PART_TYPES[real].mlir_type, number))] * len(coords)
 
-    table = {name: at_each_place(function) for name, function in TABLE.items()}
+    table = {name: at_each_coord(function) for name, function in TABLE.items()}
     table["const"] = constant
-    table["input"] = lambda slot, part: [read(place, slot, part) for place in places]
+    table["input"] = lambda operand, part: [read(coord, operand, part) for coord in coords]
     if total:
-        table["total"] = lambda k: [total(place, k) for place in places]
+        table["total"] = lambda k: [total(coord, k) for coord in coords]
     results = formula.evaluate(table)
-    return {place: [values[k] for values in results] for k, place in enumerate(places)}
+    return {coord: [values[k] for values in results] for k, coord in enumerate(coords)}

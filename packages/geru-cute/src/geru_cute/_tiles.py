@@ -12,12 +12,12 @@ from geru_cute._walk import Walk, rim, unravel
 
 class Tiles(Walk):
     @cute.kernel
-    def kernel(self, slots: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         thread, block = cute.arch.thread_idx()[0], unravel(cute.arch.block_idx()[0], divisors)
         phase, row_tile, batch = block[1], block[2], block[4:]
         column_tile = block[3] * divisors[0][0] + block[0]
 
-        tensors = self.tensors(slots, (*bounds, *(size for size, _, _ in divisors[4:])), strides)
+        tensors = self.tensors(arguments, (*bounds, *(size for size, _, _ in divisors[4:])), strides)
         head, body = self.split(cute.domain_offset((0, phase, *batch), tensors[0]).iterator, bounds[0])
         corner = (head, phase, *batch)
         self.update_body(tensors, corner, body, divisors[1], (column_tile, row_tile), thread)
@@ -33,17 +33,19 @@ class Tiles(Walk):
             layout = cute.make_layout(size, stride=(tensor.stride[0], tensor.stride[1] * period[0]))
             return cute.make_tensor(cute.domain_offset(corner, tensor).iterator, layout)
 
-        matrices = [aligned_part(t) if slot.dtype else t for t, slot in zip(tensors, self.variant.slots, strict=True)]
+        matrices = [
+            aligned_part(t) if operand.dtype else t for t, operand in zip(tensors, self.variant.slots, strict=True)
+        ]
         mine = Tile(self.variant, matrices, size, tile, thread)
-        self.take_turn()
+        self.wait_for_previous_kernel()
         mine.update()
 
     def update_rim(self, tensors: Any, corner: Any, body: Int32, period: Int32, row_tile: Int32, thread: Int32) -> None:
         """Update what the vectors leave over in these rows, one element per thread."""
         v, (head, phase, *batch) = self.variant, corner
         columns, rows = tensors[0].shape[:2]
-        height, lanes = v.down * v.unroll, 2 * v.vector
-        for start in range(0, height * lanes, v.threads):
-            lane, row = (start + thread) & (lanes - 1), (start + thread) >> (lanes.bit_length() - 1)
-            at = (rim(lane, head, body), phase + (row_tile * height + row) * period, *batch)
+        height, elements = v.down * v.unroll, 2 * v.vector
+        for start in range(0, height * elements, v.threads):
+            element, row = (start + thread) & (elements - 1), (start + thread) >> (elements.bit_length() - 1)
+            at = (rim(element, head, body), phase + (row_tile * height + row) * period, *batch)
             Single(v, tensors, at, (row < height) & (at[0] < columns) & (at[1] < rows)).update()

@@ -10,7 +10,7 @@ from geru.toolkit import Slot, Variant, overlaps_launches
 
 
 def unravel(number: Int32, divisors: Any) -> tuple[Int32, ...]:
-    """`cute.idx2crd`, with a multiply and a shift for each division, which would take twenty."""
+    """Like `cute.idx2crd`, but each division is a multiply and a shift. A real one takes some twenty instructions."""
     coordinates = []
     for size, multiplier, shift in divisors[:-1]:
         quotient = Int32((Int64(number) * Int64(multiplier)) >> Int64(shift))
@@ -20,17 +20,17 @@ def unravel(number: Int32, divisors: Any) -> tuple[Int32, ...]:
 
 
 def rim(k: Int32, head: Int32, body: Int32) -> Int32:
-    """The place of one of the elements before and after an aligned body. There are under two vectors of them."""
+    """The position of element `k` of the rim, which is all before and after an aligned body: under two vectors."""
     return Int32(cutlass.select_(k < head, k, k + body))
 
 
 def unknown_strides(v: Variant) -> list[tuple[int, int]]:
-    """The `(slot, axis)` of each stride that is not known to be 0 or 1. Every argument adds to a launch's cost."""
-    return [(k, axis) for k, slot in enumerate(v.slots) for axis in slot.axes if axis or not slot.alignment]
+    """The `(operand, axis)` of each stride that is not known to be 0 or 1. Every argument adds to a launch's cost."""
+    return [(k, axis) for k, operand in enumerate(v.slots) for axis in operand.axes if axis or not operand.alignment]
 
 
 def occupancy_hint(v: Variant) -> int:
-    """At least 1: with no hint at all, ptxas saves registers by putting loads off until they are needed."""
+    """Blocks on an SM, and at least 1. With no hint, ptxas saves registers by delaying loads, which is slower."""
     # DSL 4.3.5 asks the driver about a larger hint, so a compilation with no GPU goes without.
     return v.resident_blocks if v.resident_blocks and geru.backends()["cute"].available else 1
 
@@ -50,17 +50,17 @@ class Walk:
     def __init__(self, variant: Variant, architecture: str) -> None:
         self.variant, self.overlaps = variant, overlaps_launches(architecture)
 
-    def take_turn(self) -> None:
+    def wait_for_previous_kernel(self) -> None:
         """Wait for the previous kernel, before any access to memory, and let the next one start up meanwhile."""
         if self.overlaps:
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
 
-    def launch(self, slots: Any, geometry: Any, stream: Any) -> None:
+    def launch(self, arguments: Any, geometry: Any, stream: Any) -> None:
         blocks, bounds, divisors, strides = geometry
 
         def start() -> None:
-            self.kernel(slots, bounds, divisors, strides).launch(
+            self.kernel(arguments, bounds, divisors, strides).launch(
                 grid=[blocks, 1, 1],
                 block=[self.variant.threads, 1, 1],
                 stream=stream,
@@ -68,17 +68,17 @@ class Walk:
                 use_pdl=self.overlaps,
             )
 
-        when(blocks > 0, start)  # a rehearsal has none
+        when(blocks > 0, start)  # `Kernel.rehearse` passes no blocks, and CUDA refuses an empty grid
 
-    def tensors(self, slots: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:
+    def tensors(self, arguments: Any, shape: tuple[Any, ...], strides: Any) -> list[Any]:
         """Each array as a tensor of the one shape. A static stride of 0 broadcasts, at no cost."""
         given = dict(zip(unknown_strides(self.variant), map(type(shape[0]), strides), strict=True))
 
-        def tensor(k: int, slot: Slot) -> cute.Tensor:
-            steps = [given.get((k, axis), int(axis in slot.axes)) * slot.parts for axis in range(len(shape))]
-            return cute.make_tensor(slots[k], cute.make_layout(shape, stride=tuple(steps)))
+        def tensor(k: int, operand: Slot) -> cute.Tensor:
+            steps = [given.get((k, axis), int(axis in operand.axes)) * operand.parts for axis in range(len(shape))]
+            return cute.make_tensor(arguments[k], cute.make_layout(shape, stride=tuple(steps)))
 
-        return [tensor(k, slot) if slot.dtype else slots[k] for k, slot in enumerate(self.variant.slots)]
+        return [tensor(k, operand) if operand.dtype else arguments[k] for k, operand in enumerate(self.variant.slots)]
 
     def split(self, first: cute.Pointer, length: Int32) -> tuple[Int32, Int32]:
         """How many elements of a run precede its first 16-byte boundary, and how many then fill vectors."""

@@ -11,6 +11,7 @@ from triton.compiler import ASTSource
 from geru.toolkit import Variant, overlaps_launches
 from geru_triton import _kernels
 
+REGISTERS_OF_AN_SM = 1 << 16
 # What a pointer points at. See `_memory` for the complex types.
 _STORAGE = {
     "float8_e4m3fn": "fp8e4nv",
@@ -32,7 +33,7 @@ def signature_of(variant: Variant) -> dict[str, Any]:
     bounds, divisors = variant.counts
     integer = "i64" if variant.long else "i32"
     return {
-        "slots": tuple(f"*{_STORAGE[s.dtype]}" if s.dtype else _STORAGE[variant.real] for s in variant.slots),
+        "arguments": tuple(f"*{_STORAGE[s.dtype]}" if s.dtype else _STORAGE[variant.real] for s in variant.slots),
         "bounds": (integer,) * bounds,
         "divisors": (("i32",) * 3,) * divisors,
         "strides": ((integer,) * variant.rank,) * len(variant.slots),
@@ -74,5 +75,5 @@ def compile_variant(variant: Variant, architecture: str) -> Any:
     if overlaps_launches(architecture):
         options["launch_pdl"] = True
     if variant.resident_blocks and family == "sm":
-        options["maxnreg"] = (1 << 16) // (variant.threads * variant.resident_blocks) // 8 * 8
+        options["maxnreg"] = REGISTERS_OF_AN_SM // (variant.threads * variant.resident_blocks) // 8 * 8
     return triton.compile(source_of(variant, architecture), target, options)

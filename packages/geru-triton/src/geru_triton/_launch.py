@@ -24,9 +24,9 @@ class CompiledKernel(Kernel):
         run, function, metadata = self._run, self._kernel.function, self._kernel.packed_metadata
         blocks, bounds, divisors, strides = (geometry.blocks, geometry.bounds, geometry.divisors, geometry.strides)
 
-        def launch(stream: int, *slots: Any) -> None:
+        def launch(stream: int, *arguments: Any) -> None:
             # The three Nones turn off Triton's launch hooks; the last stands for the constexpr.
-            run(blocks, 1, 1, stream, function, metadata, None, None, None, slots, bounds, divisors, strides, None)
+            run(blocks, 1, 1, stream, function, metadata, None, None, None, arguments, bounds, divisors, strides, None)
 
         return launch
 
@@ -45,10 +45,10 @@ class InterpretedKernel(Kernel):
         variant = self._variant
         kernel = getattr(_kernels, variant.walk)[(geometry.blocks,)]
 
-        def launch(stream: int, *slots: Any) -> None:
-            arguments = slots, geometry.bounds, geometry.divisors, geometry.strides
+        def launch(stream: int, *arguments: Any) -> None:
+            given = arguments, geometry.bounds, geometry.divisors, geometry.strides
             with np.errstate(all="ignore"):
-                kernel(*map(_typed, arguments, signature_of(variant).values()), Static(variant))
+                kernel(*map(_typed, given, signature_of(variant).values()), Static(variant))
 
         return launch
 

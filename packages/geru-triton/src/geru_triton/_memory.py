@@ -1,7 +1,7 @@
-"""Loading and storing a patch: a 2-D block of elements, with turns down axis 0 and lanes along axis 1.
+"""Loading and storing a patch: a 2-D block, with a thread's turns down axis 0 and a vector's elements along axis 1.
 
-`V` is the `geru.toolkit.Variant`, and `S` one of its `Slot`s. A patch is given as `(at, lanes, turns, run)`:
-a coordinate for each axis of the space, which of its lanes and which of its turns exist, and, in the
+`V` is the `geru.toolkit.Variant`, and `S` one of its `Slot`s. A patch is given as `(at, elements, turns, run)`:
+a coordinate for each axis of the space, which of its elements and which of its turns exist, and, in the
 flat walk, each element's number. All of these broadcast against each other.
 """
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def slot(V: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
+def operand(V: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
     return V.slots[k]
 
 
@@ -21,21 +21,21 @@ def _is_among(number: tl.constexpr, owner: tl.constexpr, field: tl.constexpr) ->
 
 @triton.jit
 def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """Pointers and a mask, which have length 1 along any axis where the slot is constant."""
-    at, lanes, turns, run = patch
+    """Pointers and a mask, which have length 1 along any axis where the operand is constant."""
+    at, elements, turns, run = patch
     ALIGNMENT: tl.constexpr = S.alignment if WIDE else 0
     offsets, mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)
     if ALIGNMENT and S.is_run:
         offsets = run[0]
     else:
         for axis in tl.static_range(len(at)):
-            # Triton makes wide accesses only where it sees that neighbouring lanes are neighbours in memory...
+            # Triton makes wide accesses only where it sees that neighbouring elements are neighbours in memory...
             if axis == 0 and ALIGNMENT:
                 offsets = offsets + at[0]
             elif _is_among(axis, S, "axes"):
                 offsets = offsets + at[axis] * strides[axis]
     if S.by_lane:
-        mask = mask & lanes
+        mask = mask & elements
     if S.by_turn:
         mask = mask & turns
 
@@ -52,23 +52,23 @@ def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr
 
 
 @triton.jit
-def fetch(slots: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """For each slot, the parts of its values in the arithmetic type. `WIDE` says that the patch is of vectors."""
+def fetch(arguments: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """For each operand, the parts of its values in the arithmetic type. `WIDE` says that the patch is of vectors."""
     inputs = ()
     # Backwards, because Triton computes in the layout of the last load, which should be that of the matrix.
-    for k in tl.static_range(len(slots) - 1, -1, -1):
-        if slot(V, k).dtype is None:
-            inputs = ((tl.broadcast_to(slots[k], (1, 1)),),) + inputs
+    for k in tl.static_range(len(arguments) - 1, -1, -1):
+        if operand(V, k).dtype is None:
+            inputs = ((tl.broadcast_to(arguments[k], (1, 1)),),) + inputs
         elif not _is_among(k, V, "inputs"):
-            inputs = ((slots[k],),) + inputs
+            inputs = ((arguments[k],),) + inputs
         else:
-            inputs = (_load(slots, k, strides[k], patch, slot(V, k), V, WIDE),) + inputs
+            inputs = (_load(arguments, k, strides[k], patch, operand(V, k), V, WIDE),) + inputs
     return inputs
 
 
 @triton.jit
 def _load(
-    slots: tl.tuple,
+    arguments: tl.tuple,
     k: tl.constexpr,
     strides: tl.tuple,
     patch: tl.tuple,
@@ -77,9 +77,9 @@ def _load(
     WIDE: tl.constexpr,
 ) -> tl.tuple:
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
-    pointers, mask = _locate(slots[k], strides, patch, S, WIDE)
+    pointers, mask = _locate(arguments[k], strides, patch, S, WIDE)
     if len(S.scaled_by):
-        re, im = slots[S.scaled_by[0]], slots[S.scaled_by[len(S.scaled_by) - 1]]
+        re, im = arguments[S.scaled_by[0]], arguments[S.scaled_by[len(S.scaled_by) - 1]]
         mask = mask & ((tl.broadcast_to(re, (1, 1)) != 0) | (tl.broadcast_to(im, (1, 1)) != 0))
     stored = tl.load(pointers, mask, 0)
     if S.dtype == "complex128":

@@ -39,7 +39,7 @@ def identities(V: tl.constexpr, PROBING: tl.constexpr) -> tl.tuple:
 def accumulate(
     totals: tl.tuple, results: tl.tuple, inside: tl.tensor, V: tl.constexpr, PROBING: tl.constexpr
 ) -> tl.tuple:
-    """Take in the terms, which are the last of the results. Lanes past an edge change nothing."""
+    """Take in the terms, which are the last of the results. Elements past an edge change nothing."""
     updated = ()
     for k in tl.static_range(len(totals)):
         term = results[len(results) - 2 * (len(totals) - k)]
@@ -66,8 +66,8 @@ def _pairwise(terms: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr, AFTE
 def _sum(terms: tl.tensor, V: tl.constexpr, ALONE: tl.constexpr) -> tl.tensor:
     """`tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not.
 
-    So the order is spelled out, where alignment can vary and the sum is alone, as in a step of real numbers.
-    Two such sums side by side would take LLVM minutes to compile.
+    So this adds in a fixed order where alignment can vary, which is in a packed step of real numbers. `ALONE` says
+    that the pass has no other total: two sums of this form in one pass would take LLVM minutes to compile.
     """
     HEIGHT: tl.constexpr = V.down * V.unroll
     WIDTH: tl.constexpr = V.across * V.vector
