@@ -15,6 +15,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests"]
 
 KERNEL_BACKENDS = ("cute", "triton", "cupy")
+WORKERS = ("--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal")
 #: Each test has a core to itself, and probing the CPU's vector instructions takes seconds.
 QUICK_INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0", "OMP_NUM_THREADS": "1"}
 
@@ -43,9 +44,16 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run all that needs no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
+    """Run the tests that need no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
     provide(session, *PACKAGES, "scipy")
-    python(session, "-m", "pytest", "--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal", *session.posargs)
+    python(session, "-m", "pytest", *WORKERS, *session.posargs)
+
+
+@nox.session
+def interpreter(session: nox.Session) -> None:
+    """Judge Triton's kernels on the CPU, in Triton's interpreter."""
+    provide(session, *PACKAGES)
+    python(session, "-m", "pytest", "tests/test_interpreter.py", *WORKERS, *session.posargs)
 
 
 @nox.session(name="in-torch")
@@ -60,7 +68,7 @@ def in_torch(session: nox.Session) -> None:
 def compatibility(session: nox.Session) -> None:
     """Run the plugins, the conformance suite and the tuning files of each release against the present core."""
     provide(session, *PACKAGES, "scipy")
-    python(session, "-m", "pytest", "tests/released", "--numprocesses=logical", "--maxprocesses=4", *session.posargs)
+    python(session, "-m", "pytest", "tests/released", *WORKERS, *session.posargs)
 
 
 def add_conformance(backend: str) -> None:

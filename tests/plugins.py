@@ -19,3 +19,8 @@ def python(folder, *arguments, **env):
     """Run Python in the folder, where it finds those plugins."""
     env = os.environ | {"PYTHONPATH": str(folder)} | env
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
+
+
+def conforms(folder, *arguments, **env):
+    done = python(folder, "-m", "geru_conformance", *arguments, **env)
+    assert done.returncode == 0, done.stdout + done.stderr

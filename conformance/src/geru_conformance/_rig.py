@@ -98,8 +98,10 @@ class Rig:
         outputs = [("the matrix", target, matrix)]
         reduced = [step for step in steps or () if step[0] == "reduce"]
         outputs += [(f"the {s[1]}", s[2], bounded) for s, bounded in zip(reduced, reductions, strict=True)]
-        args = (A, x, alpha) if op in SYMMETRIC else (A, x, y, alpha)
-        kwargs = {"beta": native(beta), "out": native(out)} | ({} if steps is None else {"epilogue": chain(steps)})
+        args: tuple[Any, ...] = A, x, alpha
+        kwargs = {"beta": native(beta), "out": native(out)}
+        if op not in SYMMETRIC:
+            args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
             run = via or (lambda *args, **kwargs: getattr(geru, op)(*args, **kwargs, backend=self.backend))
             assert run(*map(native, args), **kwargs) is target.native, "another array was returned"

@@ -1,0 +1,29 @@
+"""Triton's kernels in its interpreter: `nox -s interpreter`. The suite runs in parts, so that workers can share it."""
+
+import pytest
+
+from tests.plugins import conforms
+
+# Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
+PARTS = [
+    ["index"],
+    ["step", "batch-invariance"],
+    ["epilogue", "reduce"],
+    ["update", "out", "batches", "types", "scalars", "precision", "zeros", "symmetric"],
+    ["layouts"],
+]
+TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reductions_of_each", "reductions_repeat"]
+TOO_LARGE += ["layouts_of_the_matrix and not float16"]
+
+
+def interpreted(folder, *options):
+    conforms(folder, "triton", "--on=numpy", "--no-strict", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.parametrize("clauses", PARTS, ids=lambda clauses: clauses[0])
+def test_the_suite(tmp_path, clauses):
+    interpreted(tmp_path, "--quick", "-k", f"not ({' or '.join(TOO_LARGE)})", *(f"--clause={name}" for name in clauses))
+
+
+def test_a_short_fuzz(tmp_path):
+    interpreted(tmp_path, "--fuzz=4", "--seed=0")
