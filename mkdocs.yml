@@ -22,4 +22,4 @@ nav:
       - tutorials/cute.md
       - tutorials/cupy.md
       - tutorials/side-by-side.md
-  - Extending geru: [architecture.md, writing-a-backend.md, contributing.md]
+  - Extending geru: [architecture.md, writing-a-backend.md, plugin-api.md, contributing.md, glossary.md]

@@ -8,12 +8,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import geru
+import geru.plugin
+import geru.toolkit
 from asv_bench import report
 
-__all__ = ["api", "code", "features", "figures", "headline", "ladder"]
+__all__ = ["api", "code", "features", "figures", "headline", "ladder", "plugin_api"]
 
 DATA = Path("docs/data")
 FEATURES = {
@@ -106,18 +109,32 @@ def _entry(name: str, value: Any, level: str) -> None:
     if text := inspect.getdoc(value):
         text = re.sub(r"\n {8}(?=\S)", " ", text)  # a section's entries become a list
         text = re.sub(r"^ {4}([\w, ]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-        print(re.sub(r"^(Args|Raises):$", r"\1:\n", text, flags=re.MULTILINE) + "\n")
+        print(re.sub(r"^(Args|Attributes|Raises):$", r"\1:\n", text, flags=re.MULTILINE) + "\n")
+
+
+def _entry_with_members(module: ModuleType, name: str) -> None:
+    """A class's fields are in its own docstring, and its methods and properties get entries."""
+    value = getattr(module, name)
+    _entry(f"{module.__name__}.{name}", value, "##")
+    for member, attribute in vars(value).items() if inspect.isclass(value) else ():
+        attribute = getattr(attribute, "__func__", attribute)  # a static method's function
+        if not member.startswith("_") and (inspect.isfunction(attribute) or isinstance(attribute, property)):
+            _entry(f"{name}.{member}", attribute, "###")
+
+
+@_paragraph()
+def plugin_api() -> None:
+    for module in (geru.plugin, geru.toolkit):
+        for name in module.__all__:
+            if name not in ("Config", "Launch"):  # type aliases, whose docstrings would be those of the types
+                _entry_with_members(module, name)
 
 
 @_paragraph()
 def api() -> None:
     first = ["geru", "gerc", "ger", "syr", "her", "step", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
-        value = getattr(geru, name)
-        _entry(f"geru.{name}", value, "##")
-        for member, attribute in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_"):
-                _entry(f"{name}.{member}", attribute, "###")
+        _entry_with_members(geru, name)
     _entry("geru.reference", geru.reference, "##")
     for name in geru.reference.__all__:
         _entry(f"reference.{name}", getattr(geru.reference, name), "###")

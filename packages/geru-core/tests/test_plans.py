@@ -90,7 +90,7 @@ def test_a_plan_prints_its_formula_and_choices(monkeypatch):
     monkeypatch.setattr(registry, "working", lambda: (registry.Installed("recorder", "1", Recorder()),))
     plan = geru.plan(array(4096, 7), array(4096), array(7), 0.5, epilogue=geru.Epilogue().relu())
     assert str(plan) == (
-        "geru: beta*A + alpha * x yᵀ → relu, in float32, on numpy cpu\n"
+        "geru: beta*A + alpha * x yᵀ → relu, in float32, for numpy arrays on cpu\n"
         "  A        float32 (4096, 7) with strides (7, 1)\n"
         "  x        float32 (4096,) with strides (1,)\n"
         "  y        float32 (7,) with strides (1,)\n"

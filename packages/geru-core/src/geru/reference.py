@@ -121,7 +121,7 @@ def quantize(v: ArrayLike, scale: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
         v = np.where((v == 0) & (scale == 0), v, v / scale)
         if np.dtype(dtype) == np.int8:
             return np.where(np.isnan(v), 0, np.rint(np.clip(v, -128, 127)))
-        # The positive values in rising order. Each one's place in the list is its bit pattern.
+        # The positive values in rising order. Each one's position in the list is its bit pattern.
         bits = np.dtype(f"uint{ml_dtypes.finfo(dtype).bits}")
         grid = np.arange(np.iinfo(bits).max // 2, dtype=bits).view(dtype).astype(np.float64)
         grid = grid[np.isfinite(grid)]

@@ -93,7 +93,7 @@ class Plan:
         lines += [("kernel", choice.compiled.summary())] if choice.compiled.summary else []
         width = max(len(name) for name, _ in lines) + 4
         body = (f"  {name:<{width - 2}}{textwrap.indent(text, ' ' * width).lstrip()}" for name, text in lines)
-        where = f"in {problem.arithmetic}, on {problem.library} {problem.device}"
+        where = f"in {problem.arithmetic}, for {problem.library} arrays on {problem.device}"
         return "\n".join([f"{self._op}: {parsed.operation.formula(parsed.parts)}, {where}", *body])
 
     def __reduce__(self) -> tuple[Any, ...]:
