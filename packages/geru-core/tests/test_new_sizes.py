@@ -123,3 +123,18 @@ def test_the_quick_proof_is_never_wrong(data):
     watch, shapes = overlap.Watch(problem), [operand and operand.shape for operand in problem.operands]
     if A.size and watch.interleave(watch.pairs[0], shapes, x.ctypes.data - A.ctypes.data):
         assert not np.shares_memory(A, x)
+
+
+@pytest.mark.parametrize("sizes", [(6, 5, 4, 7, 3), (8, 7, 6, 5, 7, 4)], ids=str)
+def test_views_that_shrink_and_grow_are_judged_at_their_own_size(sizes):
+    A, y = np.arange(32.0).reshape(4, 8), np.arange(8.0)
+    for n in sizes * 2:
+        expected = geru.reference.geru(A[:, :n], A[:, 6], y[:n], 0.5)
+        assert (geru.geru(A[:, :n], A[:, 6], y[:n], 0.5) == expected).all()
+
+
+def test_an_overlap_at_a_larger_size_is_no_error_at_a_smaller_one():
+    A, v = np.zeros((2, 16)), np.ones(8)
+    for n, start in [(8, 8), (7, 8), (4, 4), (4, 4)]:
+        geru.geru(A[:, :n], v[:2], v[:n], out=A[:, start : start + n])
+    assert A[0].tolist() == [0] * 4 + [1] * 12

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe
 from geru_torch import _private
 from geru_torch._private import dual_levels, may_have_function_mode
-from geru_torch._state import is_plain_and_eager, is_tracked
+from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 _GPU = "hip" if torch.version.hip else "cuda"
 _requires_grad = operator.attrgetter("requires_grad")
@@ -35,6 +35,36 @@ def _is_dense(value: Any) -> bool:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _intercepts(operands: Sequence[Any]) -> bool:
+    if not is_plain_and_eager(operands):
+        return True
+    return any(isinstance(value, torch.Tensor) and is_tracked(value) for value in operands)
+
+
+class _Guard:
+    """Around Dynamo's guard, which is C++, and takes a fifth of the time of `signature`.
+
+    That compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
+    """
+
+    __slots__ = ("_check", "_recording")
+
+    def __init__(self, check: Callable[..., bool]) -> None:
+        self._check, self._recording = check, is_grad_enabled()
+
+    def matches(self, *tensors: Any) -> bool:
+        if dual_levels._current_level < 0 and not may_have_function_mode():
+            return self._check(*tensors)
+        return self._check(*tensors) and not _intercepts(tensors)
+
+    def matches_in_inference_mode(self, *tensors: Any) -> bool:
+        """Outside that mode, an inference tensor has the keys that any tensor has inside."""
+        return self.matches(*tensors) and is_inference_mode_enabled()
+
+    def matches_with_grad_mode(self, *tensors: Any) -> bool:
+        return self.matches(*tensors) and is_grad_enabled() == self._recording
 
 
 class TorchAdapter(Adapter):
@@ -81,23 +111,10 @@ class TorchAdapter(Adapter):
         return self._guarded(arrays, any_size=True) if _private.guard else None
 
     def _guarded(self, arrays: Sequence[Any], any_size: bool) -> Callable[..., bool]:
-        """Dynamo's guard is C++, and takes a fifth of the time of `signature`.
-
-        It compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
-        """
-        check = _private.guard(arrays, any_size)
-
-        def matches(*others: Any) -> bool:
-            if dual_levels._current_level < 0 and not may_have_function_mode():
-                return check(*others)
-            return check(*others) and not self.intercepts(others)
-
-        if is_inference_mode_enabled():  # outside it, an inference tensor has the keys that any tensor has inside
-            return lambda *others: matches(*others) and is_inference_mode_enabled()
-        if any(map(_requires_grad, arrays)):
-            recording = is_grad_enabled()
-            return lambda *others: matches(*others) and is_grad_enabled() == recording
-        return matches
+        guard = _Guard(_private.guard(arrays, any_size))
+        if is_inference_mode_enabled():
+            return guard.matches_in_inference_mode
+        return guard.matches_with_grad_mode if any(map(_requires_grad, arrays)) else guard.matches
 
     def describe(self, array: Any) -> ArrayInfo:
         if not _is_dense(array):
@@ -125,8 +142,7 @@ class TorchAdapter(Adapter):
         )
 
     def has_memory(self, array: Any) -> bool:
-        last = array.storage_offset() + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
-        return array.numel() == 0 or last * array.element_size() < array.untyped_storage().nbytes()
+        return has_memory(array)
 
     def number(self, array: Any) -> complex | None:
         is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not is_tracked(array)
@@ -142,9 +158,7 @@ class TorchAdapter(Adapter):
         return array.is_complex()
 
     def intercepts(self, operands: Sequence[Any]) -> bool:
-        if not is_plain_and_eager(operands):
-            return True
-        return any(isinstance(value, torch.Tensor) and is_tracked(value) for value in operands)
+        return _intercepts(operands)
 
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
         from geru_torch._trace import trace  # not sooner: it registers operators, which plain calls never need

@@ -1,5 +1,6 @@
 """Whether a call is plain and eager, or torch must see it: a mode, a subclass, a tracer, a transform or autograd."""
 
+import operator
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -29,3 +30,9 @@ def is_plain_and_eager(operands: Iterable[Any]) -> bool:
     if _private.is_watched():
         return False
     return all(type(v) in _PLAIN_TYPES and not _private.is_wrapper(v) for v in operands if isinstance(v, Tensor))
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False if its storage was freed or shrunk, as sharded training does between uses."""
+    last = tensor.storage_offset() + sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
+    return tensor.numel() == 0 or last * tensor.element_size() < tensor.untyped_storage().nbytes()

@@ -49,10 +49,18 @@ class Calls:
     def remember(self, recipe: str, backend: str | None, operands: Sequence[Any], prepared: Prepared) -> None:
         self.shortcuts.put((recipe, backend, operands[A].shape), prepared.shortcut)
 
-    def resized(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Prepared | None:
+    def resized(
+        self, recipe: str, backend: str | None, operands: Sequence[Any], only_for_shortcut: bool = False
+    ) -> Prepared | None:
+        misalignment = None  # many kinds differ only in this, so once it is known they are quickly passed over
         for resizer in self._resizers.get((recipe, backend), ()):
-            if prepared := resizer.prepare(operands):
-                return prepared
+            if (
+                misalignment in (None, resizer.misalignment)
+                and (found := resizer.misalignment_of(operands)) is not None
+            ):
+                misalignment = found
+                if found == resizer.misalignment and (prepared := resizer.prepare(operands, only_for_shortcut)):
+                    return prepared
         return None
 
     def learn(self, recipe: str, backend: str | None, operands: Sequence[Any], kind: Kind) -> None:
@@ -95,7 +103,7 @@ def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         quick = shared_calls.shortcuts.get((recipe, name, a.shape))
     except Exception:  # the shape is symbolic, or some argument is of the wrong kind
         quick = missing
-    if quick is None and (prepared := shared_calls.resized(recipe, name, operands)):
+    if quick is None and (prepared := shared_calls.resized(recipe, name, operands, only_for_shortcut=True)):
         quick = shared_calls.shortcuts.put((recipe, name, a.shape), prepared.shortcut)
     if quick is not None and (result := quick(*operands)) is not None:
         return result

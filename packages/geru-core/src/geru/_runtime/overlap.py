@@ -82,7 +82,10 @@ class Watch:
 
 
 class Aliasing:
-    """The rule at one size. Addresses change from call to call, so it runs on each."""
+    """The rule at one size. Addresses change from call to call, so it runs on each.
+
+    Smaller arrays at the same addresses have only some of the same elements, so what is harmless here is so for them.
+    """
 
     __slots__ = ("_shapes", "_watch", "harmless", "windows")
 
@@ -90,6 +93,13 @@ class Aliasing:
         self._watch, self._shapes, self.windows = watch, shapes, watch.windows(shapes)
         #: By a pair's number and the distance between its addresses, whether the operand needs no copy.
         self.harmless: dict[tuple[int, int], bool] = {}
+
+    def is_harmless(self, addresses: Sequence[Any]) -> bool:
+        """Whether the call is allowed, and needs no copy."""
+        try:
+            return not self.inputs_to_copy(addresses)
+        except ValueError:
+            return False
 
     def inputs_to_copy(self, addresses: Sequence[Any]) -> list[int]:
         """The positions of the inputs that the launch would overwrite before it has read them."""

@@ -58,7 +58,8 @@ class Kind:
     def at_its_own_size(self, operands: Sequence[Any]) -> "Prepared":
         problem, compiled = self.problem, self.choice.compiled
         shapes = [operand.shape if operand else None for operand in problem.operands]
-        return Prepared(self, problem.shape, shapes, compiled.launch, compiled.workspace, operands)
+        aliasing = Aliasing(self.watch, shapes)
+        return Prepared(self, problem.shape, aliasing, compiled.launch, compiled.workspace, operands)
 
     def maker(self, has_workspace: bool) -> Callable[..., Shortcut]:
         if has_workspace not in self._makers:
@@ -76,14 +77,13 @@ class Prepared:
         self,
         kind: Kind,
         shape: Shape,
-        shapes: Sequence[Shape | None],
+        aliasing: Aliasing,
         launch: Launch,
         workspace_bytes: int,
         operands: Sequence[Any],
     ) -> None:
-        """`shape` is `(..., m, n)`, and `shapes` are those of the operands."""
-        self.kind, self._launch, self._result_shape = kind, launch, shape[:-1]
-        self._aliasing = Aliasing(kind.watch, shapes)
+        """`shape` is `(..., m, n)`."""
+        self.kind, self._launch, self._result_shape, self._aliasing = kind, launch, shape[:-1], aliasing
         #: In elements of the matrix's type.
         self._workspace = workspace_bytes and -(-workspace_bytes // kind.problem.a.itemsize)
         matches = kind.adapter.matcher(kind.arrays_among(operands))

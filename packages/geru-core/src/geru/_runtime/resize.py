@@ -1,5 +1,6 @@
 """A new size of a known kind, as in each step of a factorisation, without validating or choosing again."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from geru._ops.operation import FRESH
 from geru._ops.recipe import Shape, lined_up
 from geru._runtime import tuned
 from geru._runtime.choice import BEST_GUESS
+from geru._runtime.overlap import Aliasing
 from geru._runtime.prepared import Kind, Prepared
 from geru._runtime.validate import as_number
 
@@ -58,6 +60,7 @@ class Resizer:
     def __init__(self, kind: Kind, matches: Callable[..., bool]) -> None:
         problem, form = kind.problem, kind.form
         self._kind, self._matches = kind, matches
+        self.misalignment = problem.a.misalignment
         #: The operands that are no array of their own: what each must be, or the position of the array that it repeats.
         self._markers = [(k, FRESH) for k in form.fresh] + [(OUT, None)] * form.in_place
         self._repeats = [
@@ -68,6 +71,8 @@ class Resizer:
         self._bucket = tuned.sizes_in_bucket(problem, problem.shape) if tuned.records(tuned.folder()) else None
         #: Made when first needed, as many kinds are seen at one size only.
         self._shapes: _Shapes | None = None
+        #: The latest sizes that were given a proof of their own that nothing overlaps, and that proof.
+        self._proved: tuple[Shape, Aliasing] | None = None
 
     @staticmethod
     def of(kind: Kind, operands: Sequence[Any]) -> "Resizer | None":
@@ -84,10 +89,16 @@ class Resizer:
         matches = kind.adapter.kind_matcher(kind.arrays_among(operands))
         return Resizer(kind, matches) if matches else None
 
-    def prepare(self, operands: Sequence[Any]) -> Prepared | None:
-        """None if the call is of another kind or is invalid, or if its kernel is not loaded yet."""
+    def misalignment_of(self, operands: Sequence[Any]) -> int | None:
+        """That of their matrix; or None, unless their arrays have this kind's types and strides."""
         kind = self._kind
-        if not (self._matches(*kind.arrays_among(operands)) and self._is_alike_otherwise(operands)):
+        return kind.adapter.address(operands[A]) & 15 if self._matches(*kind.arrays_among(operands)) else None
+
+    def prepare(self, operands: Sequence[Any], only_for_shortcut: bool) -> Prepared | None:
+        """For operands that passed `misalignment_of`. None if they are of another kind after all, or are invalid, or
+        if their kernel is not loaded yet."""
+        kind = self._kind
+        if not self._is_alike_otherwise(operands):
             return None
         matrix, index = tuple(operands[A].shape), kind.parsed.index
         shape = kind.parsed.shape_of(matrix, None if index is None else operands[index].shape)
@@ -96,7 +107,20 @@ class Resizer:
         if shapes is None or (self._bucket and tuned.sizes_in_bucket(kind.problem, shape) != self._bucket):
             return None
         resized = kind.choice.compiled.resize(shape, matrix[0], self._config)  # type: ignore[misc]
-        return Prepared(kind, shape, shapes, resized[0], resized[1], operands) if resized else None
+        if resized is None:
+            return None
+        aliasing = self._aliasing((matrix[0], *shape), shapes) if only_for_shortcut else Aliasing(kind.watch, shapes)
+        return Prepared(kind, shape, aliasing, resized[0], resized[1], operands)
+
+    def _aliasing(self, sizes: Shape, shapes: Sequence[Shape]) -> Aliasing:
+        """Interleaved views that shrink, as in a factorisation, share the proof of a larger size.
+
+        That may see an overlap where there is none, so it will do only for a shortcut, which then declines the call.
+        """
+        proved = self._proved
+        if not (proved and proved[1].harmless and all(map(operator.le, sizes, proved[0]))):
+            proved = self._proved = sizes, Aliasing(self._kind.watch, shapes)
+        return proved[1]
 
     def _is_alike_otherwise(self, operands: Sequence[Any]) -> bool:
         kind, address = self._kind, self._kind.adapter.address

@@ -6,7 +6,7 @@ no loop and no branch that could have been decided before. For a plain update in
     def make(matches, launch, aliasing, result_shape, workspace):  # once for each size
         low0, high0, low1, high1 = aliasing.windows
 
-        def shortcut(v0, v1, v2, v3, v4, v5):
+        def shortcut(v0, v1, v2, v3, v4, v5, matches=matches, launch=launch, ...):
             if v5 is None and matches(v0, v1, v2) and (type(v3) is float or ...) and ...:
                 p0 = address(v0); p1 = address(v1); p2 = address(v2)
                 if not ((p0|p1|p2) & 15 or low0 < p1 - p0 < high0 and ... or ...):
@@ -15,6 +15,9 @@ no loop and no branch that could have been decided before. For a plain update in
                     return v0
 
         return shortcut
+
+What belongs to one size is held in default arguments. A closure would keep an object for each value, and the
+thousands of sizes of a factorisation would then set off full garbage collections.
 """
 
 import functools
@@ -73,11 +76,13 @@ def shortcut_maker(form: Form, has_workspace: bool, adapter: Adapter, ordinal: i
 
 @functools.lru_cache(maxsize=256)
 def _code(form: Form, has_workspace: bool) -> CodeType:
-    windows = "".join(f"low{number}, high{number}, " for number in range(len(form.pairs)))
+    given = ["matches", "launch", "aliasing", "result_shape", "workspace"]
+    windows = [f"{end}{number}" for number in range(len(form.pairs)) for end in ("low", "high")]
+    parameters = [f"v{k}" for k in range(len(form.firsts))] + [f"{name}={name}" for name in given + windows]
     lines = [
-        "def make(matches, launch, aliasing, result_shape, workspace):",
-        f"    ({windows}) = aliasing.windows",
-        f"    def shortcut({', '.join(f'v{k}' for k in range(len(form.firsts)))}):",
+        f"def make({', '.join(given)}):",
+        f"    [{', '.join(windows)}] = aliasing.windows",
+        f"    def shortcut({', '.join(parameters)}):",
         f"        if {' and '.join(_is_the_right_call(form))}:",
         f"            {'; '.join(f'p{k} = address(v{k})' for k, _ in form.arrays)}",
         f"            if not ({' or '.join(_needs_the_general_way(form))}):",
@@ -116,7 +121,7 @@ def _needs_the_general_way(form: Form) -> list[str]:
             )
     if near:
         addresses = ", ".join(f"p{first}" if first in given else "-1 << 62" for first in form.firsts)
-        tests.append(f"({' or '.join(near)}) and aliasing.inputs_to_copy(({addresses}))")
+        tests.append(f"({' or '.join(near)}) and not aliasing.is_harmless(({addresses}))")
     return tests + ["current_device() != ordinal"] * form.has_other_gpus
 
 
