@@ -29,7 +29,7 @@ try:
 except TypeError:
     print(A.tolist(), A._version > 4)
 try:
-    print(torch.autograd.grad(geru.geru(A.clone(), x.requires_grad_(), x).sum(), x)[0].tolist())
+    print(torch.autograd.grad(geru.geru(A.clone().T, x.requires_grad_(), x).sum(), x)[0].tolist())
 except geru.Error as error:
     print(error)
 """

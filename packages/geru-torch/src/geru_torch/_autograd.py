@@ -13,10 +13,10 @@ from geru.plugin import Recipe
 from geru.toolkit import sweep
 from geru_torch import _private
 from geru_torch._call import OUT, A, Call, X
-from geru_torch._derivatives import record
+from geru_torch._derivatives import inputs_to_record, record
 from geru_torch._functional import Placed, empty_results
 from geru_torch._primitives import table
-from geru_torch._state import is_plain_and_eager, is_tracked
+from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 
 def run_(keys: Any, *arguments: Any) -> None:
@@ -27,12 +27,33 @@ def run_(keys: Any, *arguments: Any) -> None:
         if Recipe(call.recipe).is_update:
             # The history of the target changes first and its values second, so each must be sure of the other.
             call.replay(check_only=True) if is_real else call.check_shapes()
-            record(call)
+            record(inputs_to_record(call))
         else:
             return call.replay() if is_real else _as_torch_operations(call)
     else:
         torch.autograd.graph.increment_version(call.outputs)
     return _private.below_autograd(torch.ops.geru.run_.default, keys, *arguments)
+
+
+def needs_no_operator(call: Call) -> bool:
+    """Whether `update_eagerly` will do. It writes first, so autograd must be sure to accept the target afterwards."""
+    target, tensors = call.operands[call.written[0]], call.tensors.values()
+    return (
+        is_plain_and_eager(tensors)
+        and Recipe(call.recipe).is_update
+        and _private.dual_levels._current_level < 0
+        and target._base is None
+        and not (target.is_leaf and target.requires_grad)
+        and all(map(has_memory, tensors))
+    )
+
+
+def update_eagerly(call: Call) -> None:
+    """A recorded update of plain tensors, in a fraction of the host time that the operator would take."""
+    inputs = inputs_to_record(call)
+    with torch.no_grad():
+        call.replay()
+    record(inputs)
 
 
 def updated(keys: Any, base: Tensor, inputs: list[Tensor | None], *rest: Any) -> list[Tensor]:

@@ -14,15 +14,20 @@ from geru_torch._primitives import arithmetic_type, rounded
 from geru_torch._state import is_plain_and_eager, is_tracked
 
 
-def record(call: Call) -> None:
-    """Give the target the history of the update, which the caller then makes."""
-    target, (matrix, x, y, alpha, beta) = call.outputs[0], call.operands[: BETA + 1]
-    y = y.conj() if Recipe(call.recipe).conjugates else y
+def inputs_to_record(call: Call) -> tuple[Any, ...]:
+    """Taken before the update is made, for `record`."""
+    target, (matrix, x, y, alpha, beta) = call.operands[call.written[0]], call.operands[: BETA + 1]
+    y, dtype = y.conj() if Recipe(call.recipe).conjugates else y, arithmetic_type(matrix)
     # What the backward pass reads is copied: it may lie inside the target, or be overwritten before then.
-    small = [v.clone() if isinstance(v, Tensor) else rounded(v, arithmetic_type(matrix)) for v in (x, y, alpha, beta)]
+    small = [v.clone() if isinstance(v, Tensor) else rounded(v, dtype) for v in (x, y, alpha, beta)]
     keeps_matrix = isinstance(beta, Tensor) and is_tracked(beta)
     matrix = matrix.clone() if keeps_matrix else matrix
-    _private.apply_at_this_level(_Update, target, None if matrix is target else matrix, *small, keeps_matrix)
+    return target, None if matrix is target else matrix, *small, keeps_matrix
+
+
+def record(inputs: tuple[Any, ...]) -> None:
+    """Give the target the history of the update. This changes no value."""
+    _private.apply_at_this_level(_Update, *inputs)
 
 
 def _is(scalar: Any, number: float) -> bool:
@@ -36,6 +41,11 @@ def _spread(scalar: Any, axes: int) -> Any:
 
 def _conj(value: Any) -> Any:
     return value.conj() if isinstance(value, Tensor) else value.conjugate()
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even an operation that has nothing to do takes microseconds, and a backward pass is often limited by the host."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _times(scalar: Any, value: Tensor, axes: int) -> Tensor:
@@ -57,7 +67,7 @@ def _product(matrix: Tensor, vector: Tensor) -> Tensor:
         # This widens with no copy, but it has no derivative.
         return torch.mm(matrix, vector[:, None], out_dtype=torch.float32)[:, 0]
     dtype = torch.float32 if dtype == torch.float16 else dtype
-    matrix, vector = matrix.to(dtype), vector.to(dtype)
+    matrix, vector = _as(matrix, dtype), _as(vector, dtype)
     return matrix @ vector if vector.ndim == 1 else (matrix @ vector[..., None])[..., 0]
 
 
@@ -138,4 +148,6 @@ def _gradients(context: Any, G: Tensor) -> tuple[Tensor | None, ...]:
 
 def _fitted(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Summed over the axes along which its input was broadcast, and real if that is."""
+    if gradient.dtype is dtype and gradient.shape == shape:
+        return gradient
     return (gradient if dtype.is_complex else gradient.real).sum_to_size(shape).to(dtype)

@@ -16,6 +16,8 @@ def arithmetic_type(a: Tensor) -> torch.dtype:
 
 def rounded(number: complex, dtype: torch.dtype) -> complex:
     """A number as the arithmetic sees it: it may be zero or infinite there, where torch would raise."""
+    if number == 1:  # the usual beta
+        return number
     with np.errstate(all="ignore"):
         return np.dtype(str(dtype).removeprefix("torch.")).type(number).item()
 

@@ -10,14 +10,22 @@ from torch.compiler import is_dynamo_compiling
 
 from geru.plugin import Recipe
 from geru_torch import _private
+from geru_torch._autograd import needs_no_operator, update_eagerly
 from geru_torch._call import A, Call
 from geru_torch.operators import run_
 
 
+def _has_imported_dtensor() -> bool:
+    """Importing it takes seconds, and whoever has a DTensor has done that."""
+    return hasattr(sys.modules.get("torch.distributed.tensor"), "DTensor")
+
+
+# Dynamo must call this instead of tracing it. It would look into every module, and some, as CuPy's, import more then.
+_has_imported_dtensor._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_distributed(value: Any) -> bool:
-    """Importing DTensor takes seconds, and whoever has one has done that."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return _has_imported_dtensor() and isinstance(value, torch.distributed.tensor.DTensor)
 
 
 def _scalar(value: Any, matrix: Tensor) -> Any:
@@ -33,7 +41,7 @@ def _scalar(value: Any, matrix: Tensor) -> Any:
             return 1.0
         value = value if isinstance(value, int | float | complex) else torch.as_tensor(value)  # NumPy's scalars
     elif not isinstance(value, torch.SymInt | torch.SymFloat):
-        return complex(value) if np.iscomplexobj(value) else float(value)
+        return float(value) if isinstance(value, float) or not np.iscomplexobj(value) else complex(value)
     # A compiler would take a number that is passed to an operator as fixed. Multiplied into a tensor, it can vary.
     is_wide = matrix.dtype in (torch.float64, torch.complex128)
     return torch.ones((), dtype=torch.float64 if is_wide else torch.float32, device=matrix.device) * value
@@ -48,6 +56,8 @@ def trace(recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], back
             raise TypeError(f"{role.name} is a sparse or nested tensor; pass a dense one")
     converted = [_scalar(value, matrix) if roles[k].may_be_number else value for k, value in enumerate(operands)]
     call = Call(recipe, tuple(converted), written, backend)
+    if not is_dynamo_compiling() and needs_no_operator(call):
+        return update_eagerly(call)
     if _private.differentiating():
         for output in call.outputs:
             # torch.func forbids writing to a tensor that the function captured, but checks only its own operators.
