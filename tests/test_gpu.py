@@ -69,6 +69,7 @@ def test_another_current_device_takes_the_way_that_switches(kernel_backend, monk
     """With one card, all that can be shown is that the switch is asked for, and to the arrays' device."""
     adapter, asked = adapter_named("torch"), []
     on_device = adapter.on_device
+    adapter.describe(torch.zeros(1, device="cuda"))  # the first such tensor sets `current_device`
     monkeypatch.setattr(adapter, "device_count", lambda: 2)
     monkeypatch.setattr(adapter, "current_device", lambda: 1)
     A, x = torch.zeros(3, 3, device="cuda"), torch.ones(3, device="cuda")

@@ -68,7 +68,7 @@ def test_a_damaged_kernel_is_compiled_again(run, tmp_path, kernel_backend):
 
 def test_automatic_choice_moves_past_each_toolchain_that_fails(run):
     """The DSL and NVRTC have lost a name, and Triton has no compiler."""
-    broken = "import cutlass.cute, cupy.cuda.nvrtc; del cutlass.cute.compile, cupy.cuda.nvrtc.createProgram"
+    broken = "import cutlass.cute, cupy; del cutlass.cute.compile, cupy.cuda.nvrtc.createProgram"
     done = run("-c", broken + UPDATE, "", PATH="")
     assert done.stdout == "torch 4096.0\n"
     assert all(f"It needs {name}" in done.stderr for name in ("CuTe DSL 4.3.5", "CuPy 14", "Triton 3.6"))

@@ -7,6 +7,7 @@ from geru.plugin import Device
 from geru_cupy._adapter import CupyAdapter
 from geru_cupy._backend import CupyBackend
 from geru_cupy._compile import compile_variant, newest_known
+from tests.plugins import python
 from tests.variants import NVIDIA, check_ptx
 
 
@@ -30,3 +31,11 @@ def test_the_architecture_and_name_of_an_amd_card(monkeypatch):
 def test_without_cupy_it_says_which_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert all(extra in CupyBackend().unavailable() for extra in ("[cu12]", "[cu13]"))
+
+
+def test_the_toolchain_loads_with_no_writable_home(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    (tmp_path / "file").touch()
+    script = "from geru_cupy._backend import CupyBackend; print(CupyBackend().toolchain())"
+    done = python(tmp_path, "-c", script, HOME=str(tmp_path / "file"))
+    assert "nvrtc" in done.stdout, done.stderr

@@ -1,9 +1,22 @@
 """The `cupy` backend. Importing this does not import CuPy."""
 
 import importlib.util
+import os
 import sys
+import tempfile
+from types import ModuleType
 
 from geru.toolkit import Kernel, KernelBackend, Variant
+
+
+def _import_cupy() -> ModuleType:
+    """Importing CuPy makes its cache folder, and fails if the home cannot be written. geru keeps nothing there."""
+    if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
+        try:
+            os.makedirs(os.path.expanduser("~/.cupy/kernel_cache"), exist_ok=True)
+        except OSError:
+            os.environ["CUPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="cupy-")
+    return importlib.import_module("cupy")
 
 
 class CupyBackend(KernelBackend):
@@ -24,11 +37,11 @@ class CupyBackend(KernelBackend):
         )
 
     def toolchain(self) -> str:
-        import cupy
-
+        cupy = _import_cupy()
         return "cupy {} nvrtc {}.{}".format(cupy.__version__, *cupy.cuda.nvrtc.getVersion())
 
     def kernel(self, variant: Variant, architecture: str) -> Kernel:
+        _import_cupy()
         from geru_cupy._launch import CupyKernel
 
         return CupyKernel(variant, architecture, self.fingerprint())
