@@ -74,6 +74,11 @@ def versions() -> dict[str, str]:
     return {name: found[name] for name in wanted if name in found}
 
 
+def save(results: dict[str, Any], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
@@ -93,12 +98,12 @@ def main() -> None:
     results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
     eager = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
     results["host"] = {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
+    save(results, options.out)  # in case a later part fails
     results["jobs"] = jobs.all_jobs()
     first_calls = startup.first_calls([] if options.only else available())
     results["startup"] = {name: {kind: median(s[kind]) for kind in s} for name, s in first_calls.items()}
 
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
+    save(results, options.out)
     if failures := [f"{c['case']}, {name}: {why}" for c in results["cases"] for name, why in c["failures"].items()]:
         sys.exit("\n".join(failures))
     text = "\n\n".join(report.tables(results).values())

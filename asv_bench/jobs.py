@@ -1,4 +1,4 @@
-"""Whole jobs, timed by the clock on the wall, so that the host's part counts too."""
+"""Whole jobs. Most are timed by the clock on the wall, so that the host's part counts too."""
 
 import functools
 import statistics
@@ -11,6 +11,7 @@ from torch import Tensor
 
 import geru
 from asv_bench.suite.cases import ALPHA, random
+from asv_bench.suite.timing import device_seconds
 from geru._runtime.dispatch import forget_calls
 
 #: `update(A, x, y, alpha)`, in place.
@@ -29,13 +30,18 @@ def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _medians(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+def _medians(
+    works: dict[str, Callable[[], object]], repeats: int, before_each_round: Callable[[], object] = lambda: None
+) -> dict[str, float]:
     """They take turns, seven times."""
-    rounds = [{name: _seconds(work, repeats) for name, work in works.items()} for _ in range(7)]
+    rounds = []
+    for _ in range(7):
+        before_each_round()
+        rounds.append({name: _seconds(work, repeats) for name, work in works.items()})
     return {name: statistics.median(times[name] for times in rounds) for name in works}
 
 
-def training(dtype: str, n: int = 8192) -> dict[str, float]:
+def training(dtype: str, in_a_graph: bool, n: int = 8192) -> dict[str, float]:
     """With gradients for the matrix and both vectors. A leaf cannot be updated, so it is cloned."""
     leaves = [random(*shape, dtype=dtype).requires_grad_() for shape in [(n, n), (n,), (n,)]]
     upstream = random(n, n, dtype=dtype)
@@ -47,7 +53,7 @@ def training(dtype: str, n: int = 8192) -> dict[str, float]:
     for ours, theirs in zip(works["geru"](), works["addr_"](), strict=True):
         if not (ours - theirs).float().norm() <= 1e-2 * theirs.float().norm():
             raise ValueError("geru's gradients differ from those of addr_")
-    return _medians(works, 20)
+    return {name: device_seconds(work, [{}]) for name, work in works.items()} if in_a_graph else _medians(works, 20)
 
 
 def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, float]:
@@ -55,19 +61,21 @@ def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, flo
     original = random(n, n, dtype=dtype) + n * torch.eye(n, device="cuda")
 
     def lu(update: Callable[..., Tensor]) -> Tensor:
-        if not shapes_seen and update is geru.geru:
-            forget_calls()  # compiled kernels stay loaded
         A = original.clone()
         for k in range(n - 1):
             update(A[k + 1 :, k + 1 :], A[k + 1 :, k].div_(A[k, k]), A[k, k + 1 :], -1.0)
         return A
 
     torch.testing.assert_close(lu(UPDATES["geru"]), lu(UPDATES["addr_"]), rtol=1e-4, atol=1e-5)
-    return _medians({name: functools.partial(lu, update) for name, update in UPDATES.items()}, 1)
+    works: dict[str, Callable[[], object]] = {name: functools.partial(lu, update) for name, update in UPDATES.items()}
+    return _medians(works, 1) if shapes_seen else _medians(works, 1, forget_calls)  # which leaves the kernels loaded
 
 
 def all_jobs() -> dict[str, dict[str, float]]:
-    found = {f"Forward and backward, 8192×8192 {dtype}": training(dtype) for dtype in ("bfloat16", "float32")}
+    found = {}
+    for dtype in ("bfloat16", "float32"):
+        found[f"Forward and backward, 8192×8192 {dtype}, device time"] = training(dtype, in_a_graph=True)
+        found[f"Forward and backward, 8192×8192 {dtype}, eager"] = training(dtype, in_a_graph=False)
     for dtype in ("float32", "float64"):
         found[f"LU of 2048×2048 {dtype}, shapes unseen"] = factorisation(dtype, shapes_seen=False)
         found[f"LU of 2048×2048 {dtype}, repeated"] = factorisation(dtype, shapes_seen=True)
