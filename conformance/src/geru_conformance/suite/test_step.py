@@ -80,6 +80,7 @@ def test_rows_over_65535(rig, layout):
 
 
 def test_a_decay_shaped_like_the_batch_is_taken_as_written_with_one_warning(rig):
+    rig.call(geru.step, *rig.operands((1, 8, 3, 8)))  # a backend that has no step refuses here
     arguments = everything(rig, (1, 8, 3, 8)) | {"decay": rig.random((1, 8))}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
