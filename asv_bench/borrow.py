@@ -14,4 +14,6 @@ def lend_packages(environment: Path) -> None:
         os.path.abspath(folder) for folder in sys.path if folder and next(Path(folder).glob("*.dist-info"), None)
     ]
     site = next(environment.glob("lib/python*/site-packages"))
-    (site / "borrowed.pth").write_text("".join(f"import site; site.addsitedir({f!r})\n" for f in folders))
+    file, text = site / "borrowed.pth", "".join(f"import site; site.addsitedir({f!r})\n" for f in folders)
+    if not file.exists() or file.read_text() != text:  # another session may be reading it
+        file.write_text(text)
