@@ -53,7 +53,7 @@ def tables(results: Results) -> dict[str, str]:
     found["host"] = _host(results)
     rows = (
         [job, *(f"{t[name] * 1e3:.3g}" for name in ("geru", "addr_")), f"{t['geru'] / t['addr_']:.2f}×"]
-        for job, t in results.get("jobs", {}).items()
+        for job, t in results["jobs"].items()
     )
     found["jobs"] = markdown(["Milliseconds", "geru", "`addr_`", "geru ÷ `addr_`"], rows)
     if first := results["startup"]:

@@ -60,6 +60,9 @@ def headline(*names: str) -> None:
     print(report.markdown([f"Share of the roof, {results['card']}", "geru", *report.PEERS], rows))
     ours, addr = (results["host"][key] * 1e6 for key in ("geru auto", "addr_"))
     print(f"\nA call on a shape seen before costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
+    first, again = (results["jobs"][f"LU of 2048×2048 float32, {kind}"] for kind in ("shapes unseen", "repeated"))
+    print(f"An unblocked LU, in which every shape is new, takes {first['geru'] / first['addr_']:.1f} times as long as")
+    print(f"with `addr_`, and {again['geru'] / again['addr_']:.2f} times when it is repeated.")
 
 
 @_paragraph()
