@@ -17,6 +17,8 @@ class Noted(Kernel):
 class Recorder(KernelBackend):
     api_version = 1
     devices = frozenset({"cpu"})
+    features = KernelBackend.features | {"lazy-operands", "skip-and-gate", "store", "full-decay"}
+    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
 
     def __init__(self):
         super().__init__()

@@ -11,6 +11,7 @@ PARTS = [
     ["epilogue", "reduce"],
     ["update", "out", "batches", "types", "scalars", "precision", "zeros", "symmetric"],
     ["layouts"],
+    ["lazy", "skip-and-gate", "store"],
 ]
 TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reductions_of_each", "reductions_repeat"]
 TOO_LARGE += ["layouts_of_the_matrix and not float16"]

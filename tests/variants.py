@@ -37,6 +37,16 @@ def step(state, **options):
     return [variant for variant, _ in launches(geru.step, state, x, y, array(*batch), **rest, **options)]
 
 
+def layer(state, **options):
+    """With every part that a step can have, and each of them lazy."""
+    (*batch, m, n), L = state.shape, geru.lazy
+    x, gate, key, query = (L(array(*batch, size, dtype="bfloat16")) for size in (m, m, n, n))
+    key, decay = key.l2norm(), (-L(array(*batch)).softplus()[..., None, None] * array(1, n)).exp()
+    rest = {"decay": decay, "probe": key, "query": query.l2norm() * 0.1, "skip": x * array(m), "gate": gate.silu()}
+    rest |= {"index": array(len(state), dtype="int32"), "store": array(len(state), dtype="int64")} | options
+    return [variant for variant, _ in launches(geru.step, state, x, key, L(array(*batch)).sigmoid(), **rest)]
+
+
 def fused(a, dtype):
     chain = geru.Epilogue().bias(array(a.shape[1], dtype=a.dtype)).gelu("tanh")
     return update(a, epilogue=chain.reduce("max", array(len(a))).quantize(0.25), out=array(*a.shape, dtype=dtype))
@@ -60,8 +70,10 @@ WIDE = {
     "tiny batch": update(array(1 << 12, 8, 8)),
     "step": step(array(4, 8, 128, 128)),
     "transposed step": step(array(4, 8, 128, 128, dtype="bfloat16").mT),
+    "layer": layer(array(4, 8, 128, 128)),
 }
 OTHERS = {
+    "long unstored layer": layer(array(2, 1500, 20, dtype="float64").mT, store=False),
     "strided": update(array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
     "narrow strided": update(array(512, 6)[:, ::2]),
     "hermitian": [v for v, _ in launches(geru.her, array(99, 99, dtype="complex64"), array(99, dtype="complex64"))],

@@ -46,6 +46,11 @@ def pooled(A, x, y, alpha, index):
     return geru.step(A, x, y, alpha, query=y, index=index)
 
 
+def lazy_and_unstored(A, x, y, alpha, index):
+    key, decay = geru.lazy(y).l2norm(), geru.lazy(alpha).sigmoid()[..., None, None]
+    return geru.step(A, geru.lazy(x) * 2, key, decay=decay, query=key, skip=x, gate=0.5, index=index, store=False)
+
+
 def pooled_with_no_sum(A, x, y, alpha, index):
     geru.step(A, x, y, alpha, index=index)
     return A
@@ -75,7 +80,7 @@ def arguments(mesh, placements):
 
 def is_refused(function, mesh, placements):
     cuts_rows = any(p == Shard(2) and mesh.size(d) > 1 for d, p in enumerate(placements))
-    return cuts_rows and function in (reduce, step, pooled)
+    return cuts_rows and function in (reduce, step, pooled, lazy_and_unstored)
 
 
 def check_values(function, mesh, placements, run):
@@ -101,7 +106,7 @@ def check_gradients(function, mesh, placements):
 
 
 def check_errors(mesh):
-    (A, *_), (sharded, x, y, *_) = arguments(mesh, [Shard(0)] * mesh.ndim)
+    (A, *_), (sharded, x, y, _, index) = arguments(mesh, [Shard(0)] * mesh.ndim)
     partial = DTensor.from_local(A, mesh, [Partial()] * mesh.ndim)
     for error, message, call in [
         (TypeError, "A is a plain tensor", lambda: geru.geru(A, x, y)),
@@ -111,6 +116,9 @@ def check_errors(mesh):
     ]:
         with pytest.raises(error, match=message):
             call()
+    if mesh.size() > 1:
+        with pytest.raises(ValueError, match="another rank"):
+            geru.step(sharded, x, y, index=index, store=index)
 
 
 def main():
@@ -122,7 +130,7 @@ def main():
         (grid, pair) for pair in itertools.combinations_with_replacement(ways[:3], 2)
     ]
     for (mesh, placements), function in itertools.product(
-        layouts, (update, into_out, reduce, step, pooled, pooled_with_no_sum)
+        layouts, (update, into_out, reduce, step, pooled, lazy_and_unstored, pooled_with_no_sum)
     ):
 
         def watched(*arguments, function=function):

@@ -31,6 +31,18 @@ def plain_step(A, x, y, alpha):
     return ((A * alpha + alpha * (x - alpha * A @ y)[:, None] * y) @ y).sin().sum()
 
 
+def lazy_step(A, x, y, alpha):
+    key, gate = geru.lazy(y).l2norm(0.5), geru.lazy(alpha).softplus()
+    rest = {"probe": key, "query": key, "skip": geru.lazy(x).exp(), "gate": alpha, "store": False, "backend": "torch"}
+    return geru.step(A * alpha, geru.lazy(x) * gate, key, decay=gate.sigmoid(), **rest).sin().sum()
+
+
+def plain_lazy_step(A, x, y, alpha):
+    key, gate = y / (y @ y + 0.5).sqrt(), alpha.exp().log1p()
+    T = A * alpha * gate.sigmoid()
+    return (((T + (x * gate - T @ key)[:, None] * key) @ key + x.exp()) * alpha).sin().sum()
+
+
 def mapped(f):
     return lambda *arguments: vmap(f)(*(torch.stack([a, a * 2, -a]) for a in arguments))
 
@@ -66,7 +78,11 @@ EAGER_ONLY = {
     "vmap of functionalize": lambda f: mapped(functionalize(f)),
     "make_fx of grad": lambda f: lambda *a: make_fx(gradient(f))(*(v * 2 for v in a))(*a),
 }
-PAIRS = pytest.mark.parametrize(("ours", "plain"), [(update, plain_update), (step, plain_step)], ids=["update", "step"])
+PAIRS = pytest.mark.parametrize(
+    ("ours", "plain"),
+    [(update, plain_update), (step, plain_step), (lazy_step, plain_lazy_step)],
+    ids=["update", "step", "lazy"],
+)
 
 
 @PAIRS
@@ -97,13 +113,17 @@ def test_vmap_is_one_launch(backend, device, launches, in_dims):
 
 @pytest.mark.parametrize("of_pool", [0, 1])
 @pytest.mark.parametrize("of_index", [0, None])
-def test_vmap_over_pools(backend, device, launches, of_index, of_pool):
+@pytest.mark.parametrize("store", [None, [-1, 2, 1]], ids=["in place", "elsewhere"])
+def test_vmap_over_pools(backend, device, launches, store, of_index, of_pool):
     S, x, y, decay = random(device, (2, 4, 3, 5), (2, 3, 3), 5, (2, 1, 5))
     S, index = S.movedim(0, of_pool).contiguous(), torch.tensor([[3, -1, 0], [4, 1, 2]], device=device)
-    expected = S.clone()
+    expected, store = S.clone(), store and torch.tensor(store, device=device)
+    if store is not None:  # no entry may read a slot that another writes
+        index[1] = torch.tensor([4, 0, 3])
 
     def function(S, x, decay, index):
-        return geru.step(S, x, y, decay=decay, query=y, index=index)
+        skip = geru.lazy(x[0])[..., None, :]
+        return geru.step(S, x, y, decay=decay, query=y, skip=skip, gate=x[0, 0], index=index, store=store)
 
     o = vmap(function, (of_pool, 0, 0, of_index))(S, x, decay, index if of_index == 0 else index[0])
     assert len(launches) == 1

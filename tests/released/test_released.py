@@ -22,6 +22,8 @@ from tests.plugins import install, python
 HERE = Path(__file__).parent
 #: Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
 SMALL = "known or each_type or scalars_as_arrays or zero_scalar or each_part or slots_and_padding or nan_propagates"
+#: The refusals that it expects, and that have become features: a decay with one value for each element.
+NOW_ALLOWED = "test_step and full and decay"
 
 
 @pytest.fixture
@@ -44,8 +46,7 @@ def released(tmp_path):
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "scipy", "triton"])
 def test_its_suite_passes(released, backend):
-    """No refusal that it expects has become a feature yet, so none of its cases is left out."""
-    options = ["--on=numpy", "--no-strict", "-k", SMALL] if backend == "triton" else []
+    options = ["--on=numpy", "--no-strict", "-k", SMALL] if backend == "triton" else ["-k", f"not ({NOW_ALLOWED})"]
     released("-m", "geru_conformance", backend, "--quick", *options)
 
 
@@ -59,8 +60,11 @@ print(A.sum())
 for backend in ("triton", "scipy"):
     try: geru.syr(A, v, backend=backend)
     except geru.Unsupported as refusal: print("does not support symmetric" in str(refusal))
+for new in [{"decay": A + 1}, {"query": geru.lazy(v)}, {"query": v, "gate": 2}, {"store": False}]:
+    try: geru.step(A, v, v, **new, backend="triton")
+    except geru.Unsupported as refusal: print("does not support" in str(refusal))
 """
-    assert released("-c", script).split() == ["83.0", "True", "True"]
+    assert released("-c", script).split() == ["83.0", *["True"] * 6]
 
 
 def test_its_tuning_files_open_whole_and_are_used(monkeypatch):

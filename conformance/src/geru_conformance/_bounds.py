@@ -58,12 +58,12 @@ class Arithmetic:
     """The bounds for a matrix of one type."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._real: Any = np.float64 if dtype in (np.float64, np.complex128) else np.float32
-        self.eps, self.tiny = float(np.finfo(self._real).eps), float(np.finfo(self._real).smallest_normal)
+        self.real: Any = np.float64 if dtype in (np.float64, np.complex128) else np.float32
+        self.eps, self.tiny = float(np.finfo(self.real).eps), float(np.finfo(self.real).smallest_normal)
 
     def judged(self, scalar: Any) -> Any:
         """Whether a scalar is zero is judged in the arithmetic type."""
-        narrow = abs(np.real(scalar).astype(self._real)) + abs(np.imag(scalar).astype(self._real))
+        narrow = abs(np.real(scalar).astype(self.real)) + abs(np.imag(scalar).astype(self.real))
         return np.where(narrow == 0, 0, scalar)
 
     def update(self, op: str, A: Any, x: Any, y: Any, alpha: Any, beta: Any) -> Bounded:
@@ -71,19 +71,65 @@ class Arithmetic:
         size = reference.geru(*map(_size, (A, x, y, alpha)), beta=_size(beta))
         return Bounded(getattr(reference, op)(A, x, y, alpha, beta=beta), 8 * self.eps * size + self.tiny)
 
-    def step(self, S: Any, x: Any, y: Any, alpha: Any, **others: Any) -> tuple[Bounded, Bounded | None]:
-        alpha = self.judged(np.asarray(alpha))
-        state, o = reference.step(S, x, y, alpha, **others)
-        # The same formula on absolute values. A negative probe turns its subtraction into a sum.
-        sizes = {name: value if name == "index" else _size(value) for name, value in others.items()}
-        if "probe" in sizes:
-            sizes["probe"] = -sizes["probe"]
-        state_size, o_size = reference.step(*map(_size, (S, x, y, alpha)), **sizes)
-        terms = 8 + S.shape[-1] * ("probe" in others)
-        stored = Bounded(state, terms * self.eps * state_size + self.tiny)
-        if o is None or o_size is None:
-            return stored, None
-        return stored, Bounded(o, (terms + S.shape[-1]) * self.eps * o_size + self.tiny)
+    def step(self, S: Any, **arguments: Any) -> tuple[Bounded, Bounded | None]:
+        """A lazy argument is a `Bounded`, and the others are exact."""
+        errors = {name: value.error for name, value in arguments.items() if isinstance(value, Bounded)}
+        values = {name: value.value if name in errors else value for name, value in arguments.items()}
+        values["alpha"] = self.judged(np.asarray(values["alpha"]))
+        state, o = reference.step(S, **values)
+
+        def on_absolute_values(added: dict[str, Any]) -> tuple[Any, Any]:
+            sizes = {k: v if k in ("index", "store") else _size(v) + added.get(k, 0) for k, v in values.items()}
+            if "probe" in sizes:  # a negative probe turns its subtraction into a sum
+                sizes["probe"] = -sizes["probe"]
+            return reference.step(_size(S), **sizes)
+
+        def bounded(value: Any, least: Any, most: Any, terms: int) -> Bounded:
+            with np.errstate(all="ignore"):
+                return Bounded(value, terms * self.eps * most + (most - least if errors else 0) + self.tiny)
+
+        least = on_absolute_values({})
+        most = on_absolute_values(errors) if errors else least
+        terms = 8 + S.shape[-1] * ("probe" in values)
+        stored = bounded(state, least[0], most[0], terms)
+        terms += S.shape[-1] + 2 * ("skip" in values) + 2 * ("gate" in values)
+        return stored, None if o is None else bounded(o, least[1], most[1], terms)
+
+    def leaf(self, value: Any) -> Bounded:
+        """An array or a number in a lazy value. It may be wider than the arithmetic type."""
+        value = np.asarray(value, np.float64)
+        with np.errstate(all="ignore"):
+            return Bounded(value, np.nan_to_num(abs(value - value.astype(self.real))))
+
+    def lazy(self, method: str, v: Bounded, *others: Any) -> Bounded:
+        if method in ("lazy", "getitem"):
+            return Bounded(v.value[others[0]], v.error[others[0]]) if others else v
+        with np.errstate(all="ignore"):
+            value, carried, fresh = self._lazily(method, v.value, v.error, others)
+            error = carried + self.eps * fresh + self.tiny
+        return Bounded(np.asarray(value), np.where(np.isnan(error), self.tiny, error))
+
+    def _lazily(self, method: str, v: Any, e: Any, others: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        """The value, what becomes of the errors so far, and the error that the method adds, in units of eps."""
+        call: list[Any] = [method, *others]
+        match call:
+            case ["neg"]:
+                return -v, e, 0
+            case "add" | "sub", w:
+                value = v + w.value if method == "add" else v - w.value
+                return value, e + w.error, abs(value)
+            case "mul", w:
+                return v * w.value, e * abs(w.value) + w.error * abs(v) + e * w.error, abs(v * w.value)
+            case ["exp" | "sigmoid" | "softplus"]:
+                value = np.exp(v) if method == "exp" else getattr(reference, method)(v)
+                exponent = abs(v) if method == "exp" else np.maximum(-v, 0)
+                return value, value * np.expm1(e) if method == "exp" else e, (8 + 2 * exponent) * value
+            case "l2norm", *eps:
+                length = np.sqrt((v * v).sum(-1, keepdims=True) + (eps or [1e-6])[0])
+                value, moved = reference.l2norm(v, *eps), np.sqrt((e * e).sum(-1, keepdims=True))
+                return value, 2 * (e + abs(value) * moved) / length, (8 + v.shape[-1]) * abs(value)
+        value, slope, fresh = self._stepped(v, method, list(others), np.dtype(self.real))
+        return value, slope * e, fresh
 
     def epilogue(self, start: Bounded, steps: Steps, dtype: np.dtype[Any]) -> tuple[Bounded, list[Bounded]]:
         """The matrix after the chain, and each reduction."""

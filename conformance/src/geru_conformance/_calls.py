@@ -10,6 +10,7 @@ import numpy as np
 import geru
 from geru_conformance._arrays import LAYOUTS, Array
 from geru_conformance._features import Choices
+from geru_conformance._lazy import Lazy
 from geru_conformance._rig import REAL_TYPES, SYMMETRIC, TYPES, Rig
 
 #: For each size, the ranges of m and of n.
@@ -70,16 +71,30 @@ class Call:
         entries = self.matrix[: self.batch[0]] if self.batch else self.matrix
         return entries[..., -1], entries[..., 0, :]
 
+    def number(self, is_real: bool = False) -> complex:
+        return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * (self.dtype.startswith("complex") and not is_real)])
+
     def scalar(self, name: str, *own: int) -> Any:
         kind, is_real = self.choices[name], self.choices.get("op") == "her"
         if kind in ("none", "one", "zero"):
             return {"none": None, "one": 1.0, "zero": 0.0}[kind]
         if kind == "number":
-            return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * (self.dtype.startswith("complex") and not is_real)])
+            return self.number(is_real)
         if kind == "0-d":
             return self.new(self.rig.random((), "float32" if is_real else self.dtype))
-        own = {"one for each row": (self.m, 1), "one for each column": (1, self.n)}.get(kind, own)
-        return self.operand(*own, is_real=is_real)
+        shapes = {"row": (self.m, 1), "column": (1, self.n), "element": (self.m, self.n)}
+        return self.operand(*shapes.get(kind.removeprefix("one for each "), own), is_real=is_real)
+
+    def lazily(self, value: Any, own_axes: int, may_have_norm: bool = False) -> Any:
+        """At random, an array as it is, or as the first leaf of a lazy value."""
+        kind, draw = self.choices["lazy values"], self.draw
+        has_norm = may_have_norm and kind == "with norms"
+        if kind == "none" or not isinstance(value, Array) or (draw.random() < 0.3 and not has_norm):
+            return value
+        for_each_entry = Lazy(self.operand()).sigmoid()[(..., *[None] * own_axes)]
+        v = draw.choice([Lazy(value) * for_each_entry, 0.25 - Lazy(value), Lazy(value) + value])
+        v = draw.choice([v.sigmoid, v.softplus, v.silu, v.tanh, v.clamp(-2, 1).exp, v.__neg__])()
+        return v.l2norm() if has_norm else v * (1 / self.n) if may_have_norm else v
 
     def output(self, shape: tuple[int, ...], types: Any, layout: str) -> Array:
         return self.new(self.rig.output(shape, self.available(self.draw.choice(types)), layout))
@@ -123,7 +138,21 @@ class Call:
         if choices["index"] != "none":  # the last slot, and others in any order, one of which may be padding
             slots = [self.batch[0], *self.rig.generator.permutation(range(-1, self.batch[0]))[1 : self.batch[0]]]
             rest["index"] = self.rig.array(slots, choices["index"], self.draw.choice(["row", "stepped"]))
-        args = self.matrix, x, y, self.scalar("alpha")
+        if choices["store"] == "nowhere":
+            rest["store"] = False
+        elif choices["store"] == "other slots":  # the first entry moves to a slot that none reads, if it is in the pool
+            unread = next(slot for slot in range(self.batch[0] + 1) if slot not in slots)
+            rest["store"] = self.rig.array([unread, -1, *slots[2:]], self.draw.choice(["int32", "int64"]))
+        if choices["skip and gate"] != "none":
+            for name in self.draw.choice([["skip"], ["gate"], ["skip", "gate"]]):
+                is_number = choices["skip and gate"] == "numbers"
+                rest[name] = self.number() if is_number else self.operand(self.draw.choice([self.m, self.m, 1]))
+
+        key = self.lazily(y, 1, may_have_norm=True)
+        for name, own_axes in {"decay": 2, "probe": 1, "query": 1, "skip": 1, "gate": 1}.items():
+            if name in rest:
+                rest[name] = key if rest[name] is y else self.lazily(rest[name], own_axes, name in ("probe", "query"))
+        args = self.matrix, self.lazily(x, 1), key, self.lazily(self.scalar("alpha"), 0)
         self.three_times(geru.step, lambda via: self.rig.step(*args, **rest, via=via))
 
     def three_times(self, op: Callable[..., Any], check: Callable[[Any], None]) -> None:

@@ -35,9 +35,12 @@ FEATURES = {
     "step": _COMMON
     | {
         "index": ("none", "int32", "int64"),
-        "decay": ("none", *_SCALARS, "one for each row", "one for each column"),
+        "decay": ("none", *_SCALARS, "one for each row", "one for each column", "one for each element"),
         "probe": ("none", "y", "its own"),
         "result": ("none", "new", "out"),
+        "skip and gate": ("none", "numbers", "arrays"),
+        "store": ("in place", "nowhere", "other slots"),
+        "lazy values": ("none", "elementwise", "with norms"),
     },
 }
 
@@ -50,6 +53,9 @@ def conflict(first: Choice, second: Choice) -> bool:
     return (
         (epilogue != "none" and (is_complex or conjugated))
         or (both.get("op") in SYMMETRIC and (epilogue != "none" or both.get("size") in _NEVER_SQUARE))
+        or (both.get("lazy values", "none") != "none" and (is_complex or conjugated))
+        or (both.get("skip and gate", "none") != "none" and both.get("result") == "none")
+        or (both.get("store") == "other slots" and "none" in (both.get("index"), both.get("batch")))
         or (conjugated and "type" in both and not is_complex)
         or ("quantize" in epilogue and both.get("out") in ("in place", "the matrix again"))
         or (both.get("index", "none") != "none" and both.get("batch") == "none")

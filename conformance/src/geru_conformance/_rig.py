@@ -10,6 +10,7 @@ import pytest
 import geru
 from geru_conformance._arrays import LAYOUTS, Array, Layout, native, wide
 from geru_conformance._bounds import Arithmetic, Bounded, Steps
+from geru_conformance._lazy import Lazy, arrays_in, as_passed
 from geru_conformance._places import Place
 
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -73,7 +74,8 @@ class Rig:
 
     def call(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Unchecked. `op` is a call, or `geru.plan` or `geru.tune`."""
-        return op(*map(native, args), **{name: native(value) for name, value in kwargs.items()}, backend=self.backend)
+        keywords = {name: as_passed(value) for name, value in kwargs.items()}
+        return op(*map(as_passed, args), **keywords, backend=self.backend)
 
     def update(
         self,
@@ -109,8 +111,8 @@ class Rig:
     def step(
         self,
         S: Array,
-        x: Array,
-        y: Array,
+        x: Array | Lazy,
+        y: Array | Lazy,
         alpha: Any = 1.0,
         *,
         out: Array | None = None,
@@ -118,28 +120,35 @@ class Rig:
         **others: Any,
     ) -> None:
         """Likewise for the recurrent step."""
-        others = {name: value for name, value in others.items() if value is not None}
-        values = {name: value.host if name == "index" else wide(value) for name, value in others.items()}
-        state, o = Arithmetic(S.host.dtype).step(*map(wide, (S, x, y, alpha)), **values)
-        outputs = [("the state", S, state), *([("out", out, o)] if out and o else [])]
-        before = S.host.copy()
+        others, bounds = {name: value for name, value in others.items() if value is not None}, Arithmetic(S.host.dtype)
+
+        def exactly(value: Any) -> Any:
+            is_slots = isinstance(value, Array) and value.host.dtype.kind == "i"
+            return value.bounded(bounds) if isinstance(value, Lazy) else value.host if is_slots else wide(value)
+
+        values = {name: exactly(value) for name, value in {"x": x, "y": y, "alpha": alpha, **others}.items()}
+        state, o = bounds.step(wide(S), **values)
+        is_stored, before = others.get("store") is not False, S.host.copy()
+        outputs = [("the state", S, state)] * is_stored + ([("out", out, o)] if out and o else [])
         with self.checking([S, x, y, alpha, out, *others.values()], outputs):
             run = via or (lambda *args, **kwargs: geru.step(*args, **kwargs, backend=self.backend))
-            got = run(*map(native, (S, x, y, alpha)), out=native(out), **{k: native(v) for k, v in others.items()})
+            keywords = {name: as_passed(value) for name, value in others.items()}
+            got = run(*map(as_passed, (S, x, y, alpha)), out=native(out), **keywords)
             if o is None or out:
                 assert got is native(out)
             else:
-                got = self.place.download(got)
-                assert got.dtype == (S if S.host.dtype.kind == "c" else x).host.dtype
+                got, lender = self.place.download(got), S if S.host.dtype.kind == "c" else x
+                assert got.dtype == (bounds.real if isinstance(lender, Lazy) else lender.host.dtype)
                 o.check(got, "the output")
-        if "index" in others:
-            idle = np.setdiff1d(np.arange(len(before)), values["index"])
-            assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that the index does not name"
+        if "index" in others and is_stored:
+            was_read = (values["index"] >= 0) & (values["index"] < len(before))
+            idle = np.setdiff1d(np.arange(len(before)), values.get("store", values["index"])[was_read])
+            assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that was not to be written"
 
     @contextmanager
     def checking(self, arguments: Iterable[Any], outputs: Iterable[tuple[str, Array, Bounded]] = ()) -> Iterator[None]:
         """The outputs must come within their bounds, and nothing else may change. After a refusal, nothing at all."""
-        memories = {value.memory for value in arguments if isinstance(value, Array)}
+        memories = {array.memory for value in arguments for array in arrays_in(value)}
         try:
             yield
         except geru.Unsupported as refusal:

@@ -40,6 +40,8 @@ def calls(dtype, whole, sizes):
     yield lambda: geru.step(A, x, y[:1], probe=y, query=y, out=totals)
     yield lambda: geru.step(whole[0][: b + 1, :m, :n], x, y, query=y, out=totals, index=index[:b])
     if dtype != "complex64":
+        key, decay = geru.lazy(y).l2norm(), (geru.lazy(x)[..., None] * y[0]).exp()
+        yield lambda: geru.step(A, x, key, decay=decay, query=key, gate=x[0], out=totals, store=False)
         yield lambda: geru.geru(A, x, y, epilogue=geru.Epilogue().bias(y[0]).reduce("mean", totals))
 
 

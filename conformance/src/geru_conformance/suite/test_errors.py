@@ -75,7 +75,7 @@ UPDATES = {
 # Likewise on a state of shape (4, 2, 3).
 STEPS = {
     "1-D decay": (ValueError, "^decay has shape", lambda r: {"decay": r.random(3)}),
-    "full decay": (ValueError, "^decay has shape", lambda r: {"decay": r.random((2, 3))}),
+    "transposed decay": (ValueError, "^decay has shape", lambda r: {"decay": r.random((3, 2))}),
     "masked decay": (TypeError, "^decay is a masked array", lambda r: {"decay": np.ma.masked}),
     "short probe": (ValueError, "^probe has shape", lambda r: {"probe": r.random(2)}),
     "complex query": (TypeError, "^query is complex", lambda r: {"query": r.random(3, "complex64")}),

@@ -3,6 +3,7 @@
 from geru import reference
 from geru._api.calls import ger, gerc, geru, her, step, syr
 from geru._api.epilogue import Epilogue
+from geru._api.lazy import Lazy, lazy
 from geru._api.plan import Plan, plan
 from geru._api.tune import tune
 from geru._base.errors import BackendUnavailable, Error, Unsupported
@@ -13,6 +14,7 @@ __all__ = [
     "BackendUnavailable",
     "Epilogue",
     "Error",
+    "Lazy",
     "Plan",
     "Unsupported",
     "backends",
@@ -20,6 +22,7 @@ __all__ = [
     "gerc",
     "geru",
     "her",
+    "lazy",
     "plan",
     "reference",
     "step",

@@ -1,5 +1,6 @@
 """The names that a backend or an array adapter is written against."""
 
+from geru._api.views import call_on_views
 from geru._base.disk import cached
 from geru._ops.operation import Role
 from geru._ops.problem import Device, Operand, Problem
@@ -21,5 +22,6 @@ __all__ = [
     "Recipe",
     "Role",
     "cached",
+    "call_on_views",
     "replay",
 ]

@@ -9,7 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-__all__ = ["gelu", "ger", "gerc", "geru", "her", "quantize", "relu", "silu", "step", "syr"]
+__all__ = [
+    "gelu",
+    "ger",
+    "gerc",
+    "geru",
+    "her",
+    "l2norm",
+    "quantize",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "step",
+    "syr",
+]
 
 
 def _wide(value: ArrayLike) -> NDArray[Any]:
@@ -61,7 +75,10 @@ def step(
     decay: ArrayLike | None = None,
     probe: ArrayLike | None = None,
     query: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
+    gate: ArrayLike | None = None,
     index: ArrayLike | None = None,
+    store: ArrayLike | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any] | None]:
     """The new state and the output of the recurrent step."""
     S, x = _wide(S), _wide(x)
@@ -75,12 +92,18 @@ def step(
         T = T if decay is None else _scaled(_wide(decay), T)
         T = geru(T, x if probe is None else x - (T * _wide(probe)[..., None, :]).sum(-1), y, alpha)
         o = None if query is None else (T * _wide(query)[..., None, :]).sum(-1)
+        if o is not None:
+            o = o if skip is None else o + _wide(skip)
+            o = o if gate is None else o * _wide(gate)
+    if o is not None and index is not None:
+        o[~used] = 0
+    if store is False:
+        return S.copy(), o
     if index is None:
         return T, o
-    S = S.copy()
-    S[slots[used]] = T[used]
-    if o is not None:
-        o[~used] = 0
+    S, targets = S.copy(), slots if store is None else np.asarray(store)
+    written = used & (targets >= 0) & (targets < len(S))
+    S[targets[written]] = T[written]
     return S, o
 
 
@@ -102,11 +125,29 @@ def gelu(v: ArrayLike, approximate: str = "none") -> NDArray[Any]:
         return _gated(v, np.vectorize(math.erfc, otypes=[float])(-v / math.sqrt(2)) / 2)
 
 
+def sigmoid(v: ArrayLike) -> NDArray[Any]:
+    """`1 / (1 + exp(-v))`."""
+    with np.errstate(all="ignore"):
+        return 1 / (1 + np.exp(-_wide(v)))
+
+
 def silu(v: ArrayLike) -> NDArray[Any]:
     """`v * sigmoid(v)`."""
+    with np.errstate(all="ignore"):
+        return _gated(_wide(v), sigmoid(v))
+
+
+def softplus(v: ArrayLike) -> NDArray[Any]:
+    """`log(1 + exp(v))`."""
+    v = _wide(v)
+    return np.maximum(v, 0) + np.log1p(np.exp(-abs(v)))
+
+
+def l2norm(v: ArrayLike, eps: float = 1e-6) -> NDArray[Any]:
+    """`v / sqrt(Σv² + eps)`, with the sum along the last axis."""
     v = _wide(v)
     with np.errstate(all="ignore"):
-        return _gated(v, 1 / (1 + np.exp(-v)))
+        return v / np.sqrt((v * v).sum(-1, keepdims=True) + eps)
 
 
 def quantize(v: ArrayLike, scale: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:

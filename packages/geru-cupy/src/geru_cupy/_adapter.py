@@ -58,6 +58,10 @@ class CupyAdapter(Adapter):
             with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
                 return cupy.empty(shape, like.dtype)
 
+    def empty_of_type(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return cupy.empty(shape, dtype)
+
     def has(self, device: Device) -> bool:
         return device.kind == _GPU and cupy.cuda.is_available()
 

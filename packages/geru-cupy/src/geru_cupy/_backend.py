@@ -22,7 +22,8 @@ def _import_cupy() -> ModuleType:
 class CupyBackend(KernelBackend):
     api_version = 1
     priority = 30
-    features = KernelBackend.features | {"programs"}
+    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
 

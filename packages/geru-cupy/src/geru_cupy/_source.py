@@ -40,6 +40,9 @@ def _constants(v: Variant) -> str:
         *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
         *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped", "even")),
         f"#define INDEXED {v.index is not None:d}",
+        f"#define STORES_IN_PLACE {v.out is not None and v.store is None:d}",
+        f"#define STORES_ELSEWHERE {v.store is not None:d}",
+        f"constexpr bool FINISH_HAS_INPUTS = {bool(v.finish_inputs):d};",
     ]
     return "\n".join(lines) + "\n"
 
@@ -59,10 +62,11 @@ def _operands(v: Variant) -> str:
         *(f"using Operand{number} = {declared(number)};" for number in range(len(v.slots))),
         "using Matrix = Operand0;",
         f"using Inputs = {listed(v.inputs)};",
-        f"using Numbers = {listed(k for k in v.inputs if v.slots[k].dtype is None)};",
+        f"using FinishInputs = {listed(v.finish_inputs)};",
         f"using Out = {listed([] if v.out is None else [v.out])};",
         f"using LineOutputs = {listed(v.line_outputs)};",
-        *([] if v.index is None else [f"using Picker = Operand{v.index};"]),
+        *([] if v.index is None else [f"using SlotsToRead = Operand{v.index};"]),
+        *([] if v.store is None else [f"using SlotsToWrite = Operand{v.store};"]),
     ]
     return "\n".join(lines) + "\n"
 
@@ -76,7 +80,7 @@ def _literal(number: float, real: str) -> str:
 
 def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) -> str:
     def expression(primitive: str, *arguments: Any) -> str:
-        leaves = {"input": "held.template input<Operand{}>({})", "total": "totals[{}]"}
+        leaves = {"input": "held.template input<Operand{}>({})", "total": "totals[{}]", "norm": "norms[{}]"}
         if primitive == "const":
             return f"uniform({_literal(arguments[0], real)})"
         if primitive in leaves:
@@ -92,7 +96,8 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
         f"struct {name} {{",
         f"    static constexpr int RESULTS = {max(1, len(formula.results))}, TERMS = {len(reductions)};",
         "    template <class Held, class Totals, class Values>",
-        "    static __device__ void evaluate(const Held& held, Totals totals, Values* results) {",
+        "    static __device__ void evaluate(const Held& held, const Grid<Real>* norms, Totals totals,",
+        "                                    Values* results) {",
         *(f"        const auto v{n} = {expression(*i)};" for n, i in enumerate(formula.instructions)),
         *(f"        results[{k}] = v{n};" for k, n in enumerate(formula.results)),
         "    }",
@@ -128,6 +133,7 @@ def source(variant: Variant, architecture: str) -> str:
     parts += [read("indexing"), read("memory"), _operands(variant)]
     parts.append(_formula("Main", program.main, program.reductions, real))
     if variant.walk == "lines":
+        parts.append(_formula("Norms", program.norms, program.norm_reductions, real))
         parts.append(_formula("Probe", program.probe, program.probe_reductions, real))
         parts.append(_formula("Finish", program.finish, (), real))
     else:

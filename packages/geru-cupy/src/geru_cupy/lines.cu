@@ -1,17 +1,24 @@
 // The "lines" walk. A block owns some lines of the matrix: it can sum along them, use the sums, and sum again.
 
-// A value for each line that a thread has a part in.
+// A value for each line that a thread has a part in. A norm is the same for every line, so one value will do.
 using Line = Grid<Real, REDUCED ? 1 : UNROLL, REDUCED ? VECTOR : 1>;
-template <class Formula> struct Totals { Line of[Formula::TERMS + 1]; };  // C++ has no empty array
+using Norm = Grid<Real>;
+template <class Formula, class Total> struct Totals { Total of[Formula::TERMS + 1]; };  // C++ has no empty array
+
+// What the index says of a block's entry.
+struct Entry { bool is_used, is_stored; };
 
 // Threads share a line if their numbers differ only in the bits from FIRST_BIT up to, but not including, END_BIT.
 constexpr int FIRST_BIT = REDUCED ? ACROSS : 1, END_BIT = REDUCED ? ACROSS * DOWN : ACROSS;
 
-__shared__ Pack<Line, 1, (sizeof(Line) < 16 ? sizeof(Line) : 16)> board[ACROSS * DOWN];
+template <class Total> __device__ Total& board(int thread) {
+    __shared__ Pack<Total, 1, (sizeof(Total) < 16 ? sizeof(Total) : 16)> totals[ACROSS * DOWN];
+    return totals[thread].items[0];
+}
 
 // Combine a line's total across the threads that share it: into all of them, or only into the first. They
 // add in the same order, and so agree.
-template <bool INTO_ALL, class Combine> __device__ void share(Line& total, Combine combine) {
+template <bool INTO_ALL, class Total, class Combine> __device__ void share(Total& total, Combine combine) {
 #pragma unroll
     for (int bit = FIRST_BIT; bit < min(END_BIT, 32); bit *= 2)
         total = each([&](Real mine) { return combine(mine, __shfl_xor_sync(~0u, mine, bit)); }, total);
@@ -20,25 +27,26 @@ template <bool INTO_ALL, class Combine> __device__ void share(Line& total, Combi
     constexpr int STEP = FIRST_BIT > 32 ? FIRST_BIT : 32;
     if constexpr (END_BIT > STEP) {
         __syncthreads();  // other warps may still be reading the previous total from the board
-        board[threadIdx.x].items[0] = total;
+        board<Total>(threadIdx.x) = total;
         __syncthreads();
         const int leader = threadIdx.x & ~(END_BIT - STEP);
         if (!INTO_ALL && leader != threadIdx.x) return;
-        total = board[leader].items[0];
+        total = board<Total>(leader);
 #pragma unroll
         for (int other = STEP; other < END_BIT; other += STEP)
-            total = each(combine, total, Line(board[leader + other].items[0]));
+            total = each(combine, total, Total(board<Total>(leader + other)));
     }
 }
 
 // Evaluate one tile, store it if this pass does, and add its terms, which are the last results, to the totals.
-template <class Formula>
-__device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Held<Tile>& held,
-                      const Line* probed, Line* totals) {
-    using Values = Grid<Real, UNROLL, VECTOR>;
+template <class Formula, class Total>
+__device__ void visit(const Arguments& args, const Tile& tile, Entry entry, const Inputs::Held<Tile>& held,
+                      const Norm* norms, const Line* probed, Total* totals) {
+    using Values = Grid<Real, REDUCED ? UNROLL : Total::TURNS, REDUCED ? Total::ELEMENTS : VECTOR>;
     Values results[Formula::RESULTS];
-    Formula::evaluate(held, probed, results);
-    if constexpr (Formula::RESULTS > 2 * Formula::TERMS) Out::write(args, tile, results);
+    Formula::evaluate(held, norms, probed, results);
+    if constexpr (Formula::RESULTS > 2 * Formula::TERMS)
+        if (entry.is_stored) Out::write(args, tile, results);
 #pragma unroll
     for (int k = 0; k < Formula::TERMS; ++k)
         Values::for_each([&](int turn, int element) {
@@ -50,19 +58,20 @@ __device__ void visit(const Arguments& args, const Tile& tile, const Inputs::Hel
 }
 
 // One pass along the block's lines. `fetch` gives the inputs of a tile.
-template <class Formula, bool PROBING, class Fetch>
-__device__ Totals<Formula> sweep(const Arguments& args, Tile tile, Fetch fetch, const Line* probed) {
-    Totals<Formula> totals;
+template <class Formula, class Total, bool INTO_ALL, class Fetch>
+__device__ auto sweep(const Arguments& args, Tile tile, Entry entry, Fetch fetch, const Norm* norms,
+                      const Line* probed) {
+    Totals<Formula, Total> totals;
 #pragma unroll
     for (int k = 0; k < Formula::TERMS; ++k) totals.of[k] = uniform(Formula::identity(k));
 #pragma unroll 1
     for (int chunk = 0; chunk < (LOOPED ? int(tile.g.bounds[2]) : 1); ++chunk) {
-        visit<Formula>(args, tile, fetch(tile), probed, totals.of);
+        visit<Formula>(args, tile, entry, fetch(tile), norms, probed, totals.of);
         tile.first.at[REDUCED] += REDUCED ? DOWN * UNROLL : ACROSS * VECTOR;
     }
 #pragma unroll
     for (int k = 0; k < Formula::TERMS; ++k)
-        share<PROBING>(totals.of[k], [k](Real p, Real q) { return Formula::combine(k, p, q, 1); });
+        share<INTO_ALL>(totals.of[k], [k](Real p, Real q) { return Formula::combine(k, p, q, 1); });
     return totals;
 }
 
@@ -75,29 +84,48 @@ struct Ends : Tile {
     }
 };
 
-template <class Fetch> __device__ void both_passes(const Arguments& args, Tile tile, Offset segment, Fetch fetch) {
-    Totals<Probe> probed;
-    if constexpr (Probe::TERMS > 0) probed = sweep<Probe, true>(args, tile, fetch, probed.of);
-    const auto totals = sweep<Main, false>(args, tile, fetch, probed.of);
+template <class Fetch>
+__device__ void all_passes(const Arguments& args, Tile tile, Entry entry, Offset segment, Fetch fetch) {
+    Totals<Norms, Norm> norms;
+    Totals<Probe, Line> probed;
+    if constexpr (Norms::TERMS > 0) norms = sweep<Norms, Norm, true>(args, tile, entry, fetch, nullptr, nullptr);
+    if constexpr (Probe::TERMS > 0) probed = sweep<Probe, Line, true>(args, tile, entry, fetch, norms.of, nullptr);
+    const auto totals = sweep<Main, Line, false>(args, tile, entry, fetch, norms.of, probed.of);
 
     if (threadIdx.x & (END_BIT - FIRST_BIT)) return;  // the first thread of each line writes
-    tile.first.at[REDUCED] = segment;
     Line results[Finish::RESULTS];
-    Finish::evaluate(Numbers::Held<Tile>(args, tile), totals.of, results);
+    if constexpr (LOOPED) Finish::evaluate(FinishInputs::Held<Tile>(args, tile), nullptr, totals.of, results);
+    else Finish::evaluate(fetch(tile), nullptr, totals.of, results);
+    if (FINISH_HAS_INPUTS && !entry.is_used)
+        for (Line& result : results) result = uniform(Real(0));
+    tile.first.at[REDUCED] = segment;
     LineOutputs::write(args, Ends{tile}, results);
 }
 
-// The first tile of a block. With an index, this also points the arguments at that block's slot in the pool.
-__device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>& block) {
+// Point `address` at the slot of the pool that an index names for this tile. Returns whether there is such a slot.
+template <class Slots> __device__ bool pick(const Arguments& args, const Tile& tile, void*& address) {
+    const Offset picked = Slots::data(args)[tile.g.offset<Slots>(tile.first)].items[0];
+    address = Matrix::data(args) + picked * tile.g.bounds[4];
+    return (picked >= 0) & (picked < tile.g.bounds[3]);  // && would compile to a branch
+}
+
+// The first tile of a block. With an index, this also points the arguments at that block's slots in the pool.
+__device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>& block, Entry& entry) {
     const Offset chunk = block.at[1] * g.bounds[2];
     Tile tile{g, block, DOWN, g.bounds[0], g.bounds[1]};
     tile.first.at[0] = Tile::column_in(REDUCED ? block.at[0] : chunk);
     tile.first.at[1] = Tile::row_in(REDUCED ? chunk : block.at[0]);
+    entry = {true, true};
+#if STORES_ELSEWHERE
+    entry.is_stored = pick<SlotsToWrite>(args, tile, args.values[OUT].address);
+#endif
 #if INDEXED
-    const Offset picked = Picker::data(args)[g.offset<Picker>(tile.first)].items[0];
-    args.values[OUT].address = args.values[0].address = Matrix::data(args) + picked * g.bounds[4];
+    entry.is_used = pick<SlotsToRead>(args, tile, args.values[0].address);
+#if STORES_IN_PLACE
+    args.values[OUT].address = args.values[0].address;
+#endif
     // The lines of a padding entry are empty: it touches no state, and its sums are zero.
-    if (picked < 0 || picked >= g.bounds[3]) (REDUCED ? tile.rows : tile.columns) = 0;
+    if (!entry.is_used) (REDUCED ? tile.rows : tile.columns) = 0;
 #endif
     return tile;
 }
@@ -105,7 +133,8 @@ __device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>
 // Ask L2 for what a later block will load.
 __device__ void look_ahead(Arguments args, const Geometry& g) {
     const bool exists = gridDim.x - blockIdx.x > AHEAD;
-    const Tile tile = first_tile(args, g, g.unravel(blockIdx.x + exists * AHEAD));
+    Entry entry;
+    const Tile tile = first_tile(args, g, g.unravel(blockIdx.x + exists * AHEAD), entry);
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn)
         prefetch(Matrix::data(args) + tile.offset<Matrix>(turn, 0), exists & tile.has<Matrix>(turn, 0));
@@ -115,13 +144,14 @@ __device__ void walk(const Arguments& given, const Geometry& g) {
     const auto block = g.unravel(blockIdx.x);
     const Offset segment = block.at[1];
     Arguments args = given;
-    const Tile tile = first_tile(args, g, block);
+    Entry entry;
+    const Tile tile = first_tile(args, g, block, entry);
 
     if constexpr (LOOPED) {
-        both_passes(args, tile, segment, [&](const Tile& next) { return Inputs::Held<Tile>(args, next); });
+        all_passes(args, tile, entry, segment, [&](const Tile& next) { return Inputs::Held<Tile>(args, next); });
     } else {  // a short line is loaded once, and stays in registers
         const Inputs::Held<Tile> held(args, tile);
         if constexpr (AHEAD > 0) look_ahead(given, g);
-        both_passes(args, tile, segment, [&](const Tile&) -> const auto& { return held; });
+        all_passes(args, tile, entry, segment, [&](const Tile&) -> const auto& { return held; });
     }
 }

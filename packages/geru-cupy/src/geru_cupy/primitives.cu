@@ -35,6 +35,7 @@ __device__ double fma(double p, double q, double r) { return ::fma(p, q, r); }
 UNARY(neg, "neg.f32", -v)
 UNARY(abs, "abs.f32", fabs(v))
 UNARY(rcp, "rcp.approx.ftz.f32", 1 / v)
+UNARY(rsqrt, "rsqrt.approx.ftz.f32", ::rsqrt(v))
 UNARY(exp2, "ex2.approx.ftz.f32", ::exp2(v))
 __device__ float erf(float v) { return erff(v); }
 __device__ double erf(double v) { return ::erf(v); }

@@ -3,6 +3,6 @@
 template <class Patch> __device__ void update(const Arguments& args, const Patch& patch) {
     const Inputs::Held<Patch> held(args, patch);
     Grid<Real, Patch::TURNS, Patch::ELEMENTS> results[Main::RESULTS];
-    Main::evaluate(held, nullptr, results);
+    Main::evaluate(held, nullptr, nullptr, results);
     Out::write(args, patch, results);
 }

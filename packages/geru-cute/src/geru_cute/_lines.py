@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Formula, Slot, Variant
-from geru_cute._memory import Coord
+from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
 from geru_cute._walk import Walk, unravel, when
@@ -25,25 +25,28 @@ def sharers(v: Variant) -> tuple[int, int]:
 class Pass:
     """One pass along a block's lines, with a total for each line that the thread has a part in."""
 
-    def __init__(self, v: Variant, formula: Formula, reductions: Sequence[str], probed: Any = None) -> None:
-        self.v, self.formula, self.reductions, self.probed = v, formula, reductions, probed
-        self.lines = range(v.vector if v.reduced else v.unroll)
-        self.totals = cute.make_rmem_tensor((len(self.lines), max(1, len(reductions))), PART_TYPES[v.real])
+    def __init__(self, v: Variant, formula: Formula, reductions: Sequence[str], lines: int) -> None:
+        self.v, self.formula, self.reductions, self.lines = v, formula, reductions, range(lines)
+        self.totals = cute.make_rmem_tensor((lines, max(1, len(reductions))), PART_TYPES[v.real])
         for k, op in enumerate(reductions):
             self.totals[None, k].fill(v.program.identity(op))
 
+    def of_line(self, line: int) -> list[Any]:
+        return [self.totals[line, k] for k in range(len(self.reductions))]
+
     def reader(self) -> Callable[[Coord, int], Any]:
         """What gives the totals, as they are now, for the line through an element."""
-        values = [[self.totals[line, k] for k in range(len(self.reductions))] for line in self.lines]
+        values = [self.of_line(line) for line in self.lines]
         return lambda coord, k: values[coord[1 - self.v.reduced]][k]
 
-    def visit(self, tile: Tile, read: Any) -> None:
+    def visit(self, band: "Band", tile: Tile, read: Any, norms: Sequence[Any], probed: "Pass | None") -> None:
         """Evaluate one tile, store it if this pass does, and add its terms, the last results, to the totals."""
         v = self.v
-        results = evaluate(self.formula, v.real, tile.coords, read, self.probed and self.probed.reader())
+        coords = [coord for coord in tile.coords if coord[1 - v.reduced] in self.lines]
+        results = evaluate(self.formula, v.real, coords, read, probed.reader() if probed else None, norms)
         stored = len(self.formula.results) - 2 * len(self.reductions)
-        if stored and v.out is not None:
-            tile.store(v.out, results)
+        if stored:
+            band.store(tile, results)
         for coord, values in results.items():
             line, inside = coord[1 - v.reduced], (tile.has_element, tile.has_turn)[v.reduced][coord[v.reduced]]
             for k, op in enumerate(self.reductions):
@@ -52,8 +55,9 @@ class Pass:
                 more = TABLE["fma"](term, factor, total) if op == "sum" else COMBINE[op](total, term)
                 self.totals[line, k] = TABLE["where"](inside, more, total)
 
-    def share(self, board: Any, thread: Int32) -> None:
+    def share(self, memory: cute.Pointer, thread: Int32) -> None:
         """Leave each total in all the threads that share its line. They add in the same order, and so agree."""
+        board = cute.make_tensor(memory, cute.make_layout((len(self.lines), self.v.threads)))
         first, end = sharers(self.v)
         step = max(first, WARP)
         for k, op in enumerate(self.reductions):
@@ -96,16 +100,24 @@ class Band:
 
         self.matrices = [matrix(t) if operand.dtype else t for t, operand in zip(tensors, v.slots, strict=True)]
 
+    def _slot(self, index: int) -> tuple[cute.Tensor, Boolean]:
+        """The state in the slot of the pool that this operand names, and whether there is such a slot."""
+        picked, state = Int64(self.matrices[index][0, 0]), self.matrices[0]
+        start = state.iterator + picked * self.pool_stride * self.v.slots[0].parts
+        return cute.make_tensor(start, state.layout), (picked >= 0) & (picked < self.pool)
+
     def pick(self) -> None:
-        """Move to the slot of the pool that the index names, if there is one."""
+        """Move to the slots of the pool that are read and written, if there is an index."""
         v = self.v
-        if v.index is not None and v.out is not None:
-            picked, state = Int64(self.matrices[v.index][0, 0]), self.matrices[0]
-            start = state.iterator + picked * self.pool_stride * v.slots[0].parts
-            self.matrices[0] = self.matrices[v.out] = cute.make_tensor(start, state.layout)
+        if v.index is not None:
+            state, self.is_used = self._slot(v.index)
+            if v.out is not None and v.store is not None:
+                self.matrices[v.out], self.is_stored = self._slot(v.store)
+            elif v.out is not None:
+                self.matrices[v.out] = state
+            self.matrices[0] = state
             # The lines of a padding entry are empty: it touches no state, and its sums are zero.
-            used = (picked >= 0) & (picked < self.pool)
-            self.size[v.reduced] = TABLE["where"](used, self.size[v.reduced], Int64(0))
+            self.size[v.reduced] = TABLE["where"](self.is_used, self.size[v.reduced], Int64(0))
 
     def position(self, chunk: Any) -> tuple[Any, Any]:
         return (self.strip, chunk) if self.v.reduced else (chunk, self.strip)
@@ -115,14 +127,26 @@ class Band:
 
     def load(self, chunk: Any) -> tuple[Tile, Any]:
         tile = self.tile(chunk)
-        return tile, tile.fetch()
+        return tile, tile.fetch(self.v.inputs)
 
-    def finish(self, last: Pass) -> None:
+    def store(self, tile: Tile, results: Results) -> None:
+        out = self.v.out
+        assert out is not None
+        if self.v.store is None:
+            tile.store(out, results)
+        else:
+            when(self.is_stored, lambda: tile.store(out, results))
+
+    def finish(self, last: Pass, read: Any) -> None:
+        """`read` gives the inputs if they are in registers still."""
         v = self.v
         at = (0, self.segment) if v.reduced else (self.segment, 0)
         matrices = [cute.domain_offset(at, m) if k in v.line_outputs else m for k, m in enumerate(self.matrices)]
         ends = Ends(v, matrices, self.size, self.position(Int64(0)), self.thread)
-        results = evaluate(v.program.finish, v.real, ends.coords, lambda coord, k, part: matrices[k], last.reader())
+        results = evaluate(v.program.finish, v.real, ends.coords, read or ends.fetch(v.finish_inputs), last.reader())
+        if v.index is not None and v.finish_inputs:
+            zero = PART_TYPES[v.real](0)
+            results = {coord: [TABLE["where"](self.is_used, r, zero) for r in own] for coord, own in results.items()}
         for first, k in enumerate(v.line_outputs):
             ends.store(k, results, first)
 
@@ -137,13 +161,12 @@ def repeat(count: Int32, body: cutlass.Constexpr) -> None:
 class Lines(Walk):
     @cute.kernel
     def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.both_passes(arguments, bounds, divisors, strides)
+        self.all_passes(arguments, bounds, divisors, strides)
 
-    def both_passes(self, *given: Any) -> None:
+    def all_passes(self, *given: Any) -> None:
         v, program, block = self.variant, self.variant.program, cute.arch.block_idx()[0]
         lines = v.vector if v.reduced else v.unroll
-        memory = cute.arch.alloc_smem(PART_TYPES[v.real], lines * v.threads, alignment=16)
-        board = cute.make_tensor(memory, cute.make_layout((lines, v.threads)))
+        board = cute.arch.alloc_smem(PART_TYPES[v.real], lines * v.threads, alignment=16)
 
         band = Band(self, block, *given)
         self.wait_for_previous_kernel()
@@ -155,14 +178,17 @@ class Lines(Walk):
             later.pick()
             later.tile(0).prefetch(exists)
 
-        def run(sweep: Pass) -> Pass:
+        def run(sweep: Pass, norms: Sequence[Any] = (), probed: Pass | None = None) -> Pass:
             if held:
-                sweep.visit(*held)
+                sweep.visit(band, *held, norms, probed)
             else:
-                repeat(Int32(band.chunks), lambda chunk: sweep.visit(*band.load(Int64(chunk))))
+                repeat(Int32(band.chunks), lambda chunk: sweep.visit(band, *band.load(Int64(chunk)), norms, probed))
             sweep.share(board, band.thread)
             return sweep
 
-        probed = run(Pass(v, program.probe, program.probe_reductions)) if program.probe.results else None
-        last, (first, end) = run(Pass(v, program.main, program.reductions, probed)), sharers(v)
-        when(band.thread & (end - first) == 0, lambda: band.finish(last))  # the first thread of each line writes
+        # A norm is the same for every line, so a thread works it out for just one.
+        norms = run(Pass(v, program.norms, program.norm_reductions, 1)).of_line(0) if program.norms.results else ()
+        probed = run(Pass(v, program.probe, program.probe_reductions, lines), norms) if program.probe.results else None
+        last, (first, end) = run(Pass(v, program.main, program.reductions, lines), norms, probed), sharers(v)
+        # The first thread of each line writes.
+        when(band.thread & (end - first) == 0, lambda: band.finish(last, held and held[1]))

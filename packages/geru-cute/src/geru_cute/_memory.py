@@ -100,10 +100,10 @@ class Patch(ABC):
             _copy(memory, registers, self.has(operand, (element, turn)) & functools.reduce(operator.or_, wanted))
         return loaded
 
-    def fetch(self) -> Callable[[Coord, int, int], Any]:
-        """Load every input. Returns what reads `(coord, operand, part)` from the registers, in the arithmetic type."""
+    def fetch(self, inputs: Sequence[int]) -> Callable[[Coord, int, int], Any]:
+        """Load these inputs. Returns what reads `(coord, operand, part)` from the registers, in the arithmetic type."""
         v = self.variant
-        loaded = {k: self._load(k) for k in v.inputs if v.slots[k].dtype}
+        loaded = {k: self._load(k) for k in inputs if v.slots[k].dtype}
 
         @functools.cache
         def widened(k: int, coord: Coord, position: int) -> Any:
@@ -159,7 +159,7 @@ class Patch(ABC):
         """
         v = self.variant
         assert v.out is not None
-        self.store(v.out, evaluate(v.program.main, v.real, self.coords, self.fetch()))
+        self.store(v.out, evaluate(v.program.main, v.real, self.coords, self.fetch(v.inputs)))
 
 
 class Single(Patch):

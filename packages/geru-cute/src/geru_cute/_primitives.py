@@ -51,6 +51,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "fma": _from_mlir(math.fma),
     "rcp": lambda v: cute.arch.rcp_approx(v) if isinstance(v, Float32) else Float64(1) / v,
+    "rsqrt": lambda v: type(v)(cute.math.rsqrt(v, fastmath=isinstance(v, Float32))),
     "neg": _from_mlir(arith.negf),
     "abs": _from_mlir(math.absf),
     "min": _extreme("min", arith.minimumf),
@@ -71,8 +72,9 @@ def evaluate(
     coords: Sequence[Any],
     read: Callable[..., Any],
     total: Callable[..., Any] | None = None,
+    norms: Sequence[Any] = (),
 ) -> dict[Any, list[Any]]:
-    """The results at each coordinate, given `read(coord, operand, part)` and `total(coord, k)`.
+    """The results at each coordinate, given `read(coord, operand, part)`, `total(coord, k)` and the norms.
 
     Each instruction is traced for all elements before the next. ptxas keeps close to that order, and so has
     independent work to fill the wait for each result.
@@ -94,6 +96,7 @@ def evaluate(
     table = {name: at_each_coord(function) for name, function in TABLE.items()}
     table["const"] = constant
     table["input"] = lambda operand, part: [read(coord, operand, part) for coord in coords]
+    table["norm"] = lambda k: [norms[k]] * len(coords)
     if total:
         table["total"] = lambda k: [total(coord, k) for coord in coords]
     results = formula.evaluate(table)

@@ -154,6 +154,9 @@ class TorchAdapter(Adapter):
     def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
         return like.new_empty(shape)
 
+    def empty_of_type(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return like.new_empty(shape, dtype=getattr(torch, dtype))
+
     def is_complex(self, array: Any) -> bool:
         return array.is_complex()
 

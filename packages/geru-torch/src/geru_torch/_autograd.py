@@ -68,7 +68,10 @@ def _as_torch_operations(call: Call) -> None:
     """For tensors that a backend cannot be given: fake ones, subclasses, and those inside torch.func."""
     call.check_shapes()
     one = torch.ops.geru.checked_one(*call.with_operands({k: t.detach() for k, t in call.tensors.items()}).pack())
-    operands = call.with_operands({OUT: call.outputs[0], X: call.operands[X] * one}).operands
+    # An input may lie in the matrix, and a step reads some of its inputs after it has written that.
+    copies = {k: t.clone() for k, t in call.tensors.items() if k > X and k not in call.written}
+    target = call.operands[A] if call.operands[OUT] is None else call.operands[OUT]
+    operands = call.with_operands(copies | {OUT: target, X: call.operands[X] * one}).operands
     sweep(call.recipe, operands, (), None, table(operands[A], recorded=True))
 
 

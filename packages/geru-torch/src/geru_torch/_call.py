@@ -17,7 +17,7 @@ class Call:
     recipe: str
     #: Tensors and numbers, with None as `out` in place.
     operands: tuple[Any, ...]
-    #: The positions of the outputs. The first is the matrix that is written.
+    #: The positions of the outputs. The first is the matrix that is written, if one is.
     written: tuple[int, ...]
     backend: str | None
 

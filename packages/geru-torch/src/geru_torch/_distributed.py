@@ -37,7 +37,12 @@ class Shards:
         self.mesh, self.rank = matrix.device_mesh, matrix.ndim
         #: For each axis of the mesh, the axis of the matrix that it cuts.
         self.axes = [_axis_of(placement, self.rank) for placement in matrix.placements]
-        self.index = next((k for k, role in enumerate(recipe.roles) if role.spans == "index"), None)
+        slots = [k for k, role in enumerate(recipe.roles) if role.spans == "index"]
+        self.index, self.stores_elsewhere = slots[0] if slots else None, len(slots) > 1
+
+    def cuts(self, axis: int) -> bool:
+        """Whether that axis of the matrix is spread over several ranks."""
+        return any(cut == axis and self.mesh.size(d) > 1 for d, cut in enumerate(self.axes))
 
     def placements(self, position: int, shape: Sequence[int], otherwise: Placement) -> list[Placement]:
         """`otherwise` is for each axis of the mesh that cuts the matrix but not this operand."""
@@ -79,7 +84,9 @@ class Shards:
                 raise ValueError(f"{roles[k].name} is on another device mesh than {roles[A].name}; put it on that one")
         if OUT in call.written and getattr(call.operands[OUT], "placements", None) != matrix.placements:
             raise ValueError(f"out must be a DTensor with the placements of A, {matrix.placements}")
-        if self.recipe.sums_rows and any(a == self.rank - 1 and self.mesh.size(d) > 1 for d, a in enumerate(self.axes)):
+        if self.stores_elsewhere and self.cuts(0):
+            raise ValueError("store could move a state to another rank, as Shard(0) cuts the pool; use Shard(1)")
+        if self.recipe.sums_rows and self.cuts(self.rank - 1):
             raise ValueError(
                 f"this call sums along the rows of {roles[A].name}, which Shard({self.rank - 1}) cuts; "
                 f"use Shard({self.rank - 2}), or shard a batch axis"
@@ -100,7 +107,8 @@ def run_on_shards(*arguments: Any) -> None:
     call = Call.unpack(*arguments)
     shards = Shards(Recipe(call.recipe), call.operands[A])
     shards.check(call)
-    target, *others = call.written
+    others = [k for k in call.written if k > OUT]
+    targets = [k for k in call.written if k <= OUT]  # the matrix that is written, if one is
     tensors: dict[int, Any] = call.tensors
     local = {k: t.to_local() if k in (A, OUT) else shards.local(k, t) for k, t in tensors.items() if k not in others}
     if shards.index is not None and 0 in shards.axes:
@@ -109,18 +117,19 @@ def run_on_shards(*arguments: Any) -> None:
     local |= {k: local[A].new_empty(rows, dtype=tensors[k].dtype) for k in others}
     is_recorded = any(map(is_tracked, tensors.values()))
     if is_recorded:  # autograd allows no write to what `to_local` returns
-        local[target] = local[target].clone()
+        local |= {k: local[k].clone() for k in targets}
 
     run_(*call.with_operands(local).pack())
 
     def whole(k: int, placements: Sequence[Placement]) -> DTensor:
-        stride = tensors[k].stride() if k == target else torch.empty(tensors[k].shape, device="meta").stride()
+        stride = tensors[k].stride() if k in targets else torch.empty(tensors[k].shape, device="meta").stride()
         return DTensor.from_local(local[k], shards.mesh, placements, shape=tensors[k].shape, stride=stride)
 
-    if is_recorded:
-        tensors[target].copy_(whole(target, tensors[target].placements))
-    else:
-        torch.autograd.graph.increment_version(tensors[target])
+    for k in targets:
+        if is_recorded:
+            tensors[k].copy_(whole(k, tensors[k].placements))
+        else:
+            torch.autograd.graph.increment_version(tensors[k])
     for k in others:  # padding outputs zeros, so the ranks that share a pool have terms of a sum
         result = whole(k, shards.placements(k, tensors[k].shape, Partial()))
         is_plain = not isinstance(tensors[k], DTensor)

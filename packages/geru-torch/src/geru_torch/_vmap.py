@@ -9,6 +9,9 @@ from geru.plugin import Recipe
 from geru_torch._call import A, Call
 from geru_torch._functional import Placed
 
+#: How many axes follow an operand's batch axes, by what it spans.
+_OWN_AXES = {"matrix": 2, "rows": 1, "columns": 1, "batch": 0}
+
 
 def _mapped_axes(call: Call, in_dims: Any) -> dict[int, int]:
     """By position, for the operands that have one."""
@@ -34,34 +37,34 @@ def _run_mapped(call: Call, mapped: dict[int, int], count: int) -> None:
             )
     tensors = {k: t.movedim(mapped[k], 0) if k in mapped else t[None] for k, t in call.tensors.items()}
     shape = recipe.check_shapes([tensors[k].shape[1:] if k in tensors else None for k in range(len(call.operands))])
-    index = next((k for k, role in enumerate(recipe.roles) if role.spans == "index"), None)
+    slots = [k for k, role in enumerate(recipe.roles) if role.spans == "index"]
 
-    def with_every_batch_axis(k: int) -> Tensor:
+    def with_every_axis(k: int) -> Tensor:
         """Axes that it lacks are added after the mapped one, so that this lines up in all operands."""
-        own = recipe.own_axes(k, tensors[k].ndim - 1, len(shape))
-        lacking = (own if recipe.roles[k].spans == "matrix" else own[:-2]).count(None)
-        return tensors[k][(slice(None), *[None] * lacking)]
+        wanted = 1 + len(shape) - 2 + _OWN_AXES[recipe.roles[k].spans]
+        return tensors[k][(slice(None), *[None] * (wanted - tensors[k].ndim))]
 
-    batched = {k: with_every_batch_axis(k) for k in tensors if k != index}
+    batched = {k: with_every_axis(k) for k in tensors if k not in slots}
     batched[A] = batched[A].expand(count, *batched[A].shape[1:])
-    if index is None:
+    if not slots:
         _launch(call, batched)
-    elif index not in mapped:  # an index picks along the first axis
+    elif mapped.keys().isdisjoint(slots):  # an index picks along the first axis
         _launch(call, {k: tensor.transpose(0, 1) for k, tensor in batched.items()})
     else:
-        _with_one_pool(call, batched, index, tensors[index])
+        _with_one_pool(call, batched, {k: tensors[k].expand(count, -1) for k in slots})
 
 
 def _launch(call: Call, tensors: dict[int, Tensor]) -> None:
     torch.ops.geru.run_(*call.with_operands(tensors).pack())
 
 
-def _with_one_pool(call: Call, batched: dict[int, Tensor], position: int, index: Tensor) -> None:
+def _with_one_pool(call: Call, batched: dict[int, Tensor], indices: dict[int, Tensor]) -> None:
     """Each pool has an index of its own. They become one pool and one index, by a copy if their strides need it."""
-    count, slots = batched[A].shape[:2]
-    starts = slots * torch.arange(count, device=index.device)[:, None]
-    joined = {k: (t if k == A else t.expand(*index.shape, *t.shape[2:])).flatten(0, 1) for k, t in batched.items()}
-    joined[position] = torch.where((index >= 0) & (index < slots), index + starts, -1).flatten()
+    (count, slots), entries = batched[A].shape[:2], next(iter(indices.values())).shape
+    starts = slots * torch.arange(count, device=batched[A].device)[:, None]
+    joined = {k: (t if k == A else t.expand(*entries, *t.shape[2:])).flatten(0, 1) for k, t in batched.items()}
+    for k, index in indices.items():
+        joined[k] = torch.where((index >= 0) & (index < slots), index + starts, -1).flatten()
     _launch(call, joined)
     for k in call.written:
         if batched[k].stride(0) != batched[k].shape[1] * batched[k].stride(1):

@@ -9,8 +9,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from geru.toolkit import Variant, overlaps_launches
-from geru_triton import _kernels
+from geru_triton._kernels import flat, tiles
+from geru_triton._lines import lines
 
+WALKS = {"tiles": tiles, "flat": flat, "lines": lines}
 REGISTERS_OF_AN_SM = 1 << 16
 # What a pointer points at. See `_memory` for the complex types.
 _STORAGE = {
@@ -60,7 +62,7 @@ class Static:
 
 def source_of(variant: Variant, architecture: str) -> ASTSource:
     return ASTSource(
-        getattr(_kernels, variant.walk),
+        WALKS[variant.walk],
         signature_of(variant) | {"V": "constexpr"},
         {"V": Static(variant, architecture)},
     )

@@ -1,12 +1,11 @@
-"""The three kernels. `geru.toolkit.Variant` describes their walks, and `Geometry` their arguments."""
+"""The two kernels that sum nothing; `_lines.py` has the third. `geru.toolkit.Variant` describes their walks."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from geru_triton._memory import fetch, operand, prefetch, store
+from geru_triton._memory import fetch, operand, store
 from geru_triton._primitives import evaluate, formula
-from geru_triton._sums import accumulate, combine_lines, identities
 
 
 @triton.jit
@@ -32,7 +31,7 @@ def wait_for_previous_kernel(V: tl.constexpr) -> None:
 @triton.jit
 def update(arguments: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> None:
     """Load, compute, store. `V.program.main` is `beta*a + alpha*x*y`, and then any epilogue."""
-    result = evaluate(formula(V, "main"), fetch(arguments, strides, patch, V, WIDE), (), V)
+    result = evaluate(formula(V, "main"), fetch(arguments, strides, patch, V, WIDE), (), (), V)
     store(arguments[V.out], strides[V.out], patch, result, operand(V, V.out), V, WIDE)
 
 
@@ -97,136 +96,4 @@ def flat(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.
         at = unravel(first, divisors)
         update(
             arguments, strides, ((at[0] + element,) + at[1:], element >= 0, first < count, (first + element,)), V, True
-        )
-
-
-@triton.jit
-def _tile_of_lines(
-    block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.constexpr, EVERY: tl.constexpr = 1
-) -> tl.tuple:
-    HEIGHT: tl.constexpr = V.down * V.unroll
-    WIDTH: tl.constexpr = V.across * V.vector
-    j = (block[0] if V.reduced else chunk) * WIDTH + tl.arange(0, WIDTH // EVERY)[None, :] * EVERY
-    i = (chunk if V.reduced else block[0]) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    if V.even:
-        elements = tl.full((1, 1), True, tl.int1) if V.index is None else tl.broadcast_to(sizes[V.reduced], (1, 1)) > 0
-        turns = elements
-    else:
-        elements, turns = j < (sizes[0] // V.vector * V.vector if V.packed else sizes[0]), i < sizes[1]
-    return (j, i) + block[2:], elements, turns, ()
-
-
-@triton.jit
-def _visit(
-    arguments: tl.tuple,
-    strides: tl.tuple,
-    patch: tl.tuple,
-    inputs: tl.tuple,
-    probed: tl.tuple,
-    totals: tl.tuple,
-    V: tl.constexpr,
-    PROBING: tl.constexpr,
-) -> tl.tuple:
-    """Evaluate one tile, store it unless probing, and add its terms to the totals."""
-    results = evaluate(formula(V, "probe") if PROBING else formula(V, "main"), inputs, probed, V)
-    if not PROBING and V.out is not None:
-        store(arguments[V.out], strides[V.out], patch, results, operand(V, V.out), V, True)
-    return accumulate(totals, results, patch[1] & patch[2], V, PROBING)
-
-
-@triton.jit
-def _sweep(
-    arguments: tl.tuple,
-    strides: tl.tuple,
-    block: tl.tuple,
-    sizes: tl.tuple,
-    chunks: tl.tensor,
-    held: tl.tuple,
-    probed: tl.tuple,
-    V: tl.constexpr,
-    PROBING: tl.constexpr,
-) -> tl.tuple:
-    """One pass along the block's lines. Returns their totals."""
-    totals = identities(V, PROBING)
-    if V.looped:
-        chunk = block[1] * chunks
-        while chunk < (block[1] + 1) * chunks:
-            patch = _tile_of_lines(block, chunk, sizes, V)
-            totals = _visit(
-                arguments, strides, patch, fetch(arguments, strides, patch, V, True), probed, totals, V, PROBING
-            )
-            chunk += 1
-    else:
-        totals = _visit(arguments, strides, held[0], held[1], probed, totals, V, PROBING)
-    return combine_lines(totals, V, PROBING)
-
-
-@triton.jit
-def _wide_coordinates(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
-    block, narrow = (), unravel(number, divisors)
-    for axis in tl.static_range(len(narrow)):  # offsets need 64 bits here
-        block += (narrow[axis].to(tl.int64),)
-    return block
-
-
-@triton.jit
-def _pick(block: tl.tuple, arguments: tl.tuple, bounds: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    """The size of this program's matrix, and the arguments with the state moved to the slot that the index names."""
-    columns, rows, _, pool, pool_stride = bounds
-    if V.index is not None:
-        picked = tl.load(arguments[V.index] + block[V.rank - 1] * strides[V.index][V.rank - 1]).to(tl.int64)
-        # The lines of a padding entry are empty: it touches no state, and its sums are zero.
-        used = (picked >= 0) & (picked < pool)
-        columns, rows = (columns, rows * used) if V.reduced else (columns * used, rows)
-        PARTS: tl.constexpr = 2 if operand(V, 0).dtype == "complex128" else 1  # its pointers count float64 values
-        state = arguments[0] + picked * pool_stride * PARTS
-        arguments = (state,) + arguments[1 : V.out] + (state,) + arguments[V.out + 1 :]
-    return (columns, rows), arguments
-
-
-@triton.jit
-def _look_ahead(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
-    """Ask L2 for what a later program will load. One element stands for each vector."""
-    exists = tl.num_programs(0) - tl.program_id(0) > V.ahead
-    block = _wide_coordinates(tl.program_id(0) + tl.where(exists, V.ahead, 0), divisors)
-    sizes, picked = _pick(block, arguments, bounds, strides, V)
-    at, elements, turns, _ = _tile_of_lines(block, tl.full((), 0, tl.int64), sizes, V, V.vector)
-    prefetch(picked[0], strides[0], at, exists & elements & turns)
-
-
-@triton.jit
-def lines(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
-    """One program owns some lines: it can sum along them, use the sums, and sum again."""
-    given, block, chunks = arguments, _wide_coordinates(tl.program_id(0), divisors), bounds[2]
-    wait_for_previous_kernel(V)
-    sizes, arguments = _pick(block, given, bounds, strides, V)
-
-    # A short line is loaded once and stays in registers for both passes.
-    patch = _tile_of_lines(block, tl.full((), 0, tl.int64), sizes, V)
-    held = () if V.looped else (patch, fetch(arguments, strides, patch, V, True))
-    if V.ahead:
-        _look_ahead(given, bounds, divisors, strides, V)
-    probed = ()
-    if len(V.program.probe.results):
-        probed = _sweep(arguments, strides, block, sizes, chunks, held, probed, V, True)
-    totals = _sweep(arguments, strides, block, sizes, chunks, held, probed, V, False)
-
-    numbers = ()
-    for k in tl.static_range(len(arguments)):
-        numbers += ((arguments[k],),)
-    results = evaluate(formula(V, "finish"), numbers, totals, V)
-    at, segment, always = patch[0], block[1], tl.full((1, 1), True, tl.int1)
-    if V.reduced:
-        ends = (at[0], segment) + at[2:], at[0] < sizes[0], always, ()
-    else:
-        ends = (segment, at[1]) + at[2:], always, at[1] < sizes[1], ()
-    for k in tl.static_range(len(V.line_outputs)):
-        store(
-            arguments[V.line_outputs[k]],
-            strides[V.line_outputs[k]],
-            ends,
-            results[k:],
-            operand(V, V.line_outputs[k]),
-            V,
-            False,
         )

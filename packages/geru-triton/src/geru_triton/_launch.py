@@ -1,6 +1,7 @@
 """Launching a compiled variant without Triton's per-call specialisation, or in its interpreter."""
 
 import inspect
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,7 @@ import triton.language as tl
 
 from geru.plugin import Launch
 from geru.toolkit import Geometry, Kernel, Variant
-from geru_triton import _kernels
-from geru_triton._compile import Static, signature_of
+from geru_triton._compile import WALKS, Static, signature_of
 from geru_triton._stored import stored_kernel, writable_triton_cache
 
 
@@ -43,7 +43,7 @@ class InterpretedKernel(Kernel):
 
     def bind(self, geometry: Geometry) -> Launch:
         variant = self._variant
-        kernel = getattr(_kernels, variant.walk)[(geometry.blocks,)]
+        kernel = WALKS[variant.walk][(geometry.blocks,)]
 
         def launch(stream: int, *arguments: Any) -> None:
             given = arguments, geometry.bounds, geometry.divisors, geometry.strides
@@ -53,7 +53,7 @@ class InterpretedKernel(Kernel):
         return launch
 
     def source(self) -> str:
-        return inspect.getsource(_kernels)
+        return inspect.getsource(sys.modules[WALKS[self._variant.walk].fn.__module__])
 
 
 def _typed(value: Any, kind: Any) -> Any:

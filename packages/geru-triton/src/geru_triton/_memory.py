@@ -52,14 +52,24 @@ def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr
 
 
 @triton.jit
-def fetch(arguments: tl.tuple, strides: tl.tuple, patch: tl.tuple, V: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """For each operand, the parts of its values in the arithmetic type. `WIDE` says that the patch is of vectors."""
+def fetch(
+    arguments: tl.tuple,
+    strides: tl.tuple,
+    patch: tl.tuple,
+    V: tl.constexpr,
+    WIDE: tl.constexpr,
+    FINISHING: tl.constexpr = False,
+) -> tl.tuple:
+    """For each operand, the parts of its values in the arithmetic type.
+
+    `WIDE` says that the patch is of vectors, and `FINISHING` that only the inputs of `program.finish` are wanted.
+    """
     inputs = ()
     # Backwards, because Triton computes in the layout of the last load, which should be that of the matrix.
     for k in tl.static_range(len(arguments) - 1, -1, -1):
         if operand(V, k).dtype is None:
             inputs = ((tl.broadcast_to(arguments[k], (1, 1)),),) + inputs
-        elif not _is_among(k, V, "inputs"):
+        elif not _is_among(k, V, "finish_inputs" if FINISHING else "inputs"):
             inputs = ((arguments[k],),) + inputs
         else:
             inputs = (_load(arguments, k, strides[k], patch, operand(V, k), V, WIDE),) + inputs

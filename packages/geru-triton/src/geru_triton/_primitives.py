@@ -21,12 +21,14 @@ def _length(F: tl.constexpr) -> tl.constexpr:
 
 
 @triton.jit
-def evaluate(F: tl.constexpr, inputs: tl.tuple, totals: tl.tuple, V: tl.constexpr) -> tl.tuple:
+def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tuple, V: tl.constexpr) -> tl.tuple:
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
     values = ()
     for n in tl.static_range(_length(F)):
         if _field(F, n, 0) == "input":
             value = inputs[_field(F, n, 1)][_field(F, n, 2)]
+        elif _field(F, n, 0) == "norm":
+            value = norms[_field(F, n, 1)]
         elif _field(F, n, 0) == "total":
             value = totals[_field(F, n, 1)]
         elif _field(F, n, 0) == "const":
@@ -70,6 +72,8 @@ def primitive(NAME: tl.constexpr, p: tl.tensor, q: tl.tensor, r: tl.tensor) -> t
         value = p / q if p.dtype == tl.float64 else tl.div_rn(*tl.broadcast(p, q))
     elif NAME == "rcp":
         value = 1 / p
+    elif NAME == "rsqrt":
+        value = 1 / tl.sqrt(p) if p.dtype == tl.float64 else tl.rsqrt(p)
     elif NAME == "neg":
         value = p * -1.0
     elif NAME == "abs":

@@ -1,4 +1,7 @@
-"""Totals along the lines of a tile. Each pass has a tuple of them: sums while probing, then the program's."""
+"""Totals along the lines of a tile. Each pass has a tuple of them, and is named for its formula in the program.
+
+A norm is the same for every line, so the pass "norms" works on just one.
+"""
 
 import triton
 import triton.language as tl
@@ -7,13 +10,13 @@ from geru_triton._primitives import primitive
 
 
 @triton.constexpr_function
-def _count(V: tl.constexpr, PROBING: tl.constexpr) -> tl.constexpr:
-    return len(V.program.probe_reductions if PROBING else V.program.reductions)
+def _count(V: tl.constexpr, PASS: tl.constexpr) -> tl.constexpr:
+    return len(V.program.reductions) if PASS == "main" else len(getattr(V.program, PASS).results) // 2
 
 
 @triton.constexpr_function
-def _op(V: tl.constexpr, PROBING: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
-    return "sum" if PROBING else V.program.reductions[k]
+def _op(V: tl.constexpr, PASS: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
+    return V.program.reductions[k] if PASS == "main" else "sum"
 
 
 @triton.constexpr_function
@@ -27,18 +30,18 @@ def _log2(size: tl.constexpr) -> tl.constexpr:
 
 
 @triton.jit
-def identities(V: tl.constexpr, PROBING: tl.constexpr) -> tl.tuple:
+def identities(V: tl.constexpr, PASS: tl.constexpr) -> tl.tuple:
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
+    HEIGHT: tl.constexpr = 1 if PASS == "norms" and not V.reduced else V.down * V.unroll
+    WIDTH: tl.constexpr = 1 if PASS == "norms" and V.reduced else V.across * V.vector
     totals = ()
-    for k in tl.static_range(_count(V, PROBING)):
-        totals += (tl.full((V.down * V.unroll, V.across * V.vector), _identity(V, _op(V, PROBING, k)), real),)
+    for k in tl.static_range(_count(V, PASS)):
+        totals += (tl.full((HEIGHT, WIDTH), _identity(V, _op(V, PASS, k)), real),)
     return totals
 
 
 @triton.jit
-def accumulate(
-    totals: tl.tuple, results: tl.tuple, inside: tl.tensor, V: tl.constexpr, PROBING: tl.constexpr
-) -> tl.tuple:
+def accumulate(totals: tl.tuple, results: tl.tuple, inside: tl.tensor, V: tl.constexpr, PASS: tl.constexpr) -> tl.tuple:
     """Take in the terms, which are the last of the results. Elements past an edge change nothing."""
     updated = ()
     for k in tl.static_range(len(totals)):
@@ -46,10 +49,10 @@ def accumulate(
         factor = results[len(results) - 2 * (len(totals) - k) + 1]
         if not V.looped:
             term = term * factor
-        elif _op(V, PROBING, k) == "sum":
+        elif _op(V, PASS, k) == "sum":
             term = primitive("fma", term, factor, totals[k])
         else:
-            term = primitive(_op(V, PROBING, k), totals[k], term, term)
+            term = primitive(_op(V, PASS, k), totals[k], term, term)
         updated += (tl.where(inside, term, totals[k]),)
     return updated
 
@@ -67,10 +70,10 @@ def _sum(terms: tl.tensor, V: tl.constexpr, ALONE: tl.constexpr) -> tl.tensor:
     """`tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not.
 
     So this adds in a fixed order where alignment can vary, which is in a packed step of real numbers. `ALONE` says
-    that the pass has no other total: two sums of this form in one pass would take LLVM minutes to compile.
+    that no other total is of a whole tile: two such sums in one pass would take LLVM minutes to compile.
     """
-    HEIGHT: tl.constexpr = V.down * V.unroll
-    WIDTH: tl.constexpr = V.across * V.vector
+    HEIGHT: tl.constexpr = terms.shape[0]
+    WIDTH: tl.constexpr = terms.shape[1]
     if not V.packed or not ALONE:
         total = tl.sum(terms, 1 - V.reduced, keep_dims=True)
     elif V.reduced:  # a thread's own turns first, which costs no shuffle
@@ -81,15 +84,15 @@ def _sum(terms: tl.tensor, V: tl.constexpr, ALONE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def combine_lines(totals: tl.tuple, V: tl.constexpr, PROBING: tl.constexpr) -> tl.tuple:
+def combine_lines(totals: tl.tuple, V: tl.constexpr, PASS: tl.constexpr) -> tl.tuple:
     """From a total for each element of the tile to one for each line."""
     combined = ()
     for k in tl.static_range(len(totals)):
-        if _op(V, PROBING, k) == "sum":
-            combined += (_sum(totals[k], V, len(totals) == 1),)
+        if _op(V, PASS, k) == "sum":
+            combined += (_sum(totals[k], V, len(totals) == 1 or PASS == "norms"),)
         else:  # tl.max and tl.min pass over a NaN, so it is carried separately
             nan = tl.sum(tl.where(totals[k] != totals[k], totals[k], 0), 1 - V.reduced, keep_dims=True)
-            if _op(V, PROBING, k) == "max":
+            if _op(V, PASS, k) == "max":
                 combined += (tl.max(totals[k], 1 - V.reduced, keep_dims=True) - nan,)
             else:
                 combined += (tl.min(totals[k], 1 - V.reduced, keep_dims=True) - nan,)

@@ -7,9 +7,10 @@ same of any other operation.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from geru._api.epilogue import Epilogue
+from geru._api.lazy import Lazy
 from geru._ops import symmetric
 from geru._ops.operation import OPERATIONS, Call, Operation
 from geru._ops.step import STEP, step_arguments
@@ -111,14 +112,17 @@ def ger(
 
 def step(
     S: Array,
-    x: Array,
-    y: Array,
+    x: Array | Lazy,
+    y: Array | Lazy,
     alpha: Any = 1.0,
     *,
     decay: Any = None,
-    probe: Array | None = None,
-    query: Array | None = None,
+    probe: Array | Lazy | None = None,
+    query: Array | Lazy | None = None,
+    skip: Any = None,
+    gate: Any = None,
     index: Array | None = None,
+    store: Array | Literal[False] | None = None,
     out: Array | None = None,
     backend: str | None = None,
 ) -> Array | None:
@@ -127,18 +131,27 @@ def step(
         T = decay * S[index]
         T += alpha * outer(x - T @ probe, y)
         S[index] = T
-        return T @ query
+        return (T @ query + skip) * gate
+
+    On a real state, each of the arguments from `x` to `gate` may be a `Lazy` value.
 
     Args:
         S: `(..., m, n)`. It, `x`, `y`, `alpha` and `backend` are as in `geru`.
-        decay: A number, a 0-d array, or one that ends in `(1, 1)`, `(m, 1)` or `(1, n)`. Zero clears the state.
+        decay: A number, a 0-d array, or one that ends in `(1, 1)`, `(m, 1)`, `(1, n)` or `(m, n)`. Zero clears the
+            state.
         probe: `(..., n)`. Without it, plain `x` is used.
         query: `(..., n)`. Without it, the result is None.
+        skip, gate: Numbers, or arrays that broadcast to the result. They need a `query`.
         index: An int32 or int64 vector of slots on the first batch axis of `S`. The other operands then
             have `len(index)` on that axis. An entry outside the pool touches no state, and outputs zeros.
-        out: `(..., m)`, for the result. By default that is new, of the type of `x`, or of `S` if complex.
+        store: Where the new state goes. None is where it was read, and False is nowhere. A vector like `index`, which
+            it needs, names other slots; an entry outside the pool is not written.
+        out: `(..., m)`, for the result. By default that is new, of the type of `x`, or of `S` if complex. A lazy `x`
+            has the arithmetic type.
     """
-    recipe, _, operands = step_arguments(S, x, y, alpha, decay=decay, probe=probe, query=query, index=index, out=out)
+    recipe, _, operands = step_arguments(
+        S, x, y, alpha, decay=decay, probe=probe, query=query, skip=skip, gate=gate, index=index, store=store, out=out
+    )
     result = call(recipe, backend, operands)
     return None if query is None else result
 

@@ -1,11 +1,10 @@
 """The builder of epilogues. torch.compile traces it, so it is plain Python on tuples and strings."""
 
-import math
 from typing import Any, Literal
 
+from geru._api.numbers import bounds_of_clamp
 from geru._math.steps import operands_of
 from geru._ops.epilogue import Chain
-from geru._runtime.validate import as_number
 
 MAX_STEPS = 32
 
@@ -61,10 +60,7 @@ class Epilogue(Chain):
 
     def clamp(self, low: float | None = None, high: float | None = None) -> "Epilogue":
         """`v`, held between two numbers. None leaves that side open."""
-        low, high = _bound("low", low, -math.inf), _bound("high", high, math.inf)
-        if not low <= high:
-            raise ValueError(f"clamp needs low <= high, but low is {low} and high is {high}")
-        return self._then("clamp", low, high)
+        return self._then("clamp", *bounds_of_clamp(low, high))
 
     def reduce(self, op: Literal["sum", "mean", "max", "min"], out: Any) -> "Epilogue":
         """Leave `v` as it is, and write `op` of each of its rows to `out`, of shape `(..., m)`."""
@@ -91,15 +87,6 @@ class Epilogue(Chain):
             shown = [f"out={next(operands)}"] if method == "reduce" else [next(operands) for _ in operands_of(step)]
             text += f".{method}({', '.join([repr(option)] * bool(option) + shown)})"
         return text
-
-
-def _bound(name: str, value: Any, default: float) -> float:
-    if value is None:
-        return default
-    number = value if isinstance(value, int | float) else as_number(name, value)
-    if not isinstance(number, int | float):
-        raise TypeError(f"{name} must be a real number or None, not {type(value).__name__}")
-    return number
 
 
 def _brief(operand: Any) -> str:

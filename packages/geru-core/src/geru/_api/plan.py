@@ -36,19 +36,26 @@ def _with_defaults(function: Any, defaults: dict[str, Any]) -> Callable[..., Cal
 class Plan:
     """A call prepared for arrays of one layout. `geru.plan` makes it; it keeps no arrays.
 
-    It takes the arguments of its `op`, less `backend`. An omitted number keeps its planned value.
+    It takes the arguments of its `op`, less `backend`. An omitted number keeps its planned value, as does
+    `store=False`.
     `print(plan)` shows the formula, what runs it, and why. It can be copied and pickled.
     """
 
     __module__ = "geru"
-    __slots__ = ("_alpha", "_arguments", "_beta", "_calls", "_op", "_returns_result")
+    __slots__ = ("_alpha", "_arguments", "_beta", "_calls", "_numbers", "_op", "_returns_result")
 
     def __init__(self, operation: Operation, numbers: Sequence[Any], calls: PlannedCalls) -> None:
-        """`numbers` are the planned `alpha` and `beta`, or None for one that was an array."""
+        """`numbers` has the planned value of each operand from `alpha` on, or None for one that was no number."""
         self._op, self._calls, parsed = operation.name, calls, parse(calls.problem.recipe)
-        self._alpha, self._beta = (NotKept() if number is None else number for number in numbers)
-        defaults = {parsed.roles[ALPHA].name: self._alpha, parsed.roles[BETA].name: self._beta}
-        self._arguments = _with_defaults(operation.arguments, defaults)
+        self._numbers = tuple(numbers)
+        kept = {
+            k: NotKept() if number is None or k in parsed.lazy.leaves else number
+            for k, number in enumerate(numbers, ALPHA)
+            if k < len(parsed.declared) and parsed.declared[k].may_be_number
+        }
+        self._alpha, self._beta = kept[ALPHA], kept[BETA]
+        defaults = {parsed.declared[k].name: value for k, value in kept.items()}
+        self._arguments = _with_defaults(operation.arguments, defaults | operation.kept_by_plans(parsed.parts))
         self._returns_result = operation.is_update or bool(parsed.row_outputs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,10 +89,12 @@ class Plan:
 
     def __str__(self) -> str:
         problem, choice = self._calls.problem, self._calls.choice
-        parsed, planned = parse(problem.recipe), {ALPHA: self._alpha, BETA: self._beta}
+        parsed, planned = parse(problem.recipe), dict(enumerate(self._numbers, ALPHA))
         rows = {}
         for k, (role, operand) in enumerate(zip(parsed.roles, problem.operands, strict=True)):
-            if k != OUT or "out" in problem.features:
+            if k in parsed.lazy.leaves and not operand:
+                rows[k] = role.name, "lazy, and made of the arrays above"
+            elif k != OUT or "out" in problem.features:
                 rows[k] = role.name, str(planned[k]) if k in planned and not operand else layout_in_words(operand)
         settings = ", ".join(f"{name}={value}" for name, value in choice.config.items()) or "none"
         lines = [*dict.fromkeys(rows.values()), ("backend", f"{self.backend}, as {choice.reason}")]
@@ -98,11 +107,10 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         calls = self._calls
-        numbers = tuple(None if isinstance(number, NotKept) else number for number in (self._alpha, self._beta))
         saved = {
             "format": 1,
             "op": self._op,
-            "numbers": numbers,
+            "numbers": self._numbers,
             "backend": calls.backend,
             "config": dict(calls.config),
         }
@@ -176,7 +184,7 @@ class Request:
     def plan(self, config: Config | None = None) -> Plan:
         choice = choose(self.problem, self.backend, config)
         calls = PlannedCalls(self.operation.name, self.problem, choice.installed.name, choice.config, choice)
-        return _plan_of(self.operation, self.numbers[ALPHA : BETA + 1], calls)
+        return _plan_of(self.operation, self.numbers[ALPHA:], calls)
 
 
 def plan(*args: Any, op: Callable[..., Any] = geru, config: Config | None = None, **kwargs: Any) -> Plan:

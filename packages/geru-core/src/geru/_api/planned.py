@@ -64,7 +64,7 @@ class PlannedCalls(Calls):
         self.shortcut: Shortcut = missing
         # torch.compile reads the rest.
         self.tracing = adapter_named(problem.library).tracing
-        self._requested, self._route = " ".join([op, *parse(problem.recipe).parts]), route_to(backend, config)
+        self._requested, self._route = " ".join([op, *parse(problem.recipe).words]), route_to(backend, config)
         self._layouts = [
             _Layout(o.shape, o.strides, o.dtype, problem.device)
             if o and (k != OUT or "out" in problem.features)

@@ -51,11 +51,14 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
 
 def _with_small_pool(problem: Problem) -> Problem:
     """The caller's pool may fill the card. This one has just the slots that a scratch index counts through."""
-    position, extras = parse(problem.recipe).index, list(problem.extras)
-    if position is None or (index := problem.operands[position]) is None:
+    slots = parse(problem.recipe).slots
+    if not slots:
         return problem
-    extras[position - OUT - 1] = replace(index, strides=(1,), misalignment=0)
-    pool = replace(problem.a, shape=(min(*index.shape, problem.a.shape[0]), *problem.a.shape[1:]))
+    extras = [
+        replace(operand, strides=(1,), misalignment=0) if operand and k in slots else operand
+        for k, operand in enumerate(problem.extras, OUT + 1)
+    ]
+    pool = replace(problem.a, shape=(min(problem.shape[0], problem.a.shape[0]), *problem.a.shape[1:]))
     return replace(problem, a=pool, out=pool, extras=tuple(extras))
 
 

@@ -2,6 +2,7 @@
 
 #: The types of a matrix, a vector or a scalar.
 FLOATING = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+REAL = ("float16", "bfloat16", "float32", "float64")
 #: The types that `quantize` writes.
 QUANTIZED = {"float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "float16": 2, "bfloat16": 2}
 INDICES = {"int32": 4, "int64": 8}

@@ -1,6 +1,7 @@
 """Functions built from the primitives."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from geru._base.locks import preparing
@@ -69,11 +70,34 @@ def gate(w: Value) -> Value:
     return apply("rcp", apply("exp2", w) + 1)
 
 
-def _polynomial(polynomial: Any, v: Value) -> Value:
-    total: Any = polynomial.coef[-1]
-    for coefficient in polynomial.coef[-2::-1]:
+@derived
+def exp(v: Value) -> Value:
+    return apply("exp2", v * -SIGMOID_SCALE)
+
+
+def sigmoid(v: Value) -> Value:
+    return gate(v * SIGMOID_SCALE)
+
+
+def _polynomial(coefficients: Sequence[float], v: Value) -> Value:
+    """The constant term comes first."""
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
         total = apply("fma", total, v, coefficient)
     return total
+
+
+@derived
+def softplus(v: Value) -> Value:
+    """`max(v, 0) + log(1 + t)`, with `t = exp(-|v|)`.
+
+    A GPU's quick logarithm has few right digits near 1, which is where a slow decay needs them. So this sums the
+    series of `2 atanh(s)`, with `s = t / (2 + t)`. As `s` is at most a third, each term is a ninth of the last or less.
+    """
+    t = apply("exp2", apply("abs", v) * SIGMOID_SCALE)
+    s = t * apply("rcp", t + 2)
+    series = [2 / (2 * k + 1) for k in range(16 if v.tape.is_double else 7)]
+    return apply("fma", s, _polynomial(series, s * s), apply("max", v, 0))
 
 
 @derived
@@ -87,7 +111,7 @@ def tanh(v: Value) -> Value:
     for odd in range(2 * depth - 1, 0, -2):
         above, below = odd * above + Polynomial([0, 1]) * below, above
     square, lead = v * v, above.coef[0]
-    near = v * _polynomial(below / lead, square) * apply("rcp", _polynomial(above / lead, square))
+    near = v * _polynomial((below / lead).coef, square) * apply("rcp", _polynomial((above / lead).coef, square))
     return apply("fma", gate(v * (2 * SIGMOID_SCALE)), 2, -1).unless(square <= 1, near)
 
 

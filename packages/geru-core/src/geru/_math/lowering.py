@@ -1,6 +1,7 @@
 """What an operation writes its formula with: operands in, and a `Program` out."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from geru._base.positions import ALPHA, BETA, OUT, A
@@ -20,12 +21,19 @@ class Stored(NamedTuple):
     dtype: str | None
     conj: bool = False
     neg: bool = False
+    #: Whether it has an axis of its own along a row. If not, it is one value that is broadcast.
+    has_columns: bool = False
+
+
+def imaginary_parts(is_number: Sequence[bool]) -> list[int]:
+    """The positions of the operands whose imaginary parts follow the last operand, in a kernel's complex arithmetic."""
+    return [ALPHA, BETA, *(k for k in range(OUT + 1, len(is_number)) if is_number[k])]
 
 
 class Lowering:
     """Inputs are numbered as the operands are. Those past the last operand are numbers that core adds.
 
-    They are the imaginary parts of `alpha` and `beta` where these are numbers in pairs, or else the row length.
+    They are the `imaginary_parts` if the arithmetic is in pairs, or else the row length.
     """
 
     def __init__(self, operands: tuple[Stored, ...], natives: frozenset[str]) -> None:
@@ -34,50 +42,68 @@ class Lowering:
         self.tape = Tape(arithmetic_of(str(operands[A].dtype)), natives)
         self.for_kernel = not natives
         self.in_pairs = self.tape.is_complex and self.for_kernel
+        #: The values of the lazy arguments, by position. Operations read them as they would an array.
+        self.lazy_values: dict[int, Value] = {}
+        #: By the number of each value whose squares are summed, that value.
+        self._normed: dict[int, Value] = {}
         self._probe_terms: list[Value] = []
         self._terms: list[Value] = []
         self._reductions: list[str] = []
         self._row_values: list[Value] = []
 
     def read(self, position: int) -> Number:
-        """An element of that operand."""
+        """An element of the argument at that position."""
+        return self.lazy_values.get(position) or self.read_operand(position)
+
+    def read_operand(self, position: int) -> Number:
+        """An element of the array or number there, which for a lazy argument is just one of its leaves."""
         dtype, record = self.operands[position].dtype, self.tape.record
         value: Number = record("input", position, 0)
         if self.in_pairs and dtype is None:
-            value = Pair(value, record("input", len(self.operands) + position - ALPHA, 0))
+            added = imaginary_parts([operand.dtype is None for operand in self.operands])
+            value = Pair(value, record("input", len(self.operands) + added.index(position), 0))
         elif self.in_pairs:
             value = Pair(value, record("input", position, 1) if "complex" in str(dtype) else record("const", 0.0))
         return self._lazy_bits(value, position)
 
     def scaled_matrix(self) -> Number:
         """`beta * A`. Where beta is a number, a kernel skips loading the matrix at zero: see `Slot.scaled_by`."""
-        is_skipped = self.for_kernel and self.operands[BETA].dtype is None
+        is_skipped = self.for_kernel and self.operands[BETA].dtype is None and BETA not in self.lazy_values
         return (scaled_if_loaded if is_skipped else scaled)(self.read(BETA), self.read(A))
+
+    def sum_of_squares(self, value: Value) -> Value:
+        """Along a row, of a value that is the same in every row. All of these share one short pass."""
+        self._normed.setdefault(value.number, value)
+        return self.tape.record("norm", list(self._normed).index(value.number))
 
     def row_sum(self, value: Number, factor: Number) -> Number:
         """The sum of the products along the row, for the new matrix to use. It costs a pass of its own."""
         return self._total(value, factor, self._probe_terms)
 
-    def reduce(self, how: str, value: Number, factor: Number | None, position: int) -> None:
-        """Write the "sum", "mean", "max" or "min" along each row to the output at that position."""
+    def reduce(self, how: str, value: Number, factor: Number | None) -> Number:
+        """The "sum", "mean", "max" or "min" along the row of the new matrix, for `write_row` to use."""
         self._reductions += ["sum" if how == "mean" else how] * len(self._parts(value))
         total = self._total(value, factor, self._terms)
-        if how == "mean":
-            total = apply("div", total, self.tape.record("input", len(self.operands), 0))
-        self._row_values += self._written(total, position)
+        return apply("div", total, self.tape.record("input", len(self.operands), 0)) if how == "mean" else total
 
-    def program(self, new_matrix: Number) -> Program:
+    def write_row(self, position: int, value: Number) -> None:
+        """Give the output at that position its value for each row. Outputs are written in their order."""
+        self._row_values += self._written(value, position)
+
+    def program(self, new_matrix: Number | None) -> Program:
+        """None means that no matrix is written."""
         formula = self.tape.formula
-        main = formula([*self._written(new_matrix, OUT), *self._terms])
-        return Program(formula(self._probe_terms), main, tuple(self._reductions), formula(self._row_values))
+        main = formula([*([] if new_matrix is None else self._written(new_matrix, OUT)), *self._terms])
+        norms = formula(factor for value in self._normed.values() for factor in (value, value))
+        return Program(formula(self._probe_terms), main, tuple(self._reductions), formula(self._row_values), norms)
 
     def _parts(self, value: Number) -> list[Value]:
         return [value.re, value.im] if self.in_pairs else [value]
 
     def _lazy_bits(self, value: Number, position: int) -> Number:
-        _, conj, neg = self.operands[position]
-        value = value.conjugate() if conj else value
-        return -value if neg else value
+        stored = self.operands[position]
+        value = value.conjugate() if stored.conj else value
+        return -value if stored.neg else value
 
     def _written(self, value: Number, position: int) -> list[Value]:
         parts = self._parts(self._lazy_bits(value, position))

@@ -1,9 +1,11 @@
 """The formulas that a backend evaluates for one call."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from geru._math.tape import LEAVES, Formula
+
+NOTHING = Formula((), ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,21 +16,30 @@ class Program:
 
     Attributes:
         probe: Terms to sum along each row before anything is written. `main` reads the sums as its totals.
-        main: The value for `out`, and then one term for each of the `reductions`.
+        main: The value for `out`, if a matrix is written, and then one term for each of the `reductions`.
         reductions: "sum", "max" or "min": how those terms combine along a row. For the last two, the second
             factor is 1.
         finish: From the combined terms, which are its totals, to the values for the row outputs, in their order.
+            Its inputs are the same all along a row.
+        norms: Terms to sum along a row before all else. They are the same in every row. `probe` and `main` read the
+            sums as their norms.
     """
 
     probe: Formula
     main: Formula
     reductions: tuple[str, ...]
     finish: Formula
+    norms: Formula = NOTHING
 
     @property
     def probe_reductions(self) -> tuple[str, ...]:
         """A "sum" for each term of `probe`."""
         return ("sum",) * (len(self.probe.results) // 2)
+
+    @property
+    def norm_reductions(self) -> tuple[str, ...]:
+        """Likewise for `norms`."""
+        return ("sum",) * (len(self.norms.results) // 2)
 
     @staticmethod
     def identity(reduction: str) -> float:
@@ -36,16 +47,24 @@ class Program:
         return {"sum": 0.0, "max": -math.inf, "min": math.inf}[reduction]
 
 
+def formulas_of(program: Program) -> tuple[Formula, ...]:
+    return program.norms, program.probe, program.main, program.finish
+
+
+def inputs_of(*formulas: Formula) -> tuple[int, ...]:
+    """The positions of the operands that they read."""
+    return tuple(sorted({i[1] for formula in formulas for i in formula.instructions if i[0] == "input"}))
+
+
 def primitives_of(program: Program) -> frozenset[str]:
-    formulas = program.probe, program.main, program.finish
-    return frozenset(name for formula in formulas for name, *_ in formula.instructions if name not in LEAVES)
+    return frozenset(i[0] for formula in formulas_of(program) for i in formula.instructions if i[0] not in LEAVES)
 
 
 def without_finish(program: Program) -> Program:
     """For a launch that sees part of each row, and stores its totals as they are."""
     count = len(program.reductions)
     totals = Formula(tuple(("total", k) for k in range(count)), tuple(range(count)))
-    return Program(program.probe, program.main, program.reductions, totals)
+    return replace(program, finish=totals)
 
 
 def only_finish(program: Program, length_input: int) -> Program:
@@ -54,4 +73,4 @@ def only_finish(program: Program, length_input: int) -> Program:
     partials = tuple(("input", k, 0) for k in range(count))
     terms = Formula((*partials, ("const", 1.0)), tuple(n for k in range(count) for n in (k, count)))
     moved = tuple(("input", length_input, 0) if i[0] == "input" else i for i in program.finish.instructions)
-    return Program(Formula((), ()), terms, program.reductions, Formula(moved, program.finish.results))
+    return Program(NOTHING, terms, program.reductions, Formula(moved, program.finish.results))

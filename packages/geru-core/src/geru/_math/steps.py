@@ -60,7 +60,7 @@ def gelu_tanh(v: Value) -> Value:
 @_step
 def silu(v: Value) -> Value:
     v = _finite_below(v)
-    return v * functions.gate(v * functions.SIGMOID_SCALE)
+    return v * functions.sigmoid(v)
 
 
 @_step

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: Instructions that name no earlier value: ("input", operand, part), ("total", k) and ("const", number).
-LEAVES = ("input", "total", "const")
+#: Instructions that name no earlier value: ("input", operand, part), ("total", k), ("norm", k) and ("const", number).
+LEAVES = ("input", "total", "norm", "const")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +16,8 @@ class Formula:
     """Arithmetic on one element. docs/writing-a-backend.md lists the primitives.
 
     Attributes:
-        instructions: Each is `(primitive, *arguments)`. Except in "input", "total" and "const", the arguments are
-            the numbers of earlier instructions.
+        instructions: Each is `(primitive, *arguments)`. Except in "input", "total", "norm" and "const", the
+            arguments are the numbers of earlier instructions.
         results: The numbers of the instructions whose values come out.
     """
 

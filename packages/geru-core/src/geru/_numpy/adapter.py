@@ -51,6 +51,9 @@ class NumpyAdapter(Adapter):
     def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
         return np.empty(shape, like.dtype)
 
+    def empty_of_type(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.empty(shape, dtype)
+
     def scratch(self, operand: Operand, device: Device) -> Any:
         import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 

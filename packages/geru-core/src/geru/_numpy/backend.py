@@ -15,7 +15,10 @@ class NumpyBackend(Backend):
     api_version = 1
     priority = 10
     libraries = frozenset({"numpy"})
-    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"})
+    features = frozenset(
+        {"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay"}
+    )
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         # A block and its temporaries should stay in the core's own cache.

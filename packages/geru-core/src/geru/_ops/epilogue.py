@@ -53,7 +53,7 @@ def lower(call: Lowering, steps: Parts, v: Value) -> Value:
     positions, dtype = iter(range(OUT + 1, len(call.operands))), str(call.operands[OUT].dtype)
     for step in steps:
         if step in _REDUCTIONS:
-            call.reduce(_REDUCTIONS[step], v, None, next(positions))
+            call.write_row(next(positions), call.reduce(_REDUCTIONS[step], v, None))
         else:
             v = STEPS[step](v, *(call.read(next(positions)) for _ in operands_of(step)))
         # A kernel's conversion to float8 saturates by itself.

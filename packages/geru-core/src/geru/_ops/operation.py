@@ -48,12 +48,18 @@ class Parameter:
     #: None means the type of the matrix.
     types: Collection[str] | None = tuple(FLOATING)
     may_be_number: bool = False
+    may_be_lazy: bool = False
     written: bool = False
+    #: Whether its own axes may have length 1, or be missing, as its batch axes may.
+    broadcasts: bool = False
     #: If set, a complex value is an error, with this message. It is formatted with `name` and `dtype`.
     if_complex: str = ""
     #: If set, it has one value for each matrix, row or column, and this is its keyword in the caller's code.
     factor: str = ""
-    #: Whether it is a vector of slots, which picks along the first batch axis of the matrix.
+    #: Whether such a factor may also have one value for each element.
+    may_be_full: bool = False
+    #: Whether it is a vector of slots, which picks along the first batch axis of the matrix. The first says where the
+    #: matrix is read. A second says where it is written.
     is_index: bool = False
     #: If set, what makes this output necessary and gives it its types.
     required_by: str = ""
@@ -106,3 +112,7 @@ class Operation(ABC):
     @abstractmethod
     def formula(self, parts: Parts) -> str:
         """The same for people to read."""
+
+    def kept_by_plans(self, parts: Parts) -> dict[str, Any]:
+        """The arguments, other than numbers, that keep their planned values when a plan's caller omits them."""
+        return {}

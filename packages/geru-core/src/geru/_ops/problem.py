@@ -1,5 +1,6 @@
 """What a call asks for, without its arrays."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,6 +66,12 @@ class Operand:
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
 
 
+def contiguous(shape: tuple[int, ...], dtype: str) -> Operand:
+    """A new row-major array."""
+    strides = (0 if n == 1 or 0 in shape else math.prod(shape[k + 1 :]) for k, n in enumerate(shape))
+    return Operand(shape=shape, strides=tuple(strides), dtype=dtype)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Problem:
     """A valid call of `out = beta*a + alpha * x yᵀ`. Whatever goes beyond that has a name in `features`.
@@ -73,7 +80,8 @@ class Problem:
         library: The array library: "numpy", "torch" or "cupy".
         device: Where all the arrays are.
         recipe: The operation and then its parts, with spaces between: "geru" or "gerc" and an epilogue's steps;
-            "step" and which of "probe", "query" and "index" it has; "syr"; or "her".
+            "syr"; "her"; or "step" and which of "probe", "query", "skip", "gate", "index", "store" and "unstored" it
+            has. Words for any lazy values come last, and their leaves then stand in for the lazy arguments.
         a, x, y: The matrix and the vectors.
         alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
         out: Equal to `a` when the matrix is updated in place.

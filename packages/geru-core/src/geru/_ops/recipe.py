@@ -10,6 +10,7 @@ from typing import TypeVar
 from geru._base.positions import OUT
 from geru._math.lowering import Lowering, Stored
 from geru._math.program import Program
+from geru._ops.lazy import Graph, is_lazy_word
 from geru._ops.operation import OPERATIONS, Parameter
 
 T = TypeVar("T")
@@ -20,17 +21,29 @@ class Parsed:
     """All that a recipe says: its operation, and what each operand is."""
 
     def __init__(self, recipe: str) -> None:
-        name, *parts = recipe.split(" ")
-        parameters = OPERATIONS[name].parameters(tuple(parts)) if name in OPERATIONS else None
-        if parameters is None:
-            raise ValueError(f"{recipe!r} is not the recipe of any call")
-        self.operation, self.parts, self.parameters = OPERATIONS[name], tuple(parts), tuple(parameters)
+        name, *self.words = recipe.split(" ")
+        #: The words for the operation itself. The others describe lazy values.
+        self.parts = tuple(word for word in self.words if not is_lazy_word(word))
+        try:
+            self.operation = OPERATIONS[name]
+            #: The arguments as the caller passes them. In `parameters`, leaves stand for those that are lazy.
+            self.declared = tuple(self.operation.parameters(self.parts) or ())
+            self.lazy = Graph([word for word in self.words if is_lazy_word(word)], self.declared)
+            self.writes_matrix = self.declared[OUT].written
+        except (LookupError, ValueError):
+            raise ValueError(f"{recipe!r} is not the recipe of any call") from None
+        self.parameters = parameters = self.lazy.parameters
         self.roles = tuple(parameter.role for parameter in parameters)
-        #: The positions of the outputs: `OUT`, and then those with a value for each row.
+        #: What a backend must declare, and how a refusal words each.
+        self.features = self.operation.features(self.parts)
+        self.features |= {"lazy-operands": "lazy operands"} if self.lazy.leaves else {}
+        #: The positions of the outputs: `OUT` if the matrix is written, and then those with a value for each row.
         self.written = tuple(k for k, parameter in enumerate(parameters) if parameter.written)
         self.row_outputs = tuple(k for k in self.written if k != OUT)
-        #: The position of the index, if there is one.
-        self.index = next((k for k, parameter in enumerate(parameters) if parameter.is_index), None)
+        #: The positions of the vectors of slots.
+        self.slots = tuple(k for k, parameter in enumerate(parameters) if parameter.is_index)
+        #: That of the index, and that of the slots to write if they are others. Either may be None.
+        self.index, self.store = (*self.slots, None, None)[:2]
 
     def shape_of(self, matrix: Sequence[int], index: Sequence[int] | None) -> Shape:
         """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length."""
@@ -44,7 +57,14 @@ parse = functools.lru_cache(maxsize=1024)(Parsed)
 def lower(recipe: str, operands: tuple[Stored, ...], natives: frozenset[str] = frozenset()) -> Program:
     """`natives` names what an array backend's table has. Without them the program is for a kernel."""
     parsed, lowering = parse(recipe), Lowering(operands, natives)
-    return lowering.program(parsed.operation.lower(lowering, parsed.parts))
+    parsed.lazy.lower(lowering)
+    new_matrix = parsed.operation.lower(lowering, parsed.parts)
+    return lowering.program(new_matrix if parsed.writes_matrix else None)
+
+
+def has_columns(parameter: Parameter, shape: Sequence[int]) -> bool:
+    """`Stored.has_columns`."""
+    return "n" in parameter.axes and len(shape) > 0 and bool(shape[-1] != 1)
 
 
 def lined_up(parameter: Parameter, own: tuple[T, ...], rank: int, filler: T) -> tuple[T, ...]:

@@ -4,14 +4,15 @@ Operands come by position. Those that are left out are numbers, or an `out` that
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from geru._base.log import warn_the_caller
 from geru._base.positions import OUT, A
 from geru._base.types import QUANTIZED
 from geru._ops.operation import Parameter
 from geru._ops.problem import Operand, Problem
-from geru._ops.recipe import Parsed, Shape, parse
+from geru._ops.recipe import Parsed, Shape, lined_up, parse
 
 MAX_BATCH_AXES = 4
 
@@ -62,13 +63,40 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
     if index is not None and len(own) == 2:
         raise ValueError(f"index picks slots on the first batch axis, and {matrix} of shape {own} has none")
 
+    if parsed.store is not None and shapes[parsed.store] != index:
+        raise ValueError(f"store has shape {shapes[parsed.store]}; it must have that of index, {index}")
+
     shape = parsed.shape_of(own, index)
-    for k, got in shapes.items():
-        if k not in (A, parsed.index) and (wanted := _wanted(parameters[k], got, shape)):
-            raise ValueError(f"{parameters[k].name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
+    for parameter, got in argument_shapes(parsed, shapes):
+        if wanted := _wanted(parameter, got, shape):
+            raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
     if shape[-1] == 0 and any(parameter.needs_elements for parameter in parameters):
         raise ValueError(f"{matrix} has shape {own}, and an empty row has no max or min; use 'sum', or skip the call")
     return shape
+
+
+def argument_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Iterator[tuple[Parameter, Shape]]:
+    """Each argument that must fit the matrix, with its shape. That of a lazy value follows from its leaves."""
+    for k, parameter in enumerate(parsed.declared):
+        if k in parsed.lazy.leaves:
+            leaves = [(parsed.parameters[n], shapes[n]) for n in parsed.lazy.leaves[k] if n in shapes]
+            yield parameter, _lazy_shape(parameter, leaves)
+        elif k in shapes and k != A and not parameter.is_index:
+            yield parameter, shapes[k]
+
+
+def _lazy_shape(parameter: Parameter, leaves: list[tuple[Parameter, Shape]]) -> Shape:
+    def on_its_axes(leaf: Parameter, shape: Shape) -> Shape:
+        *batch, m, n = lined_up(leaf, shape, 2 + max(0, len(shape) - len(leaf.axes)), 1)
+        return (*batch, *(m if axis == "m" else n for axis in parameter.axes))
+
+    shapes, result = [on_its_axes(*leaf) for leaf in leaves], []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):  # not NumPy's function, as sizes may be symbolic
+        result.append(next((size for size in sizes if size != 1), 1))
+        if any(size not in (1, result[-1]) for size in sizes):
+            listed = ", ".join(str(shape) for shape in shapes)
+            raise ValueError(f"the arrays in {parameter.name} come to the shapes {listed}, which do not broadcast")
+    return tuple(reversed(result))
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
@@ -81,6 +109,8 @@ def _wanted(parameter: Parameter, got: Shape, shape: Shape) -> str | None:
     own = tuple(m if axis == "m" else n for axis in parameter.axes)
     if parameter.written:
         return None if got == batch + own else f"have shape {batch + own}"
+    if parameter.broadcasts:
+        return None if _broadcasts(got, batch + own) else f"broadcast to {batch + own}"
     if not own:
         return None if _broadcasts(got, batch) else f"broadcast to the batch shape, {batch}"
     if len(own) == 1:
@@ -89,21 +119,36 @@ def _wanted(parameter: Parameter, got: Shape, shape: Shape) -> str | None:
         wanted = f"have one value per {'row' if parameter.axes == ('m',) else 'column'}, {own}"
         wanted += f", with batch axes that broadcast to {batch}" if batch else ""
         return wanted + (f"; pass {parameter.name}[..., 0]" if got[-2:] == (*own, 1) else "")
-    if parameter.factor and got and got[-2:] not in ((1, 1), (m, 1), (1, n)):
-        return f"be 0-d, or end in (1, 1), in ({m}, 1) for one per row, or in (1, {n}) for one per column"
+    if parameter.factor and got and got[-2:] not in ((1, 1), (m, 1), (1, n), *[(m, n)] * parameter.may_be_full):
+        wanted = f"be 0-d, or end in (1, 1), in ({m}, 1) for one per row, or in (1, {n}) for one per column"
+        return wanted + f", or in ({m}, {n})" * parameter.may_be_full
     return None if _broadcasts(got, shape) else f"broadcast to {shape}"
 
 
 def warn_of_ambiguous_shapes(problem: Problem) -> None:
     """A factor with exactly the batch shape was probably meant for each matrix, but it broadcasts from the right."""
     batch = problem.shape[:-2]
-    for parameter, operand in zip(parse(problem.recipe).parameters, problem.operands, strict=True):
-        if parameter.factor and operand and operand.shape == batch and math.prod(batch) > 1:
+    for parameter, shape in factor_shapes(problem):
+        if shape == batch and math.prod(batch) > 1:
+            each = "element" if is_full(shape) else "column" if batch[-1] > 1 else "row"
             warn_the_caller(
-                f"{parameter.name} has the batch shape, {batch}, but is read as one value for each "
-                f"{'column' if batch[-1] > 1 else 'row'}. For one value for each matrix, pass "
-                f"{parameter.factor}[..., None, None]. To keep this meaning, give it the shape {(1, 1, *batch)}"
+                f"{parameter.name} has the batch shape, {batch}, but is read as one value for each {each}. "
+                f"For one value for each matrix, pass {parameter.factor}[..., None, None]. "
+                f"To keep this meaning, give it the shape {(1, 1, *batch)}"
             )
+
+
+def factor_shapes(problem: Problem) -> list[tuple[Parameter, Shape]]:
+    """The `argument_shapes` of the factors that are no numbers."""
+    shapes = {k: operand.shape for k, operand in enumerate(problem.operands) if operand}
+    return [
+        (parameter, shape) for parameter, shape in argument_shapes(parse(problem.recipe), shapes) if parameter.factor
+    ]
+
+
+def is_full(shape: Sequence[int]) -> bool:
+    """Whether an operand with the axes `(m, n)` has a value for each element."""
+    return len(shape) > 1 and 1 not in shape[-2:]
 
 
 def finest_first(operand: Operand) -> list[tuple[int, int]]:

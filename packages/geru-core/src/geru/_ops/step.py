@@ -1,27 +1,35 @@
 """The recurrent step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Number as PythonNumber
 from typing import Any
 
 from geru._base.positions import ALPHA, OUT, X, Y
 from geru._base.types import INDICES
 from geru._math.functions import add_outer
 from geru._math.lowering import Lowering, Number
+from geru._ops.flatten import flatten
+from geru._ops.lazy import Node
 from geru._ops.operation import FRESH, Call, Operation, Parameter, Parts
 
 _ALWAYS = (
     Parameter("S", ("m", "n")),
-    Parameter("x", ("m",)),
-    Parameter("y", ("n",)),
-    Parameter("alpha", may_be_number=True),
-    Parameter("decay", ("m", "n"), may_be_number=True, factor="decay"),
+    Parameter("x", ("m",), may_be_lazy=True),
+    Parameter("y", ("n",), may_be_lazy=True),
+    Parameter("alpha", may_be_number=True, may_be_lazy=True),
+    Parameter("decay", ("m", "n"), may_be_number=True, may_be_lazy=True, factor="decay", may_be_full=True),
     Parameter("S", ("m", "n"), types=None, written=True),
 )
-#: What each part adds, in this order.
+#: What each part adds, in this order. "unstored" is `store=False`.
 _OPTIONAL = {
-    "probe": [Parameter("probe", ("n",), sums_rows=True)],
-    "query": [Parameter("query", ("n",), sums_rows=True), Parameter("out", ("m",), written=True)],
+    "probe": [Parameter("probe", ("n",), may_be_lazy=True, sums_rows=True)],
+    "query": [Parameter("query", ("n",), may_be_lazy=True, sums_rows=True), Parameter("out", ("m",), written=True)],
+    "skip": [Parameter("skip", ("m",), may_be_number=True, may_be_lazy=True, broadcasts=True)],
+    "gate": [Parameter("gate", ("m",), may_be_number=True, may_be_lazy=True, broadcasts=True)],
     "index": [Parameter("index", types=tuple(INDICES), is_index=True)],
+    "store": [Parameter("store", types=tuple(INDICES), is_index=True)],
+    "unstored": [],
 }
 
 
@@ -34,7 +42,10 @@ def step_arguments(
     decay: Any = None,
     probe: Any = None,
     query: Any = None,
+    skip: Any = None,
+    gate: Any = None,
     index: Any = None,
+    store: Any = None,
     out: Any = None,
     backend: str | None = None,
 ) -> Call:
@@ -45,12 +56,35 @@ def step_arguments(
     if query is not None:
         recipe += " query"
         operands += [query, FRESH if out is None else out]
-    elif out is not None:
-        raise ValueError("out is for the result of a query; pass query too, or drop out")
+    elif out is not None or skip is not None or gate is not None:
+        name = "out" if out is not None else "skip" if skip is not None else "gate"
+        raise ValueError(f"{name} is for the result of a query; pass query too, or drop {name}")
+    if skip is not None:
+        recipe += " skip"
+        operands.append(skip)
+    if gate is not None:
+        recipe += " gate"
+        operands.append(gate)
     if index is not None:
         recipe += " index"
         operands.append(index)
+    if store is False:
+        recipe += " unstored"
+    elif store is not None:
+        _check_store(store, index)
+        recipe += " store"
+        operands.append(store)
+    for operand in operands:
+        if isinstance(operand, Node):
+            return flatten(recipe, operands), backend, operands
     return recipe, backend, operands
+
+
+def _check_store(store: Any, index: Any) -> None:
+    if isinstance(store, PythonNumber):
+        raise TypeError(f"store must be None to write in place, False, or a vector of slots; not {store}")
+    if index is None:
+        raise ValueError("store names slots of a pool, so it needs index too; pass the slots to read as index")
 
 
 class Step(Operation):
@@ -59,10 +93,17 @@ class Step(Operation):
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
         if parts != tuple(part for part in _OPTIONAL if part in parts):
             return None
-        return [*_ALWAYS, *(parameter for part in parts for parameter in _OPTIONAL[part])]
+        found = [*_ALWAYS, *(parameter for part in parts for parameter in _OPTIONAL[part])]
+        found[OUT] = replace(found[OUT], written="unstored" not in parts)
+        return found
 
     def features(self, parts: Parts) -> dict[str, str]:
-        return {"step": "the recurrent step"}
+        found = {"step": "the recurrent step"}
+        if "skip" in parts or "gate" in parts:
+            found["skip-and-gate"] = "a step's skip and gate"
+        if "store" in parts or "unstored" in parts:
+            found["store"] = "a step's store"
+        return found
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
         at = {parameter.name: k for k, parameter in enumerate(self.parameters(parts) or ()) if k > OUT}
@@ -71,12 +112,23 @@ class Step(Operation):
             x = x - call.row_sum(state, call.read(at["probe"]))
         state = add_outer(state, call.read(ALPHA), x, call.read(Y))
         if "query" in parts:
-            call.reduce("sum", state, call.read(at["query"]), at["out"])
+            result = call.reduce("sum", state, call.read(at["query"]))
+            result = result + call.read(at["skip"]) if "skip" in parts else result
+            call.write_row(at["out"], result * call.read(at["gate"]) if "gate" in parts else result)
         return state
 
     def formula(self, parts: Parts) -> str:
         state, x = "S[index]" if "index" in parts else "S", "(x - T @ probe)" if "probe" in parts else "x"
-        return f"T = decay*{state}; T += alpha * {x} yᵀ; {state} = T" + "; return T @ query" * ("query" in parts)
+        lines = [f"T = decay*{state}", f"T += alpha * {x} yᵀ"]
+        if "unstored" not in parts:
+            lines.append(f"{'S[store]' if 'store' in parts else state} = T")
+        if "query" in parts:
+            result = "T @ query" + " + skip" * ("skip" in parts)
+            lines.append(f"return ({result}) * gate" if "gate" in parts else f"return {result}")
+        return "; ".join(lines)
+
+    def kept_by_plans(self, parts: Parts) -> dict[str, Any]:
+        return {"store": False} if "unstored" in parts else {}
 
 
 STEP = Step("step", step_arguments)

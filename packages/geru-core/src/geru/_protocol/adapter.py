@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from geru._ops.problem import Device, Operand
+from geru._ops.problem import Device, Operand, contiguous
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +73,10 @@ class Adapter(ABC):
     def scratch(self, operand: Operand, device: Device) -> Any:
         """A new array with exactly this layout, for tuning: finite and random, or counting from 0 if int32 or int64."""
 
+    def empty_of_type(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """`empty`, but of that type. It is the result of a step whose `x` is lazy, and may be made while tracing."""
+        return self.scratch(contiguous(shape, dtype), self.describe(like).device)
+
     def address(self, array: Any) -> int:
         """The second half of `signature`, where a library has a quicker way to it."""
         return self.signature(array)[1]
@@ -123,8 +127,8 @@ class Adapter(ABC):
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
         """Hand the library a call that is being traced or intercepted, which comes back through `replay`.
 
-        Nothing is validated yet. `written` are the positions of the outputs; the first is that of `out`, or of `a`
-        if `out` is None. `backend` is for `replay` alone to read.
+        Nothing is validated yet. `written` are the positions of the outputs; if the matrix is written, the first is
+        that of `out`, or of `a` if `out` is None. `backend` is for `replay` alone to read.
         """
         raise TypeError(f"{type(self).__name__} does not support tracing")
 

@@ -17,6 +17,7 @@ FEATURES = {
     "mixed-types": "operands of different types",
     "lazy-bits": "torch's lazy conj and neg bits",
     "autograd": "calls that autograd records",
+    "full-decay": "a decay with one value for each element",
 }
 
 #: One way to run a problem. It holds JSON values, because tuning stores it.

@@ -80,7 +80,7 @@ def _undeclared(installed: Installed, problem: Problem) -> str | None:
         return f"it takes {' or '.join(sorted(backend.libraries))} arrays, not {problem.library}"
     if backend.devices is not None and problem.device.kind not in backend.devices:
         return f"it takes arrays on {' or '.join(sorted(backend.devices))} devices, and these are on {problem.device}"
-    missing, own = problem.features - backend.features, parsed.operation.features(parsed.parts)
+    missing, own = problem.features - backend.features, parsed.features
     if parsed.operation.is_only_arithmetic and "programs" in backend.features:
         missing = missing.difference(own)
     return f"it does not support {', '.join((FEATURES | own)[name] for name in sorted(missing))}" if missing else None

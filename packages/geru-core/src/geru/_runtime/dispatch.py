@@ -139,6 +139,14 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, che
     return run(replayed_calls, recipe, copies, route_to(choice.installed.name, choice.config))
 
 
+def prepared_for(recipe: str, operands: Sequence[Any], backend: str | None) -> Prepared:
+    """For a plain call that has just been made, and so is valid."""
+    values = list(operands)
+    return shared_calls.prepared.get(_signature(recipe, values, backend)) or _prepare(
+        shared_calls, recipe, values, backend
+    )
+
+
 def _signature(recipe: str, operands: list[Any], backend: str | None) -> Hashable:
     """All that a prepared call depends on. On the way, each number among the operands becomes a float or a complex."""
     adapter = adapters[library_of(type(operands[A]))]

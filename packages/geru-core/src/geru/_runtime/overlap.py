@@ -11,6 +11,7 @@ import numpy as np
 from geru._base.positions import OUT, A
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import Shape, parse
+from geru._ops.rules import is_full
 
 # Steps that NumPy's exact solver may take. Slices of one array need a handful.
 _MAX_WORK = 100_000
@@ -45,6 +46,7 @@ class Watch:
 
     def __init__(self, problem: Problem) -> None:
         self.parameters = parameters = parse(problem.recipe).parameters
+        self.is_indexed = parse(problem.recipe).index is not None
         self.arrays = {k: operand for k, operand in enumerate(problem.operands) if operand and 0 not in operand.shape}
         # In place, A is watched as `out`. Meta tensors have no memory, and all claim the address 0.
         watched = [k for k in self.arrays if (k != A or "out" in problem.features) and problem.device.kind != "meta"]
@@ -121,16 +123,18 @@ class Aliasing:
         """True if the operand is harmless, False if it must be copied. Any other overlap is an error."""
         (k, output), parameter = pair, self._watch.parameters[pair.operand]
         operand, written = (_Layout(self._shapes[n] or (), self._watch.arrays[n]) for n in pair)
-        is_matrix = len(parameter.axes) == 2 and not parameter.factor
-        # Each element of an operand that is exactly the matrix is read by the thread that then writes it.
-        if output == OUT and is_matrix and distance == 0 and operand.footprint() == written.footprint():
+        is_matrix = len(parameter.axes) == 2 and (parameter.may_be_full or not parameter.factor)
+        # Each element of an operand that is exactly the matrix is read by the thread that then writes it, unless an
+        # index sends that thread to another slot.
+        is_exact = distance == 0 and operand.footprint() == written.footprint() and not self._watch.is_indexed
+        if output == OUT and is_matrix and is_exact:
             return True
         if not _may_share(operand, written, distance):
             return True
         name = self._watch.parameters[output].name
-        if parameter.written or (k == A and output != OUT):
+        if parameter.written or (k in (A, OUT) and output != OUT):
             raise ValueError(f"{parameter.name} overlaps {name}; give each output memory of its own")
-        if k == A or (is_matrix and len(operand.shape) > 1 and 1 not in operand.shape[-2:]):
+        if k == A or (is_matrix and is_full(operand.shape)):
             name = "the matrix that is written" if output == OUT and k != A else name
             raise ValueError(f"{parameter.name} overlaps {name} without being exactly the same; pass a copy of it")
         return False

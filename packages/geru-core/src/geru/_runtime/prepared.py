@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from geru._base.positions import OUT, A
+from geru._base.positions import OUT, A, X
 from geru._ops.operation import FRESH
 from geru._ops.problem import GPU_KINDS, Problem
 from geru._ops.recipe import Shape, parse
@@ -46,7 +46,8 @@ class Kind:
             arrays=tuple((k, operand.misalignment) for k, operand in given),
             numbers=tuple((k, type(operands[k])) for k, operand in enumerate(problem.operands) if not operand),
             fresh=tuple(k for k, value in enumerate(operands) if value is FRESH),
-            result_like=lends_its_type(problem.a.is_complex),
+            result_like=lends_its_type(X in self.parsed.lazy.leaves, problem.a.is_complex),
+            arithmetic=problem.arithmetic,
             pairs=self.watch.pairs,
             may_be_freed=type(self.adapter).has_memory is not Adapter.has_memory,
             by_address=choice.installed.backend.takes == "addresses",
@@ -86,9 +87,12 @@ class Prepared:
         self.kind, self._launch, self._result_shape, self._aliasing = kind, launch, shape[:-1], aliasing
         #: In elements of the matrix's type.
         self._workspace = workspace_bytes and -(-workspace_bytes // kind.problem.a.itemsize)
-        matches = kind.adapter.matcher(kind.arrays_among(operands))
-        make = kind.maker(workspace_bytes > 0)
-        self.shortcut = make(matches, launch, self._aliasing, self._result_shape, self._workspace)
+        self.shortcut = self.shortcut_with(kind.adapter.matcher(kind.arrays_among(operands)))
+
+    def shortcut_with(self, matches: Callable[..., bool]) -> Shortcut:
+        """One that takes the call if its distinct arrays pass this test."""
+        make = self.kind.maker(self._workspace > 0)
+        return make(matches, self._launch, self._aliasing, self._result_shape, self._workspace)
 
     def inputs_to_copy(self, operands: Sequence[Any]) -> list[int]:
         """Those that the launch would overwrite before it has read them. Raises if the arrays cannot be used."""
@@ -102,11 +106,14 @@ class Prepared:
         return self._aliasing.inputs_to_copy([addresses.get(first, -1 << 62) for first in kind.form.firsts])
 
     def launch(self, operands: Sequence[Any]) -> Any:
-        """The general way, which also changes device. No input may need a copy. Returns the last output."""
+        """The general way, which also changes device. No input may need a copy. Returns as a shortcut does."""
         kind, adapter, form, device = self.kind, self.kind.adapter, self.kind.form, self.kind.problem.device
         values = [operands[first] for first in form.firsts]
         for k in form.fresh:
-            values[k] = adapter.empty(values[form.result_like], self._result_shape)
+            if form.result_like is None:
+                values[k] = adapter.empty_of_type(values[A], self._result_shape, form.arithmetic)
+            else:
+                values[k] = adapter.empty(values[form.result_like], self._result_shape)
         outputs = [values[k] for k in kind.parsed.written]
         if self._workspace:
             values.append(adapter.empty(values[A], (self._workspace,), temporary=True))
@@ -116,4 +123,4 @@ class Prepared:
             self._launch(adapter.stream(device.ordinal) if form.on_gpu else 0, *arguments)
         if form.by_address:
             adapter.mark_written(outputs)
-        return outputs[-1]
+        return outputs[-1] if outputs else values[A]

@@ -78,8 +78,7 @@ class Resizer:
     def of(kind: Kind, operands: Sequence[Any]) -> "Resizer | None":
         """None if other sizes must go the whole way."""
         problem, choice = kind.problem, kind.choice
-        described = zip(kind.parsed.parameters, problem.operands, strict=True)
-        may_warn = any(p.factor and o and len(o.shape) == len(problem.shape) - 2 > 0 for p, o in described)
+        may_warn = any(len(shape) == len(problem.shape) - 2 > 0 for _, shape in rules.factor_shapes(problem))
         if (
             not (choice.compiled.resize and choice.holds_for_any_size)
             or may_warn

@@ -32,11 +32,12 @@ from geru._protocol.adapter import Adapter
 from geru._runtime.overlap import Pair
 from geru._runtime.validate import as_number
 
-_ADAPTER_CALLS = ("address", "current_device", "empty", "has_memory", "mark_written", "stream")
+_ADAPTER_CALLS = ("address", "current_device", "empty", "empty_of_type", "has_memory", "mark_written", "stream")
 #: An array whose memory was freed has its offset for an address, and no allocation is as large as this.
 _LOW_ADDRESS = 1 << 40
 
-#: Takes a call's operands. Returns its last output, or None, having done nothing, if it is not the right call.
+#: Takes a call's operands. Returns its last output, or its matrix if it has none. If it is not the right call, it does
+#: nothing and returns None.
 Shortcut: TypeAlias = Callable[..., Any]
 
 
@@ -55,9 +56,10 @@ class Form(NamedTuple):
     arrays: tuple[tuple[int, int], ...]
     #: The numbers, each with its type: float or complex.
     numbers: tuple[tuple[int, type], ...]
-    #: The result that must be made, if any, and the operand that lends it its type.
+    #: The result that must be made, if any, and the operand that lends it its type. With none, that is `arithmetic`.
     fresh: tuple[int, ...]
-    result_like: int
+    result_like: int | None
+    arithmetic: str
     pairs: tuple[Pair, ...]
     #: Whether the library can free the memory of a live array.
     may_be_freed: bool
@@ -129,7 +131,10 @@ def _launching(form: Form, has_workspace: bool) -> list[str]:
     numbers, lines = dict(form.numbers), []
     arguments = [f"{'p' if form.by_address and k not in numbers else 'v'}{k}" for k in form.firsts]
     for k in form.fresh:
-        lines.append(f"v{k} = empty(v{form.firsts[form.result_like]}, result_shape); p{k} = address(v{k})")
+        if form.result_like is None:
+            lines.append(f"v{k} = empty_of_type(v{A}, result_shape, {form.arithmetic!r}); p{k} = address(v{k})")
+        else:
+            lines.append(f"v{k} = empty(v{form.firsts[form.result_like]}, result_shape); p{k} = address(v{k})")
     if has_workspace:
         lines.append(f"memory = empty(v{A}, (workspace,), True)")
         arguments.append("address(memory)" if form.by_address else "memory")
@@ -137,4 +142,4 @@ def _launching(form: Form, has_workspace: bool) -> list[str]:
     written = [form.firsts[k] for k in parse(form.recipe).written]
     if form.by_address:
         lines.append(f"mark_written(({''.join(f'v{k}, ' for k in written if k not in form.fresh)}))")
-    return [*lines, f"return v{written[-1]}"]
+    return [*lines, f"return v{written[-1] if written else A}"]

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from geru._base.positions import OUT, A
+from geru._base.positions import OUT, A, X
+from geru._base.types import arithmetic_of
 from geru._ops import rules
 from geru._ops.operation import Fresh, Role
 from geru._ops.recipe import lined_up, parse
@@ -21,13 +22,14 @@ def _roles_of(recipe: str) -> tuple[Role, ...]:
     return parse(recipe).roles
 
 
-def _positions_in(recipe: str) -> tuple[tuple[int, ...], int | None]:
-    """Those of the row outputs, and that of the index."""
-    return parse(recipe).row_outputs, parse(recipe).index
+def _facts_of(recipe: str) -> tuple[tuple[int, ...], int | None, bool]:
+    """The positions of the outputs and of the index, and whether `x` is lazy."""
+    parsed = parse(recipe)
+    return parsed.written, parsed.index, X in parsed.lazy.leaves
 
 
 # Dynamo must call these instead of tracing the parser. See `registry.library_of`.
-_roles_of._dynamo_marked_constant = _positions_in._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_roles_of._dynamo_marked_constant = _facts_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def route_to(backend: str, config: Config) -> str:
 
 def trace(adapter: Adapter, recipe: str, operands: list[Any], route: str | None, misfit: str = "") -> Any:
     """Hand the call to the library, or raise what is wrong with it: a plan's `misfit` too. Returns its last output."""
-    matrix, roles, (row_outputs, index) = operands[A], _roles_of(recipe), _positions_in(recipe)
+    matrix, roles, (outputs, index, x_is_lazy) = operands[A], _roles_of(recipe), _facts_of(recipe)
     error, complaint = ValueError, misfit
     for k, value in enumerate(operands):
         is_absent = isinstance(value, Fresh) or (k == OUT and value is None)
@@ -89,10 +91,16 @@ def trace(adapter: Adapter, recipe: str, operands: list[Any], route: str | None,
         adapter.trace("geru", (matrix, matrix, matrix, 1.0, 1.0, None), (A,), f"{error.__name__}: {complaint}")
         return matrix
 
-    written = (A if operands[OUT] is None else OUT, *row_outputs)
+    written = tuple(A if k == OUT and operands[OUT] is None else k for k in outputs)
+    if not written:  # a graph would drop a call that has no effect
+        return matrix
     if isinstance(operands[written[-1]], Fresh):
         shape = matrix.shape[:-1] if index is None else (*operands[index].shape, *matrix.shape[1:-1])
-        like = operands[lends_its_type(adapter.is_complex(matrix))]
+        lender = lends_its_type(x_is_lazy, adapter.is_complex(matrix))
+        if lender is None:
+            like = adapter.empty_of_type(matrix, (), arithmetic_of(adapter.traced_layout(matrix)[2]))
+        else:
+            like = operands[lender]
         operands[written[-1]] = adapter.traced_empty(recipe, matrix, like, shape)
     adapter.trace(recipe, tuple(operands), written, route)
     return operands[written[-1]]

@@ -1,6 +1,5 @@
 """From the operands of a call to a `Problem`, or to an error that says what would do."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
-from geru._base.types import ITEMSIZES
+from geru._base.types import ITEMSIZES, arithmetic_of
 from geru._ops import rules
 from geru._ops.operation import FRESH, Role
-from geru._ops.problem import GPU_KINDS, Operand, Problem
+from geru._ops.problem import GPU_KINDS, Operand, Problem, contiguous
 from geru._ops.recipe import parse
 from geru._protocol.adapter import ArrayInfo
 from geru._runtime.registry import adapters, library_of
 
-_ARRAY = "a NumPy array, a torch tensor or a CuPy array"
+ARRAY = "a NumPy array, a torch tensor or a CuPy array"
 
 
 def as_number(name: str, value: Any) -> float | complex | None:
@@ -50,10 +49,13 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
     library, infos = _describe(roles, arrays)
     rules.check_types(parsed, {k: info.dtype for k, info in infos.items()}, constants)
     operands = {k: _operand(roles[k].name, info) for k, info in infos.items()}
-    shape = rules.check_shapes(parsed, {k: info.shape for k, info in infos.items()})
-    for k in (A if in_place else OUT, *parsed.row_outputs):
+    shapes = {k: info.shape for k, info in infos.items()}
+    shape = rules.check_shapes(parsed, shapes)
+    for k in (A if k == OUT and in_place else k for k in parsed.written):
         if values[k] is FRESH:
-            operands[k] = _contiguous(shape[:-1], operands[lends_its_type(operands[A].is_complex)].dtype)
+            lender = lends_its_type(X in parsed.lazy.leaves, operands[A].is_complex)
+            dtype = arithmetic_of(operands[A].dtype) if lender is None else operands[lender].dtype
+            operands[k] = contiguous(shape[:-1], dtype)
         else:
             rules.check_target(roles[k].name, infos[k].writable, operands[k])
 
@@ -61,16 +63,17 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
         "batches": len(shape) > 2,
         "out": not in_place,
         "array-scalars": ALPHA in infos or BETA in infos,
-        "mixed-types": len({operand.dtype for k, operand in operands.items() if k != parsed.index}) > 1,
+        "mixed-types": len({operand.dtype for k, operand in operands.items() if k not in parsed.slots}) > 1,
         "lazy-bits": any(operand.conj or operand.neg for operand in operands.values()),
         "autograd": any(info.tracked for info in infos.values()) and not adapters[library].differentiates(recipe),
-    } | dict.fromkeys(operation.features(parsed.parts), True)
+        "full-decay": any(p.may_be_full and rules.is_full(own) for p, own in rules.argument_shapes(parsed, shapes)),
+    } | dict.fromkeys(parsed.features, True)
     # A backend sees one spelling for one meaning.
     name = operation.name if operands[Y].is_complex else operation.with_real_y
     return Problem(
         library=library,
         device=infos[A].device,
-        recipe=" ".join([name, *parsed.parts]),
+        recipe=" ".join([name, *parsed.words]),
         a=operands[A],
         x=operands[X],
         y=operands[Y],
@@ -82,13 +85,13 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
     )
 
 
-def lends_its_type(matrix_is_complex: bool) -> int:
-    """The position of the operand whose type a new result has."""
-    return A if matrix_is_complex else X
+def lends_its_type(x_is_lazy: bool, matrix_is_complex: bool) -> int | None:
+    """The position of the operand whose type a new result has, or None if it has the arithmetic type."""
+    return None if x_is_lazy else A if matrix_is_complex else X
 
 
 def wrong_kind(role: Role, value: Any) -> str:
-    return f"{role.name} must be {'a number or ' * role.may_be_number}{_ARRAY}, not {type(value).__name__}"
+    return f"{role.name} must be {'a number or ' * role.may_be_number}{ARRAY}, not {type(value).__name__}"
 
 
 def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dict[int, ArrayInfo]]:
@@ -130,8 +133,3 @@ def _operand(name: str, info: ArrayInfo) -> Operand:
         conj=info.conj,
         neg=info.neg,
     )
-
-
-def _contiguous(shape: tuple[int, ...], dtype: str) -> Operand:
-    strides = (0 if n == 1 or 0 in shape else math.prod(shape[k + 1 :]) for k, n in enumerate(shape))
-    return Operand(shape=shape, strides=tuple(strides), dtype=dtype)

@@ -6,9 +6,10 @@ from typing import Any
 
 from geru._base.positions import BETA, OUT
 from geru._base.types import ITEMSIZES
-from geru._math.lowering import Stored
+from geru._math.lowering import Stored, imaginary_parts
+from geru._math.program import inputs_of
 from geru._ops.problem import Problem
-from geru._ops.recipe import lower, parse
+from geru._ops.recipe import has_columns, lower, parse
 from geru._protocol.backend import Config, Launch
 from geru._protocol.target import Target
 from geru._schedule.elementwise import BEST, Walks
@@ -32,20 +33,25 @@ class Schedule(ABC):
     walks: frozenset[str]
 
     def __init__(self, problem: Problem, work: Work, target: Target) -> None:
-        self.work, self._target, self._is_complex = work, target, problem.a.is_complex
-        # The lowering adds numbers after the operands: two imaginary parts, or the length of a row.
-        inputs = [i[1] for i in work.program.finish.instructions if i[0] == "input"]
-        self._takes_length = len(problem.operands) in inputs
-        self._space = Space.of(problem, 2 if self._is_complex else self._takes_length)
+        self.work, self._target = work, target
+        # The lowering adds numbers after the operands: imaginary parts, or the length of a row.
+        self._in_parts = imaginary_parts([not o for o in problem.operands]) if problem.a.is_complex else []
+        self._takes_length = not self._in_parts and len(problem.operands) in inputs_of(work.program.finish)
+        self._space = Space.of(problem, len(self._in_parts) + self._takes_length)
 
     @staticmethod
     def of(problem: Problem, target: Target) -> "Schedule":
         parsed, operands = parse(problem.recipe), problem.operands
-        program = lower(problem.recipe, tuple(Stored(o.dtype, o.conj, o.neg) if o else Stored(None) for o in operands))
+        stored = (
+            Stored(o.dtype, o.conj, o.neg, has_columns(parameter, o.shape)) if o else Stored(None)
+            for parameter, o in zip(parsed.parameters, operands, strict=True)
+        )
+        program = lower(problem.recipe, tuple(stored))
         real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
         # A beta of zero on the host saves reading `a`. One in memory is not worth waiting for.
         parts_of_beta = () if problem.beta else (BETA, len(operands) + 1)[: 1 + problem.a.is_complex]
-        work = Work(real, program, OUT, parsed.row_outputs, parsed.index, parts_of_beta)
+        out = OUT if parsed.writes_matrix else None
+        work = Work(real, program, out, parsed.row_outputs, parsed.index, parsed.store, parts_of_beta)
         by_lines = program.reductions or parsed.operation.batch_invariant
         return (_ByLines if by_lines else _Elementwise)(problem, work, target)
 
@@ -69,7 +75,7 @@ class Schedule(ABC):
         `slots` is the length of the first axis of the matrix. No `config` means the first of `configs`.
         """
         launch, workspace = self._launch(shape, slots, config, bind)
-        return (_in_parts(launch) if self._is_complex else launch), workspace
+        return (_in_parts(launch, self._in_parts) if self._in_parts else launch), workspace
 
 
 def _block_of(config: Config) -> Block:
@@ -124,7 +130,7 @@ class _ByLines(Schedule):
         return {"lines": self._lines.best_block(shape)}, self._lines.reason(shape)
 
     def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
-        if 0 in shape[:-1]:
+        if 0 in shape[:-1] or not self.work.program.main.results:
             return _one_after_another([]), 0
         block = _block_of(config) if config else self._lines.best_block(shape)
         launchables, partials = self._lines.launches(shape, block, slots)
@@ -161,10 +167,13 @@ def _moved(launch: Launch, origins: tuple[int, ...]) -> Launch:
     return moved
 
 
-def _in_parts(launch: Launch) -> Launch:
+def _in_parts(launch: Launch, positions: list[int]) -> Launch:
     """A kernel's numbers are real. An address is an int, whose real part is itself."""
 
-    def in_parts(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, *rest: Any) -> None:
+    def alpha_and_beta(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, *rest: Any) -> None:
         launch(stream, a, x, y, alpha.real, beta.real, *rest, float(alpha.imag), float(beta.imag))
 
-    return in_parts
+    def every_number(stream: int, *operands: Any) -> None:
+        launch(stream, *[value.real for value in operands], *[float(operands[k].imag) for k in positions])
+
+    return alpha_and_beta if len(positions) == 2 else every_number  # the first is quicker

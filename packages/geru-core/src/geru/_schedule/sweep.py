@@ -7,7 +7,7 @@ from typing import Any
 from geru._base.positions import OUT, A
 from geru._math.lowering import Stored
 from geru._math.tape import Formula
-from geru._ops.recipe import lower, parse
+from geru._ops.recipe import has_columns, lower, parse
 
 Cuts = tuple[slice, ...]
 Table = Mapping[str, Callable[..., Any]]
@@ -81,21 +81,27 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
         "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
         "gather"(pool, slots, valid), "scatter"(pool, slots, valid, value): read and write by an index.
     """
-    stored = tuple(Stored(str(v.dtype).rpartition(".")[2] if _is_array(v) else None) for v in operands)
-    program = lower(recipe, stored, frozenset(table))
+    parsed = parse(recipe)
+    stored = (
+        Stored(str(v.dtype).rpartition(".")[2], has_columns=has_columns(p, v.shape)) if _is_array(v) else Stored(None)
+        for p, v in zip(parsed.parameters, operands, strict=True)
+    )
+    program = lower(recipe, tuple(stored), frozenset(table))
     cut_up = _Blocks(recipe, operands, strides, limit)
-    row_outputs, is_indexed = parse(recipe).row_outputs, cut_up.index is not None
 
-    def slots(cuts: Cuts) -> tuple[Any, Any]:
-        index = cut_up.view(cut_up.index or 0, cuts)
-        return index.reshape(-1), (index >= 0) & (index < operands[A].shape[0])
+    def slots(position: int, cuts: Cuts) -> tuple[Any, Any]:
+        """Those that a vector names for this block, and which of them are in the pool."""
+        named = cut_up.view(position, cuts)
+        return named.reshape(-1), (named >= 0) & (named < operands[A].shape[0])
 
-    def evaluate(formula: Formula, cuts: Cuts, totals: list[Any]) -> list[Any]:
+    def evaluate(formula: Formula, cuts: Cuts, norms: list[Any], totals: list[Any]) -> list[Any]:
         def read(position: int, part: int) -> Any:
             value = cut_up.shape[-1] if position == len(operands) else cut_up.view(position, cuts)
-            return table["load"](table["gather"](value, *slots(cuts)) if is_indexed and position == A else value)
+            if position == A and parsed.index is not None:
+                value = table["gather"](value, *slots(parsed.index, cuts))
+            return table["load"](value)
 
-        return formula.evaluate({**table, "input": read, "total": totals.__getitem__})
+        return formula.evaluate({**table, "input": read, "norm": norms.__getitem__, "total": totals.__getitem__})
 
     def accumulate(totals: list[Any], factors: list[Any], reductions: Sequence[str]) -> list[Any]:
         terms = map(table["mul"], factors[::2], factors[1::2])
@@ -104,18 +110,27 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
             return parts
         return [table["add" if op == "sum" else op](*pair) for op, *pair in zip(reductions, totals, parts, strict=True)]
 
+    def write_matrix(cuts: Cuts, value: Any) -> None:
+        if parsed.index is None:
+            table["store"](cut_up.view(OUT, cuts), value)
+        else:
+            (_, was_read), (targets, is_in_pool) = slots(parsed.index, cuts), slots(parsed.slots[-1], cuts)
+            table["scatter"](cut_up.view(OUT, cuts), targets, was_read & is_in_pool, value)
+
     for band in cut_up.bands():
+        norms: list[Any] = []
         probed: list[Any] = []
         totals: list[Any] = []
+        for cuts in band if program.norms.results else ():
+            norms = accumulate(norms, evaluate(program.norms, cuts, [], []), program.norm_reductions)
         for cuts in band if program.probe.results else ():
-            probed = accumulate(probed, evaluate(program.probe, cuts, []), program.probe_reductions)
+            probed = accumulate(probed, evaluate(program.probe, cuts, norms, []), program.probe_reductions)
         for cuts in band:
-            value, *terms = evaluate(program.main, cuts, probed)
-            totals = accumulate(totals, terms, program.reductions)
-            if is_indexed:
-                table["scatter"](cut_up.view(OUT, cuts), *slots(cuts), value)
-            else:
-                table["store"](cut_up.view(OUT, cuts), value)
-        for position, value in zip(row_outputs, evaluate(program.finish, band[0], totals), strict=True):
-            kept = table["where"](slots(band[0])[1], value, table["const"](0.0)) if is_indexed else value
-            table["store"](cut_up.view(position, band[0]), kept)
+            results = evaluate(program.main, cuts, norms, probed)
+            totals = accumulate(totals, results[parsed.writes_matrix :], program.reductions)
+            if parsed.writes_matrix:
+                write_matrix(cuts, results[0])
+        for position, value in zip(parsed.row_outputs, evaluate(program.finish, band[0], [], totals), strict=True):
+            if parsed.index is not None:
+                value = table["where"](slots(parsed.index, band[0])[1], value, table["const"](0.0))
+            table["store"](cut_up.view(position, band[0]), value)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from geru._base.types import ITEMSIZES
-from geru._math.program import Program
+from geru._math.program import Program, formulas_of, inputs_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +78,9 @@ class Variant:
         out: The position among them of the matrix that is written, if there is one.
         line_outputs: The positions of those that take the results of `program.finish`.
         index: The position of the index, if there is one. It picks along the last axis, for both matrices.
+            The line outputs of an entry that is outside the pool are zeros.
+        store: The position of a second index, if there is one. It then picks for `out`, which is not written if
+            either is outside the pool.
     """
 
     walk: Literal["tiles", "flat", "lines"]
@@ -100,6 +103,7 @@ class Variant:
     out: int | None
     line_outputs: tuple[int, ...] = ()
     index: int | None = None
+    store: int | None = None
 
     @property
     def threads(self) -> int:
@@ -109,8 +113,12 @@ class Variant:
     @property
     def inputs(self) -> tuple[int, ...]:
         """The positions of the operands that the program reads."""
-        formulas = self.program.probe, self.program.main, self.program.finish
-        return tuple(sorted({i[1] for formula in formulas for i in formula.instructions if i[0] == "input"}))
+        return inputs_of(*formulas_of(self.program))
+
+    @property
+    def finish_inputs(self) -> tuple[int, ...]:
+        """Those that `program.finish` reads. With none, sums of zero come out as zeros, and padding needs no mask."""
+        return inputs_of(self.program.finish)
 
     @property
     def counts(self) -> tuple[int, int]:

@@ -29,6 +29,7 @@ class Work:
     out: int | None
     line_outputs: tuple[int, ...] = ()
     index: int | None = None
+    store: int | None = None
     scaled_by: tuple[int, ...] = ()
 
     def variant(self, operands: list[Slot], **walk: Any) -> Variant:
@@ -40,5 +41,6 @@ class Work:
             out=self.out,
             line_outputs=self.line_outputs,
             index=self.index,
+            store=self.store,
             **walk,
         )

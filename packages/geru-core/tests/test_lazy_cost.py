@@ -1,0 +1,114 @@
+"""What lazy values and calls on views cost: how much is computed, compiled and launched."""
+
+import numpy as np
+import pytest
+import torch
+
+import geru
+from geru._runtime import dispatch, registry
+from geru.plugin import call_on_views
+from tests.recorder import Recorder
+from tests.variants import array
+
+L = geru.lazy
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    installed = registry.Installed("recorder", "1", Recorder())
+    monkeypatch.setattr(registry, "working", lambda: (installed,))
+    dispatch.forget_calls()
+    yield installed.backend.launches
+    dispatch.forget_calls()
+
+
+def count(formula, primitive):
+    return sum(name == primitive for name, *_ in formula.instructions)
+
+
+def test_a_layer_is_one_launch_on_the_callers_arrays_and_a_new_number_compiles_nothing(launches):
+    S, v, k, a, out = array(2, 8, 16), array(2, 8), array(2, 16), array(2), array(2, 8)
+    for number in (0.5, 2, 0.0, 1.0):
+        key = L(k).l2norm(number)
+        geru.step(S, v, key, decay=(L(a) * number).exp()[..., None, None], probe=key, query=key, out=out)
+    assert len(launches) == 4
+    assert len({variant for variant, _, _ in launches}) == 1
+    addresses = {value for _, _, operands in launches for value in operands if isinstance(value, int)}
+    assert addresses == {operand.ctypes.data for operand in (S, v, k, a, out)}
+
+
+def test_equal_values_are_worked_out_once_on_the_axes_that_they_have(launches):
+    S, v, k, dt = array(2, 8, 16), array(2, 8), array(2, 16), array(2)
+    key = L(k).l2norm()
+    geru.step(S, v, key, L(dt).exp(), decay=L(dt)[..., None, None].exp(), probe=key, query=key)
+    ((variant, _, operands),) = launches
+    assert (count(variant.program.main, "exp2"), len(variant.program.norm_reductions)) == (1, 1)
+    slot = variant.slots[operands.index(dt.ctypes.data)]
+    assert not slot.by_lane
+    assert not slot.by_turn
+
+
+def test_a_value_that_is_used_twice_at_each_level_stays_small():
+    S, value = np.zeros((1, 1)), L(np.ones(1))
+    for _ in range(60):
+        value = value + value
+    geru.step(S, value, np.ones(1))
+    assert S.item() == 2.0**60
+
+
+def test_a_very_long_chain_is_a_value_error():
+    value = L(np.ones(1))
+    for _ in range(5000):
+        value = -value
+    with pytest.raises(ValueError, match="64 operations"):
+        geru.step(np.zeros((1, 1)), value, np.ones(1))
+
+
+class TestCallsOnViews:
+    @pytest.fixture
+    def call(self, launches):
+        def arguments(S, v, k, scale, as_a_copy):
+            self.made += 1
+            return {"S": S.mT, "x": v.clone() if as_a_copy else v[:, 0], "y": L(k).l2norm() * scale}
+
+        self.made = 0
+        return lambda *arrays, scale=0.5, as_a_copy=False: call_on_views(
+            geru.step, arguments, arrays, (scale, as_a_copy)
+        )
+
+    def arrays(self):
+        return torch.zeros(2, 16, 8), torch.zeros(2, 1, 8), torch.zeros(2, 16)
+
+    def test_a_repeat_makes_no_views_and_the_same_launch(self, call, launches):
+        call(*self.arrays())
+        arrays = self.arrays()
+        call(*arrays)
+        assert (self.made, arrays[0]._version) == (1, 1)
+        dispatch.forget_calls()
+        call(*arrays)
+        assert self.made == 2
+        assert launches[1] == launches[2]
+
+    def test_any_difference_goes_the_whole_way(self, call, launches, monkeypatch):
+        S, v, k = self.arrays()
+        call(S, v, k)
+        call(S, v, k, scale=2.0)
+        call(S, v, k.double())
+        call(S, v, torch.zeros(33)[1:].view(2, 16))
+        monkeypatch.setenv("GERU_BACKEND", "recorder")
+        call(S, v, k)
+        assert self.made == len(launches) == 5
+        assert 2.0 in launches[1][2]
+
+    def test_an_input_that_comes_to_lie_in_the_state_is_copied(self, call, launches):
+        S, v, k = self.arrays()
+        call(S, v, k)
+        inside = S.view(-1)[32:64].view(2, 16)
+        call(S, v, inside)
+        assert inside.data_ptr() not in launches[1][2]
+
+    def test_a_copy_is_never_taken_for_a_view(self, call):
+        S, _, k = self.arrays()
+        for _ in range(3):
+            call(S, torch.zeros(2, 8), k, as_a_copy=True)
+        assert self.made == 3
