@@ -15,6 +15,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests"]
 
 KERNEL_BACKENDS = ("cute", "triton", "cupy")
+TRANSFORMERS = "transformers==5.17.0"
 WORKERS = ("--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal")
 #: Each test has a core to itself, and probing the CPU's vector instructions takes seconds.
 QUICK_INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0", "OMP_NUM_THREADS": "1"}
@@ -45,7 +46,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests that need no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
-    provide(session, *PACKAGES, "scipy")
+    provide(session, *PACKAGES, "scipy", TRANSFORMERS)
     python(session, "-m", "pytest", *WORKERS, *session.posargs)
 
 
@@ -111,7 +112,7 @@ def sanitize(session: nox.Session) -> None:
 def compare(session: nox.Session) -> None:
     """Time geru against cuBLAS, torch and the memory roof, and write a table, JSON and a plot."""
     needs_gpu(session)
-    provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0")
+    provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0", TRANSFORMERS)
     python(session, "-m", "asv_bench.compare", *session.posargs)
 
 
@@ -119,8 +120,8 @@ def compare(session: nox.Session) -> None:
 def gpu_tests(session: nox.Session) -> None:
     """Run the examples and the tests that need a card, with fla as a peer."""
     needs_gpu(session)
-    provide(session, *PACKAGES, "scipy", "fla-core==0.6.0")
-    files = [f"tests/test_{name}.py" for name in ("slim_hosts", "gpu", "examples")]
+    provide(session, *PACKAGES, "scipy", "fla-core==0.6.0", TRANSFORMERS)
+    files = [f"tests/test_{name}.py" for name in ("slim_hosts", "gpu", "examples", "decode", "transformers")]
     python(session, "-m", "pytest", *files, "--numprocesses=logical", "--dist=worksteal", *session.posargs)
 
 

@@ -17,7 +17,7 @@ import pytest
 import geru
 from geru._api.cli import _parser
 
-MODULES = ("geru", "geru.reference", "geru.plugin", "geru.toolkit")
+MODULES = ("geru", "geru.reference", "geru.plugin", "geru.toolkit", "geru_torch.decode")
 HERE = Path(__file__).parent
 
 
@@ -143,6 +143,6 @@ def test_no_other_module_looks_public():
 
 
 def test_backends_use_only_public_names():
-    for path in [*Path("packages").glob("*/src/geru_*/*.py"), *Path("examples").rglob("*.py")]:
+    for path in [*Path("packages").glob("*/src/geru_*/**/*.py"), *Path("examples").rglob("*.py")]:
         assert "geru._" not in path.read_text(), path
         assert "geru.toolkit._" not in path.read_text(), path

@@ -8,8 +8,9 @@ import torch
 from torch.autograd import forward_ad
 
 import geru
+from geru_torch import decode
 
-E = geru.Epilogue()
+E, L = geru.Epilogue(), geru.lazy
 PROGRAMS = {}
 
 
@@ -132,6 +133,29 @@ def two_steps_into_one_result(S, x, y, index):
     for token in range(2):
         geru.step(S, x, y, query=y, index=index, out=o[token])
     return o
+
+
+@program(lambda new, k: (*pool(new, k), [0.5, 2.0, -1.5][k]))
+def lazy_values(S, x, y, index, number):
+    key, gate = L(y).l2norm(), (x[..., 0] * L(x[0, :, 1]) - 1).softplus()
+    decay, skip = (-gate).exp()[..., None, None], x - gate[..., None] * x + L(x[0, 0]).clamp(None, 1)[..., None, :]
+    rest = {"probe": key, "query": key * number, "skip": skip, "gate": L(S[0, 0, :, 0]).silu(), "index": index}
+    return geru.step(S, L(x) * 2, key, gate.sigmoid(), decay=decay, **rest)
+
+
+@program(pool)
+def storing_elsewhere_and_nowhere(S, x, y, index):
+    geru.step(S, x, y, index=index, store=torch.where(index == 2, -1, 1 - index))
+    geru.step(S, x, y, index=index, store=False)
+    return geru.step(S, x, y, query=y, skip=1.0, gate=x, index=index, store=False)
+
+
+@program(lambda new, k: (new(2 + k, 4, 8, 6), new(2 + k, 1, 4, 8), new(2 + k, 1, 2, 6), new(4)))
+def decoding(S, v, k, weight):
+    gates = {"g": v[..., 0], "beta": v[..., 1], "A_log": weight, "use_gate_in_kernel": True}
+    o, _ = decode.gated_delta_rule_(k, k, v, **gates, initial_state=S.mT, use_qk_l2norm_in_kernel=True)
+    A = -weight.exp()[:, None, None].expand(4, 8, 6)
+    return decode.selective_state_update_(S, o[:, 0], v[:, 0], A, k[:, 0], k[:, 0], z=v[:, 0], dt_softplus=True)
 
 
 @program(lambda new, k: tuple(torch.complex(t, t.flip(0)) for t in square(new, k)))
