@@ -17,10 +17,12 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from asv_bench import jobs, peers, report
+from asv_bench import generation, jobs, layer_peers, peers, report
 from asv_bench.suite import host, startup
-from asv_bench.suite.cases import CASES, Arrays, Case, Update, on_host
+from asv_bench.suite.cases import Arrays, Case, Update, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
+from asv_bench.suite.layers import Layer
+from asv_bench.suite.table import CASES
 from asv_bench.suite.timing import device_seconds, host_seconds, roof, sets_of
 
 # The warm-up shares the card among processes. torch.compile must not keep what it would tune under that load.
@@ -28,7 +30,9 @@ torch._inductor.config.autotune_local_cache = False
 
 
 def contestants(case: Case) -> dict[str, peers.Peer]:
-    return calls(case, ["auto", *available()]) | peers.peers_of(case)
+    torch.compiler.reset()
+    others = layer_peers.peers_of(case) if isinstance(case, Layer) else peers.peers_of(case)
+    return calls(case, ["auto", *available()]) | others
 
 
 def compile_all(case: Case) -> None:
@@ -60,7 +64,8 @@ def measure(case: Case) -> dict[str, Any]:
                 seconds[peer], forms[peer] = taken, form
         except Exception as error:  # reported at the end, so that the other figures are not lost
             failures[name] = repr(error)
-    about = {"case": case.name, "kind": type(case).__name__, "bytes": case.traffic(sets[0])}
+    kind = "Layer" if isinstance(case, Layer) else type(case).__name__
+    about = {"case": case.name, "kind": kind, "bytes": case.traffic(sets[0])}
     return about | {
         "seconds": seconds,
         "forms": {peer: form for peer, form in forms.items() if form},
@@ -69,7 +74,7 @@ def measure(case: Case) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core")
+    wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
     found = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
     return {name: found[name] for name in wanted if name in found}
 
@@ -100,6 +105,8 @@ def main() -> None:
     results["host"] = {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
     save(results, options.out)  # in case a later part fails
     results["jobs"] = jobs.all_jobs()
+    save(results, options.out)
+    results["generation"] = generation.tokens_a_second()
     first_calls = startup.first_calls([] if options.only else available())
     results["startup"] = {name: {kind: median(s[kind]) for kind in s} for name, s in first_calls.items()}
 

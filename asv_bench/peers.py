@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from asv_bench.suite.cases import ALPHA, FP8_SCALE, Case, Fused, Step
+from asv_bench.suite.host import decode_call
 
 Peer = Callable[..., tuple[Any, ...]]
 
 _BLAS = {"float32": "Sger", "float64": "Dger", "complex64": "Cgeru", "complex128": "Zgeru"}
 #: Rows of the state for each block, and its warps. The first is fla's own choice.
-_FLA_TILES = ((8, 1), (16, 1), (16, 2), (32, 1), (32, 2), (32, 4), (64, 2), (64, 4), (128, 4), (128, 8))
+FLA_TILES = ((8, 1), (16, 1), (16, 2), (32, 1), (32, 2), (32, 4), (64, 2), (64, 4), (128, 4), (128, 8))
 
 
 @functools.cache
@@ -109,7 +110,6 @@ def fla(rows: int, warps: int) -> Peer:
 
 def peers_of(case: Case) -> dict[str, Peer]:
     """By name. What follows a colon tells apart the forms of one peer, of which the fastest counts."""
-    torch.compiler.reset()
     if isinstance(case, Step):
         return _peers_of_step(case)
     formula: Peer = fused if isinstance(case, Fused) else update
@@ -145,7 +145,7 @@ def _peers_of_step(case: Step) -> dict[str, Peer]:
     if case.model == "delta rule":
         peers["torch.compile: out of place"] = torch.compile(new_state, dynamic=False)
         if importlib.util.find_spec("fla"):
-            peers |= {f"fla: {rows} rows, {warps} warps": fla(rows, warps) for rows, warps in _FLA_TILES}
+            peers |= {f"fla: {rows} rows, {warps} warps": fla(rows, warps) for rows, warps in FLA_TILES}
     return peers
 
 
@@ -157,4 +157,8 @@ def host_calls(A: Tensor, x: Tensor, y: Tensor) -> dict[str, Callable[[], Any]]:
 
         matrix, column, row = map(cupy.asarray, (A.T, y, x))
         calls["cupy.cublas.ger"] = lambda: cupy.cublas.ger(ALPHA, column, row, matrix)
+    if importlib.util.find_spec("fla"):
+        from fla.ops import fused_recurrent_gated_delta_rule
+
+        calls["fused_recurrent_gated_delta_rule"] = decode_call(fused_recurrent_gated_delta_rule)
     return calls

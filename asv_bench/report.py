@@ -36,9 +36,10 @@ def _host(results: Results) -> str:
     names = [name for name in OURS if f"geru {name}" in times]
 
     def cell(key: str) -> str:
-        return f"{times[key] * 1e6:.1f} ({times[key] / times['addr_']:.2f}×)"
+        return f"{times[key] * 1e6:.1f} ({times[key] / times['addr_']:.2f}×)" if key in times else ""
 
-    titles = {"geru": "`geru.geru`", "plan": "a plan", "step": "`geru.step`"}
+    titles = {"geru": "`geru.geru`", "plan": "a plan", "step": "`geru.step`", "decode": "`gated_delta_rule_`"}
+    titles = {kind: title for kind, title in titles.items() if f"{kind} auto" in times}
     table = markdown(
         ["µs per call", *names], ([t, *(cell(f"{kind} {n}") for n in names)] for kind, t in titles.items())
     )
@@ -56,6 +57,9 @@ def tables(results: Results) -> dict[str, str]:
         for job, t in results["jobs"].items()
     )
     found["jobs"] = markdown(["Milliseconds", "geru", "`addr_`", "geru ÷ `addr_`"], rows)
+    if generation := results.get("generation"):
+        rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
+        found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)
     if first := results["startup"]:
         rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in ("cold", "from disk"))
         found["startup"] = markdown(["First call, seconds", *first], rows)

@@ -16,7 +16,8 @@ from typing import Any
 import geru
 
 from . import host, startup
-from .cases import CASES, Case
+from .cases import Case
+from .table import CASES
 from .timing import device_seconds, host_seconds, sets_of
 
 BACKENDS = ["cute", "triton", "cupy", "torch"]
@@ -71,10 +72,11 @@ class Device(_Measured):
             return {}
         importlib.import_module("torch")  # once, for all the forks
         compiling = [name for name in available() if name != "torch"]
+        cases = [case for case in CASES if case.exists]
         with ProcessPoolExecutor(JOBS, get_context("fork")) as pool:
-            list(pool.map(warm_up, CASES, [calls(case, compiling) for case in CASES]))
+            list(pool.map(warm_up, cases, [calls(case, compiling) for case in cases]))
         figures = {}
-        for case in CASES:
+        for case in cases:
             sets = sets_of(case)
             for backend, call in calls(case, available()).items():
                 figures[f"{case.name} {backend}"] = device_seconds(call, sets)
@@ -85,7 +87,7 @@ class Device(_Measured):
 
 
 class Host(_Measured):
-    params = (host.KINDS, BACKENDS)
+    params = (host.KINDS, ["auto", *BACKENDS])
     param_names = ("call", "backend")
 
     def setup_cache(self) -> Figures:
@@ -93,7 +95,7 @@ class Host(_Measured):
             return {}
         import torch
 
-        return host_seconds(host.geru_calls(available()), torch.cuda.synchronize)
+        return host_seconds(host.geru_calls(["auto", *available()]), torch.cuda.synchronize)
 
     def track_call(self, figures: Figures, call: str, backend: str) -> Figures:
         return sampled(figures[f"{call} {backend}"])

@@ -6,8 +6,17 @@ from typing import Any
 import geru
 
 from .cases import ALPHA, Step, Update
+from .layers import RAW, DeltaRule
 
-KINDS = ("geru", "plan", "step")
+KINDS = ("geru", "plan", "step", "decode")
+LAYER = DeltaRule((1, 4, 64, 64))
+
+
+def decode_call(function: Callable[..., Any]) -> Callable[[], Any]:
+    """For geru's function or fla's, which take the same arguments."""
+    arguments = LAYER.arrays()
+    arguments |= {"initial_state": arguments.pop("S"), "output_final_state": True, "state_v_first": True, **RAW}
+    return lambda: function(**arguments)
 
 
 def geru_calls(backends: Iterable[str]) -> dict[str, Callable[[], Any]]:
@@ -24,4 +33,8 @@ def geru_calls(backends: Iterable[str]) -> dict[str, Callable[[], Any]]:
 
     for name in backends:
         add(name, None if name == "auto" else name)
+    if LAYER.exists:  # it takes no backend, and entering `geru.use` would be timed too
+        from geru_torch.decode import gated_delta_rule_
+
+        calls["decode auto"] = decode_call(gated_delta_rule_)
     return calls

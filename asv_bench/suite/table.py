@@ -1,0 +1,44 @@
+"""The one table of benchmark cases."""
+
+from .cases import Case, Fused, Step, Update
+from .layers import DeltaRule, Mamba
+
+_SQUARE = {
+    "float16": 16384,
+    "bfloat16": 16384,
+    "float32": 16384,
+    "float64": 16384,
+    "complex64": 16384,
+    "complex128": 8192,
+}
+
+CASES: list[Case] = [
+    *(Update((n, n), dtype, layout) for dtype, n in _SQUARE.items() for layout in ("row", "column")),
+    Update((8192, 8192), layout="column"),
+    Update((4096, 4096)),
+    Update((1024, 1024)),
+    Update((64, 64)),
+    *(Update((8191, 8193), dtype) for dtype in ("bfloat16", "float32", "complex64")),
+    *(Update((8191, 8191), dtype, "view") for dtype in ("bfloat16", "float32")),
+    Update((1 << 23, 7)),
+    Update((1 << 22, 16)),
+    Update((8, 1 << 23)),
+    Update((4096, 128, 128), "bfloat16"),
+    Update((1 << 20, 8, 8)),
+    *(Fused((8192, 8192), dtype) for dtype in ("float32", "bfloat16")),
+    *(Fused((8192, 8192), dtype, chain="bias, gelu, max, fp8") for dtype in ("float32", "bfloat16")),
+    Fused((4, 1 << 24), chain="sum"),
+    Fused((1 << 25, 1), chain="sum"),
+    *(Step((256, 32, 128, 128), dtype, layout) for dtype in ("float32", "bfloat16") for layout in ("row", "column")),
+    *(Step((batch, 32, 128, 128), dtype) for dtype in ("float32", "bfloat16") for batch in (64, 16, 1)),
+    Step((128, 128, 64, 128), model="Mamba-2"),
+    *(
+        DeltaRule((batch, 32, 128, 128), layout=layout, model=model)
+        for model in ("Gated DeltaNet", "KDA")
+        for batch in (128, 16, 1)
+        for layout in ("row", "column")
+    ),
+    DeltaRule((128, 32, 128, 128), "bfloat16"),
+    Mamba((128, 128, 64, 128)),
+    Mamba((512, 5120, 16)),
+]
