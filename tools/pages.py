@@ -15,6 +15,7 @@ import geru
 import geru.plugin
 import geru.toolkit
 from asv_bench import report
+from geru_torch import decode
 
 __all__ = ["api", "code", "features", "figures", "headline", "ladder", "plugin_api"]
 
@@ -135,9 +136,26 @@ def plugin_api() -> None:
 
 @_paragraph()
 def api() -> None:
-    first = ["geru", "gerc", "ger", "syr", "her", "step", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
+    first = [
+        "geru",
+        "gerc",
+        "ger",
+        "syr",
+        "her",
+        "step",
+        "lazy",
+        "Lazy",
+        "Epilogue",
+        "plan",
+        "Plan",
+        "tune",
+        "use",
+        "backends",
+    ]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         _entry_with_members(geru, name)
+    for name in decode.__all__:
+        _entry_with_members(decode, name)
     _entry("geru.reference", geru.reference, "##")
     for name in geru.reference.__all__:
         _entry(f"reference.{name}", getattr(geru.reference, name), "###")
