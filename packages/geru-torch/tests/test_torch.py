@@ -170,3 +170,9 @@ import torch, geru_torch.operators
 print(torch.export.load("layer.pt2").module()(torch.zeros(2, 2), torch.tensor([1.0, 2])).tolist())
 """
     assert python(tmp_path, "-c", script).stdout == "[[0.5, 1.0], [1.0, 1.5]]\n"
+
+
+def test_a_tensor_is_not_changed_in_place_by_a_lazy_value():
+    tensor = torch.ones(3)
+    with pytest.raises(TypeError):
+        tensor.mul_(geru.lazy(tensor))

@@ -135,7 +135,8 @@ def _name_of_type(dtype: Any) -> str:
 
 
 def _name_of_function(function: Callable[..., Any]) -> str:
-    return function.__name__.strip("_")
+    """That of an operator is its method's. One that works in place keeps its last underscore."""
+    return function.__name__.removeprefix("__").removesuffix("__")
 
 
 # Dynamo must call these instead of tracing them. See `registry.library_of`.
