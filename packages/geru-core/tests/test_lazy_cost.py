@@ -107,8 +107,25 @@ class TestCallsOnViews:
         call(S, v, inside)
         assert inside.data_ptr() not in launches[1][2]
 
+    def test_a_new_size_that_can_have_no_shortcut_is_not_validated_on_every_call(self, call, monkeypatch):
+        S, v, k = torch.zeros(3, 16, 8), torch.zeros(3, 8), torch.zeros(3, 16)
+        call(S, v, k, as_a_copy=True)
+        monkeypatch.setattr(dispatch, "validate", lambda *what: pytest.fail("it validated again"))
+        for _ in range(2):
+            call(S[:2], v[:2], k[:2], as_a_copy=True)
+
     def test_a_copy_is_never_taken_for_a_view(self, call):
         S, _, k = self.arrays()
         for _ in range(3):
             call(S, torch.zeros(2, 8), k, as_a_copy=True)
         assert self.made == 3
+
+
+def test_an_adapter_with_no_quick_way_still_makes_a_result_of_the_arithmetic_type(monkeypatch):
+    monkeypatch.delattr(type(registry.adapter_named("numpy")), "empty_of_type")
+    dispatch.forget_calls()
+    ones = np.ones(2, np.float16)
+    for _ in range(2):
+        o = geru.step(np.zeros((2, 2), np.float16), L(ones) * 3, ones, query=ones)
+        assert (o.dtype, o.tolist()) == (np.float32, [6, 6])
+    dispatch.forget_calls()

@@ -11,7 +11,7 @@ from geru._api.calls import OPERATION_OF
 from geru._ops.operation import FRESH
 from geru._protocol.adapter import Adapter
 from geru._runtime.choice import ambient_backend
-from geru._runtime.dispatch import call, prepared_for, shared_calls
+from geru._runtime.dispatch import call, find_or_prepare, shared_calls
 from geru._runtime.prepared import Prepared
 from geru._runtime.registry import adapters, library_of
 from geru._runtime.shortcut import Shortcut
@@ -44,17 +44,16 @@ def call_on_views(
     recipe, _, operands = OPERATION_OF[op].arguments(**arguments(*arrays, *settings))
     call(recipe, backend, operands)
     if key and not adapter.intercepts(present):
-        quick = _shortcut_from(present, prepared_for(recipe, operands, backend), operands, adapter)
-        if quick:
+        prepared, _ = find_or_prepare(shared_calls, recipe, list(operands), backend)
+        if prepared.kind.form.by_address and (quick := _shortcut_from(present, prepared, operands, adapter)):
             shared_calls.shortcuts.put(key, quick)
 
 
 def _shortcut_from(arrays: list[Any], prepared: Prepared, operands: Sequence[Any], adapter: Adapter) -> Shortcut | None:
     """None unless it is plain which array each operand is a view of."""
-    form = prepared.kind.form
-    numbers = dict(form.numbers)
+    numbers = dict(prepared.kind.form.numbers)
     by_address = {adapter.address(array): k for k, array in enumerate(arrays)}
-    if not form.by_address or len(by_address) < len(arrays) or any(value is FRESH for value in operands):
+    if len(by_address) < len(arrays) or any(value is FRESH for value in operands):
         return None
     sources: list[int] = []
     others: list[Any] = []

@@ -116,15 +116,7 @@ def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
 
 def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, check_only: bool = False) -> Any:
     """A call that the latest shortcut did not fit."""
-    try:
-        prepared = calls.prepared.get(key := _signature(recipe, operands, backend))
-    except Exception as error:
-        raise _explain(error, recipe, operands, backend) from None
-    is_new = prepared is None
-    if prepared is None:
-        prepared = calls.prepared.put(
-            key, calls.resized(recipe, backend, operands) or _prepare(calls, recipe, operands, backend)
-        )
+    prepared, is_new = find_or_prepare(calls, recipe, operands, backend)
     calls.remember(recipe, backend, operands, prepared)
     if not (is_new or check_only) and (result := prepared.shortcut(*operands)) is not None:
         return result
@@ -139,12 +131,16 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, che
     return run(replayed_calls, recipe, copies, route_to(choice.installed.name, choice.config))
 
 
-def prepared_for(recipe: str, operands: Sequence[Any], backend: str | None) -> Prepared:
-    """For a plain call that has just been made, and so is valid."""
-    values = list(operands)
-    return shared_calls.prepared.get(_signature(recipe, values, backend)) or _prepare(
-        shared_calls, recipe, values, backend
-    )
+def find_or_prepare(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> tuple[Prepared, bool]:
+    """The prepared call for these operands, and whether it is new."""
+    try:
+        prepared = calls.prepared.get(key := _signature(recipe, operands, backend))
+    except Exception as error:
+        raise _explain(error, recipe, operands, backend) from None
+    if prepared is not None:
+        return prepared, False
+    prepared = calls.resized(recipe, backend, operands) or _prepare(calls, recipe, operands, backend)
+    return calls.prepared.put(key, prepared), True
 
 
 def _signature(recipe: str, operands: list[Any], backend: str | None) -> Hashable:
