@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from geru_torch.decode import gated_delta_rule_, kda_, selective_state_update_
 
@@ -92,6 +93,17 @@ def test_the_state_is_updated_even_if_it_is_not_returned(device):
     _, expected = delta_rule(given)
     assert kda_(**given)[1] is None
     assert_close(given["initial_state"], expected)
+
+
+def test_tracing_with_symbolic_sizes():
+    given = mamba("cpu", ())
+    expected, tensors = (
+        selective_update(given),
+        [given[name] for name in ("state", "x", "dt", "A", "B", "C", "D", "z", "dt_bias")],
+    )
+    graph = make_fx(lambda *tensors: selective_state_update_(*tensors, True), tracing_mode="symbolic")(*tensors)
+    assert_close(graph(*tensors), expected[0])
+    assert_close(given["state"], expected[1])
 
 
 @pytest.mark.parametrize("function", [gated_delta_rule_, kda_])

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from geru._api.numbers import bounds_of_clamp
+from geru._base.types import name_of
 from geru._math.steps import operands_of
 from geru._ops.epilogue import Chain
 
@@ -92,4 +93,4 @@ class Epilogue(Chain):
 def _brief(operand: Any) -> str:
     if getattr(operand, "shape", None) is None:
         return repr(operand)
-    return f"<{str(operand.dtype).rpartition('.')[2]} {tuple(operand.shape)}>"
+    return f"<{name_of(operand.dtype)} {tuple(operand.shape)}>"

@@ -1,11 +1,10 @@
 """The builder of lazy values. torch.compile traces it, so it is plain Python on tuples and strings."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from geru._api.numbers import bounds_of_clamp, real_number
-from geru._base.types import REAL
+from geru._base.types import REAL, name_of
 from geru._ops.lazy import Node
 from geru._runtime.registry import library_of
 from geru._runtime.validate import ARRAY
@@ -125,13 +124,8 @@ def _as_lazy(value: Any) -> Lazy:
     return Lazy("array" if ndim else "number", (), value, ndim, False)
 
 
-@functools.lru_cache(maxsize=64)
-def _cached_name(dtype: Any) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
 def _name_of_type(dtype: Any) -> str:
-    return _cached_name(dtype)
+    return name_of(dtype)
 
 
 def _name_of_function(function: Callable[..., Any]) -> str:

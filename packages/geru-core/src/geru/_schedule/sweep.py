@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from geru._base.positions import OUT, A
+from geru._base.types import name_of
 from geru._math.lowering import Stored
 from geru._math.tape import Formula
 from geru._ops.recipe import has_columns, lower, parse
@@ -83,7 +84,7 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
     """
     parsed = parse(recipe)
     stored = (
-        Stored(str(v.dtype).rpartition(".")[2], has_columns=has_columns(p, v.shape)) if _is_array(v) else Stored(None)
+        Stored(name_of(v.dtype), has_columns=has_columns(p, v.shape)) if _is_array(v) else Stored(None)
         for p, v in zip(parsed.parameters, operands, strict=True)
     )
     program = lower(recipe, tuple(stored), frozenset(table))

@@ -8,7 +8,7 @@ from torch import Tensor
 import geru
 from geru import lazy
 from geru.plugin import call_on_views
-from geru_torch.decode._shapes import check_axes, check_shape
+from geru_torch.decode._shapes import check_axes, check_shape, check_tensor
 
 
 def selective_state_update_(
@@ -80,7 +80,7 @@ def _arguments(*given: Any) -> dict[str, Any]:
 def _checked_groups(*given: Any) -> int:
     state, x, dt, A, B, C, D, z, dt_bias, index = given
     for name, tensor in {"state": state, "dt": dt, "A": A, "C": C}.items():
-        check_axes(name, tensor, meaning="a tensor")
+        check_tensor(name, tensor)
     heads = "heads, " if x.ndim == 3 else ""
     check_axes("state", state, x.ndim + 1, meaning=f"(batch, {heads}dim, dstate)")
     check_axes("B", B, 2, 3, meaning="(batch, dstate) or (batch, groups, dstate)")

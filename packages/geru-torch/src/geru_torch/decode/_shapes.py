@@ -5,16 +5,20 @@ from typing import Any
 from torch import Tensor
 
 
-def check_axes(name: str, tensor: Any, *counts: int, meaning: str) -> None:
+def check_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
-    if counts and tensor.ndim not in counts:
+
+
+def check_axes(name: str, tensor: Any, *counts: int, meaning: str) -> None:
+    check_tensor(name, tensor)
+    if tensor.ndim not in counts:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {meaning}")
 
 
 def check_shape(name: str, tensor: Any, meaning: str, *shapes: tuple[int, ...]) -> None:
     """None passes, for an argument that was left out."""
     if tensor is not None:
-        check_axes(name, tensor, meaning=meaning)
+        check_tensor(name, tensor)
         if not any(tuple(tensor.shape) == shape for shape in shapes):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {meaning}, which is {shapes[0]}")
