@@ -7,7 +7,7 @@ import numpy as np
 
 import geru
 from geru._api.plan import Request
-from geru._schedule.schedule import Schedule
+from geru._schedule.families import schedule_of
 from geru.toolkit import Target, overlaps_launches
 
 
@@ -20,7 +20,7 @@ def array(*shape, dtype="float32"):
 def launches(op, *args, prefetch_bytes=0, **kwargs):
     """The variant and geometry of each launch of the default config."""
     problem, found = Request(op, args, kwargs).problem, []
-    schedule = Schedule.of(problem, Target(prefetch_bytes=prefetch_bytes))
+    schedule = schedule_of(problem, Target(prefetch_bytes=prefetch_bytes))
     schedule.launch(problem.shape, problem.a.shape[0], None, lambda *launch: found.append(launch))
     return found
 

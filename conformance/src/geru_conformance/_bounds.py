@@ -71,6 +71,12 @@ class Arithmetic:
         size = reference.geru(*map(_size, (A, x, y, alpha)), beta=_size(beta))
         return Bounded(getattr(reference, op)(A, x, y, alpha, beta=beta), 8 * self.eps * size + self.tiny)
 
+    def rank_k(self, A: Any, X: Any, Y: Any, alpha: Any, beta: Any, conjugate: bool) -> Bounded:
+        alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))
+        size = reference.rank_k(*map(_size, (A, X, Y, alpha)), beta=_size(beta))
+        value = reference.rank_k(A, X, Y, alpha, beta=beta, conjugate=conjugate)
+        return Bounded(value, (16 + 2 * X.shape[-1]) * self.eps * size + self.tiny)
+
     def step(self, S: Any, **arguments: Any) -> tuple[Bounded, Bounded | None]:
         """A lazy argument is a `Bounded`, and the others are exact."""
         errors = {name: value.error for name, value in arguments.items() if isinstance(value, Bounded)}

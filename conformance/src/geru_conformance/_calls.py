@@ -22,6 +22,13 @@ _SIZES = {
     "narrow": (range(130, 400), range(2, 10)),
     "one column": (range(2, 300), range(1, 2)),
 }
+_DEPTHS = {
+    "0 or 1": range(2),
+    "small": range(2, 5),
+    "odd": range(5, 65, 2),
+    "whole vectors": range(8, 72, 8),
+    "long": range(129, 300),
+}
 _QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 _ACTIVATIONS = [("relu",), ("silu",), ("tanh",), ("gelu", "none"), ("gelu", "tanh"), ("clamp", -1, 0.5)]
 
@@ -54,7 +61,7 @@ class Call:
         self.arrays.append(array)
         return array
 
-    def operand(self, *own: int, scale: float = 1, is_real: bool = False) -> Array:
+    def operand(self, *own: int, scale: float = 1, is_real: bool = False, guard: float | None = None) -> Array:
         """An input with these last axes."""
         mixed = TYPES if self.dtype.startswith("complex") else REAL_TYPES
         types = {"same": [self.dtype], "real": REAL_TYPES, "mixed": mixed}
@@ -63,13 +70,20 @@ class Call:
         if self.choices["batch"] == "broadcast axes":
             batch = self.draw.choice([batch, (batch[0], 1), (1, batch[1]), batch[1:]])
         layout = self.choices["operand layout"].replace("inside the matrix", "row")
-        return self.new(self.rig.random((*batch, *own), self.available(dtype), layout, scale))
+        return self.new(self.rig.random((*batch, *own), self.available(dtype), layout, scale, guard))
 
     def vectors(self) -> tuple[Array, Array]:
         if self.choices["operand layout"] != "inside the matrix":
             return self.operand(self.m), self.operand(self.n)
         entries = self.matrix[: self.batch[0]] if self.batch else self.matrix
         return entries[..., -1], entries[..., 0, :]
+
+    def factors(self) -> tuple[Array, Array]:
+        k = self.draw.choice(_DEPTHS[self.choices["k"]])
+        if self.choices["operand layout"] != "inside the matrix":
+            return self.operand(self.m, k, guard=np.nan), self.operand(self.n, k, scale=1 / (k + 1), guard=np.nan)
+        k = min(k, self.m, self.n)
+        return self.matrix[..., :k], self.matrix[..., :k, :].view(lambda host: host.mT)
 
     def number(self, is_real: bool = False) -> complex:
         return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * (self.dtype.startswith("complex") and not is_real)])
@@ -111,6 +125,13 @@ class Call:
         return steps + [("quantize", draw.choice([0.03, 1.0]))] * ("quantize" in kind)
 
     def update(self) -> None:
+        x, y = self.vectors()
+        self.updated(self.choices["op"], x, x if self.choices["op"] in SYMMETRIC else y)
+
+    def rank_k(self) -> None:
+        self.updated("rank_k", *self.factors(), conjugate=self.choices["conjugate"] == "yes")
+
+    def updated(self, op: str, x: Array, y: Array, **rest: Any) -> None:
         choices, out = self.choices, None
         if choices["out"] == "the matrix again":
             out = self.matrix[...]
@@ -120,10 +141,9 @@ class Call:
             out = self.output(
                 self.matrix.host.shape, _QUANTIZED if "quantize" in choices["epilogue"] else [self.dtype], layout
             )
-        x, y = self.vectors()
-        args = self.matrix, x, x if choices["op"] in SYMMETRIC else y, self.scalar("alpha")
-        rest = {"beta": self.scalar("beta"), "out": out, "steps": self.steps(), "op": choices["op"]}
-        self.three_times(getattr(geru, choices["op"]), lambda via: self.rig.update(*args, **rest, via=via))
+        args = self.matrix, x, y, self.scalar("alpha")
+        rest |= {"beta": self.scalar("beta"), "out": out, "steps": self.steps(), "op": op}
+        self.three_times(getattr(geru, op), lambda via: self.rig.update(*args, **rest, via=via))
 
     def step(self) -> None:
         choices, small = self.choices, 1 / math.sqrt(self.n)  # which keeps the sums within float16

@@ -24,13 +24,18 @@ _COMMON = {
     "lazy bit": ("none", "conj", "neg"),
     "via": ("call", "plan"),
 }
+_OF_UPDATES = _COMMON | {
+    "beta": ("one", *_SCALARS),
+    "out": ("in place", "same layout", "other layout", "the matrix again"),
+    "epilogue": ("none", "elementwise", "reduce", "quantize", "reduce, quantize"),
+}
 FEATURES = {
-    "update": _COMMON
+    "update": _OF_UPDATES | {"op": ("geru", "gerc", *SYMMETRIC)},
+    "rank_k": _OF_UPDATES
     | {
-        "op": ("geru", "gerc", *SYMMETRIC),
-        "beta": ("one", *_SCALARS),
-        "out": ("in place", "same layout", "other layout", "the matrix again"),
-        "epilogue": ("none", "elementwise", "reduce", "quantize", "reduce, quantize"),
+        "operand layout": (*_COMMON["operand layout"], "column"),
+        "k": ("0 or 1", "small", "odd", "whole vectors", "long"),
+        "conjugate": ("no", "yes"),
     },
     "step": _COMMON
     | {

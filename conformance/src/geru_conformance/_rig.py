@@ -59,9 +59,16 @@ class Rig:
             self.place, typed, LAYOUTS[layout] if isinstance(layout, str) else layout, guard, self.guard_bytes
         )
 
-    def random(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row", scale: float = 1) -> Array:
+    def random(
+        self,
+        shape: Any,
+        dtype: Any = "float32",
+        layout: str | Layout = "row",
+        scale: float = 1,
+        guard: float | None = None,
+    ) -> Array:
         re, im = scale * self.generator.standard_normal((2, *np.atleast_1d(shape).astype(int)))
-        return self.array(re + 1j * im if np.dtype(dtype).kind == "c" else re, dtype, layout)
+        return self.array(re + 1j * im if np.dtype(dtype).kind == "c" else re, dtype, layout, guard)
 
     def output(self, shape: Any, dtype: Any = "float32", layout: str | Layout = "row") -> Array:
         """Filled with what no test expects, so that an element left unwritten shows."""
@@ -71,6 +78,14 @@ class Rig:
         """`A`, `x` and `y`."""
         vectors = self.random(shape[:-1], dtype), self.random((*shape[:-2], shape[-1]), dtype)
         return [self.random(shape, dtype, layout), *vectors]
+
+    def factors(
+        self, shape: tuple[int, ...], k: int, dtype: Any = "float32", layouts: Any = ("row", "row")
+    ) -> list[Array]:
+        """`X` and `Y` for a matrix of that shape, with NaN around them."""
+        *batch, m, n = shape
+        each = zip((m, n), layouts, strict=True)
+        return [self.random((*batch, size, k), dtype, layout, guard=np.nan) for size, layout in each]
 
     def call(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Unchecked. `op` is a call, or `geru.plan` or `geru.tune`."""
@@ -88,20 +103,25 @@ class Rig:
         out: Array | None = None,
         steps: Steps | None = None,
         op: str = "geru",
+        conjugate: bool = False,
         via: Callable[..., Any] | None = None,
     ) -> None:
         """Make the call, or have `via` make it, and check every byte of every argument's memory.
 
-        For a symmetric `op`, `y` is `x` again.
+        For a symmetric `op`, `y` is `x` again. For "rank_k", which alone takes `conjugate`, they are the factors.
         """
         target, bounds, operands = (out or A, Arithmetic(A.host.dtype), [v for step in steps or () for v in step])
-        matrix = bounds.update(SYMMETRIC.get(op, op), *map(wide, (A, x, y, alpha, beta)))
+        exact: dict[str, Any] = {"A": wide(A), "alpha": wide(alpha), "beta": wide(beta)}
+        if op == "rank_k":
+            matrix = bounds.rank_k(X=wide(x), Y=wide(y), conjugate=conjugate, **exact)
+        else:
+            matrix = bounds.update(SYMMETRIC.get(op, op), x=wide(x), y=wide(y), **exact)
         matrix, reductions = bounds.epilogue(matrix, [tuple(map(wide, s)) for s in steps or ()], target.host.dtype)
         outputs = [("the matrix", target, matrix)]
         reduced = [step for step in steps or () if step[0] == "reduce"]
         outputs += [(f"the {s[1]}", s[2], bounded) for s, bounded in zip(reduced, reductions, strict=True)]
         args: tuple[Any, ...] = A, x, alpha
-        kwargs = {"beta": native(beta), "out": native(out)}
+        kwargs = {"beta": native(beta), "out": native(out)} | ({"conjugate": True} if conjugate else {})
         if op not in SYMMETRIC:
             args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):

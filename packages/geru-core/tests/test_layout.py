@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import geru
 from geru._api.plan import Request
-from geru._schedule.schedule import Schedule
+from geru._schedule.families import schedule_of
 from geru._schedule.space import DIVIDEND_LIMIT, divisor
 from geru.toolkit import Target, _backend
 from tests.recorder import Recorder
@@ -73,7 +73,7 @@ def test_only_a_large_l2_is_prefetched_into(card, architecture, prefetches):
 def test_the_limits_of_a_target_hold():
     def schedule(op, *args, **limits):
         problem, found = Request(op, args, {}).problem, []
-        Schedule.of(problem, Target(**limits)).launch(problem.shape, 1, None, lambda *launch: found.append(launch))
+        schedule_of(problem, Target(**limits)).launch(problem.shape, 1, None, lambda *launch: found.append(launch))
         return found
 
     update, step = (array(64, 64), array(64), array(64)), (array(9, 1024, 64).mT, array(64), array(1024))

@@ -35,6 +35,15 @@ def test_strides_that_reach_past_2_to_the_31(rig, transposed):
     assert (sums.read() == (1 + 2 * np.outer(x, y)).sum(1)).all()
 
 
+@mark.parametrize("stride", [2**30, 2**31 + 8])
+def test_a_product_that_reaches_past_2_to_the_31(rig, stride):
+    """The factors lie beside the matrix, and one of them takes that stride along k."""
+    whole = room(rig, "float16", (2 + (stride < 2**31), 32), (stride, 1))
+    whole[...] = 2
+    rig.call(geru.rank_k, whole[:, :8], whole[:, 8:10], whole[:2, 16:24].T)
+    assert (rig.place.download(whole) == [10] * 8 + [2] * 24).all()
+
+
 @mark.parametrize("shape", [(2**26, 1), (1, 2**26)], ids=str)
 def test_one_very_long_axis(rig, shape):
     A, x, y = room(rig, "float16", shape), pattern(rig, shape[0], 7), pattern(rig, shape[1], 5)

@@ -17,6 +17,7 @@ __all__ = [
     "her",
     "l2norm",
     "quantize",
+    "rank_k",
     "relu",
     "sigmoid",
     "silu",
@@ -64,6 +65,16 @@ def her(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike =
     if np.iscomplexobj(alpha) or np.iscomplexobj(beta):
         raise TypeError("alpha and beta must be real for A to stay Hermitian; use gerc")
     return gerc(A, x, x, alpha, beta=beta)
+
+
+def rank_k(
+    A: ArrayLike, X: ArrayLike, Y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0, conjugate: bool = False
+) -> NDArray[Any]:
+    """`beta*A + alpha * X Yᵀ`, or with `Y` conjugated. A zero `alpha` or `beta` drops its term, as does a k of 0."""
+    X, Y, alpha = _wide(X), _wide(Y).conj() if conjugate else _wide(Y), _wide(alpha)[..., None, None]
+    with np.errstate(all="ignore"):
+        old = _scaled(_wide(beta)[..., None, None], _wide(A))
+        return np.where((alpha == 0) | (X.shape[-1] == 0), old, old + alpha * (X @ Y.mT))
 
 
 def step(

@@ -80,6 +80,9 @@ class CupyAdapter(Adapter):
     def device_name(self, device: Device) -> str:
         return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode(errors="replace")
 
+    def processors(self, device: Device) -> int:
+        return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["multiProcessorCount"]
+
     def architecture(self, device: Device) -> str:
         if device.kind == "hip":  # such as b"gfx942:sramecc+:xnack-"
             return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["gcnArchName"].decode().partition(":")[0]

@@ -4,9 +4,10 @@ import importlib.util
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from types import ModuleType
 
-from geru.toolkit import Kernel, KernelBackend, Variant
+from geru.toolkit import Kernel, KernelBackend, Target, Variant
 
 
 def _import_cupy() -> ModuleType:
@@ -22,7 +23,8 @@ def _import_cupy() -> ModuleType:
 class CupyBackend(KernelBackend):
     api_version = 1
     priority = 30
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
+    supported_walks = KernelBackend.supported_walks | {"product"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
@@ -36,6 +38,10 @@ class CupyBackend(KernelBackend):
             "CuPy is not installed: pip install cupy-cuda12x 'cuda-toolkit[cudart,nvrtc]==12.*', as the extra [cu12] "
             "does. If nvidia-smi shows CUDA 13, write 13 for 12, as in [cu13]"
         )
+
+    def describe_target(self, architecture: str, card: str) -> Target:
+        """Its products are all made by FMAs."""
+        return replace(super().describe_target(architecture, card), tensor_types=frozenset())
 
     def toolchain(self) -> str:
         cupy = _import_cupy()

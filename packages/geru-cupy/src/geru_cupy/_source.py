@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from geru.toolkit import Formula, Program, Variant, overlaps_launches
+from geru.toolkit import Factor, Formula, Product, Program, Variant, overlaps_launches
 
 _TYPES = {
     "float8_e4m3fn": "E4M3",
@@ -35,7 +35,7 @@ def _constants(v: Variant) -> str:
     lines = [
         f"// The variant: {v}.".replace("×", "x"),
         f"using Real = {_TYPES[v.real]};",
-        f"using Offset = {'long long' if v.walk == 'lines' else 'int'};",
+        f"using Offset = {'long long' if v.walk in ('lines', 'product') else 'int'};",
         f"using Size = {'long long' if v.long else 'int'};",
         *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
         *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped", "even")),
@@ -52,7 +52,8 @@ def _operands(v: Variant) -> str:
         s = v.slots[number]
         if s.dtype is None:
             return f"Number<{number}>"
-        facts = (s.parts, sum(1 << axis for axis in s.axes), s.by_lane, s.by_turn, s.alignment, s.is_run, *s.scaled_by)
+        axes, has_unit_stride = sum(1 << axis for axis in s.axes), s.has_unit_stride or s.alignment > 0
+        facts = (s.parts, axes, s.by_lane, s.by_turn, s.alignment, s.is_run, has_unit_stride, *s.scaled_by)
         return f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
 
     def listed(numbers: Iterable[int]) -> str:
@@ -67,6 +68,19 @@ def _operands(v: Variant) -> str:
         f"using LineOutputs = {listed(v.line_outputs)};",
         *([] if v.index is None else [f"using SlotsToRead = Operand{v.index};"]),
         *([] if v.store is None else [f"using SlotsToWrite = Operand{v.store};"]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _product(product: Product) -> str:
+    def facts(axis: int, factor: Factor) -> str:
+        return f"Operand{factor.position}, {axis}, {factor.along_depth:d}, {factor.vector}, {factor.conjugated:d}"
+
+    lines = [
+        f"constexpr int DEPTH = {product.depth};",
+        f"constexpr bool STREAMED = {product.streamed:d};",
+        f"#define FACTOR_OF_COLUMNS {facts(0, product.of_columns)}",
+        f"#define FACTOR_OF_ROWS {facts(1, product.of_rows)}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -136,6 +150,8 @@ def source(variant: Variant, architecture: str) -> str:
         parts.append(_formula("Norms", program.norms, program.norm_reductions, real))
         parts.append(_formula("Probe", program.probe, program.probe_reductions, real))
         parts.append(_formula("Finish", program.finish, (), real))
+    elif variant.product:
+        parts.append(_product(variant.product))
     else:
         parts.append(read("update"))
     return "\n".join([*parts, read(variant.walk), _entry(variant, architecture)])

@@ -23,13 +23,17 @@ struct Geometry {
         return coordinates;
     }
 
+    template <class Operand> __device__ Size stride(int axis) const {
+        return axis == 0 && Operand::HAS_UNIT_STRIDE ? 1 : strides[Operand::NUMBER][axis];
+    }
+
     // Axes on which the operand is known to be constant cost nothing.
     template <class Operand, int N> __device__ Offset offset(const Index<N>& index) const {
         Offset total = 0;
 #pragma unroll
         for (int k = 0; k < RANK; ++k)
             if (Operand::AXES >> k & 1)
-                total += index.at[k] * (k == 0 && Operand::ALIGNMENT ? 1 : strides[Operand::NUMBER][k]);
+                total += index.at[k] * stride<Operand>(k);
         return total;
     }
 };
@@ -69,8 +73,8 @@ struct Tile {
     static __device__ int left(Offset count) { return min(count, Offset(1 << 30)); }
 
     template <class Operand> __device__ Offset offset(int turn, int element) const {
-        const Size* strides = g.strides[Operand::NUMBER];
-        return g.offset<Operand>(first) + turn * (step * strides[1]) + element * (Offset(SPACING) * strides[0]);
+        const Size along = g.stride<Operand>(0), down = g.stride<Operand>(1);
+        return g.offset<Operand>(first) + turn * (step * down) + element * (Offset(SPACING) * along);
     }
     template <class Operand> __device__ bool has(int turn, int element) const {
         return (!Operand::BY_ELEMENT || has_element(element)) && (!Operand::BY_TURN || has_turn(turn));

@@ -16,6 +16,15 @@ template <class Total> __device__ Total& board(int thread) {
     return totals[thread].items[0];
 }
 
+// The totals of every STEP-th thread of COUNT. Neighbours go first, as in the shuffles, so that the order does not
+// depend on where one warp ends.
+template <class Total, int STEP, int COUNT, class Combine> __device__ Total pairwise(int first, Combine combine) {
+    constexpr int HALF = COUNT / 2;
+    if constexpr (COUNT == STEP) return board<Total>(first);
+    else return each(combine, pairwise<Total, STEP, HALF>(first, combine),
+                     pairwise<Total, STEP, HALF>(first + HALF, combine));
+}
+
 // Combine a line's total across the threads that share it: into all of them, or only into the first. They
 // add in the same order, and so agree.
 template <bool INTO_ALL, class Total, class Combine> __device__ void share(Total& total, Combine combine) {
@@ -31,10 +40,7 @@ template <bool INTO_ALL, class Total, class Combine> __device__ void share(Total
         __syncthreads();
         const int leader = threadIdx.x & ~(END_BIT - STEP);
         if (!INTO_ALL && leader != threadIdx.x) return;
-        total = board<Total>(leader);
-#pragma unroll
-        for (int other = STEP; other < END_BIT; other += STEP)
-            total = each(combine, total, Total(board<Total>(leader + other)));
+        total = pairwise<Total, STEP, END_BIT>(leader, combine);
     }
 }
 

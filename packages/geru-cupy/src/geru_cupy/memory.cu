@@ -15,10 +15,12 @@ template <int NUMBER> struct Number {
 
 // An array of elements that each have PARTS values of type T. See geru.toolkit.Slot for the rest.
 template <int NUMBER_, class T, int PARTS_, int AXES_, bool BY_ELEMENT_, bool BY_TURN_, int ALIGNMENT_, bool IS_RUN_,
-          int... SCALED_BY>
+          bool HAS_UNIT_STRIDE_, int... SCALED_BY>
 struct Array {
     static constexpr int NUMBER = NUMBER_, PARTS = PARTS_, AXES = AXES_, ALIGNMENT = ALIGNMENT_;
     static constexpr bool BY_ELEMENT = BY_ELEMENT_, BY_TURN = BY_TURN_, IS_RUN = IS_RUN_;
+    static constexpr bool HAS_UNIT_STRIDE = HAS_UNIT_STRIDE_;
+    using Part = T;
     using Element = Pack<T, PARTS>;
 
     // How many elements move together: a whole vector if it is aligned, which makes 16-byte instructions.

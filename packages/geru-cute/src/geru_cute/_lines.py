@@ -1,17 +1,15 @@
 """The "lines" walk. A block owns some lines of the matrix: it can sum along them, use the sums, and sum again."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Formula, Slot, Variant
 from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
-from geru_cute._walk import Walk, unravel, when
+from geru_cute._walk import Walk, repeat, unravel, when
 
 WARP = 32
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
@@ -20,6 +18,12 @@ COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
 def sharers(v: Variant) -> tuple[int, int]:
     """`(first, end)`: threads share a line if their numbers differ only in the bits from `first` up to below `end`."""
     return (v.across, v.threads) if v.reduced else (1, v.across)
+
+
+def pairwise(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
+    """Neighbours first, as the shuffles do. The order then does not depend on where one warp ends."""
+    half = len(values) // 2
+    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:])) if half else values[0]
 
 
 class Pass:
@@ -71,7 +75,7 @@ class Pass:
                 cute.arch.sync_threads()
                 leader = thread & ~(end - step)
                 for line in self.lines:
-                    totals[line] = functools.reduce(COMBINE[op], (board[line, leader + w] for w in range(0, end, step)))
+                    totals[line] = pairwise(COMBINE[op], [board[line, leader + w] for w in range(0, end, step)])
 
 
 class Ends(Tile):
@@ -89,16 +93,11 @@ class Band:
     """The lines of one block: a strip of one matrix, one tile thick."""
 
     def __init__(self, walk: Walk, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        v = self.v = walk.variant
+        self.v = walk.variant
         self.thread = cute.arch.thread_idx()[0]
         self.strip, self.segment, *batch = map(Int64, unravel(block, divisors))
         *self.size, self.chunks, self.pool, self.pool_stride = map(Int64, bounds)  # offsets need 64 bits here
-        tensors = walk.tensors(arguments, (*self.size, *(Int64(size) for size, _, _ in divisors[2:])), strides)
-
-        def matrix(tensor: cute.Tensor) -> cute.Tensor:
-            return tensor[(None, None, *batch)] if batch else tensor
-
-        self.matrices = [matrix(t) if operand.dtype else t for t, operand in zip(tensors, v.slots, strict=True)]
+        self.matrices = walk.matrices(arguments, self.size, batch, divisors, strides)
 
     def _slot(self, index: int) -> tuple[cute.Tensor, Boolean]:
         """The state in the slot of the pool that this operand names, and whether there is such a slot."""
@@ -149,13 +148,6 @@ class Band:
             results = {coord: [TABLE["where"](self.is_used, r, zero) for r in own] for coord, own in results.items()}
         for first, k in enumerate(v.line_outputs):
             ends.store(k, results, first)
-
-
-@cute.jit
-def repeat(count: Int32, body: cutlass.Constexpr) -> None:
-    """A loop in the kernel, not unrolled."""
-    for k in cutlass.range(count, unroll=1):
-        body(k)
 
 
 class Lines(Walk):

@@ -37,6 +37,14 @@ def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> Non
     )
 
 
+def _load_narrow(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
+    """One 16-bit value, or zero. Given many such copies, the compilers wait for each before they start the next."""
+    code = "{ .reg .pred go; setp.ne.b32 go, $2, 0; mov.b32 $0, 0; @go ld.global.u16 $0, [$1]; }"
+    operands = [source.iterator.toint().ir_value(), Int32(inside).ir_value()]
+    bits = Int32(llvm.inline_asm(Int32.mlir_type, operands, code, "=&r,l,r", has_side_effects=True))
+    destination[0] = bit_cast(cutlass.Int16(bits), destination.element_type)
+
+
 def _half_of_a_pair(registers: cute.Tensor, position: int) -> Float32:
     """A bfloat16 is the upper half of a float32: one instruction, where the DSL's conversion takes up to two."""
     pair = cute.recast_tensor(registers, Int32)[position // 2]
@@ -90,14 +98,15 @@ class Patch(ABC):
         operand = self.variant.slots[k]
         elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
         wanted = [self.arguments[number] != 0 for number in operand.scaled_by] or [Boolean(True)]
-        loaded = {}
+        is_piecemeal = operand.itemsize == 2 and operand.by_lane and operand.by_turn and not operand.alignment
+        loaded, copy = {}, _load_narrow if is_piecemeal else _copy
         for turn, element in itertools.product(range(self.turns if operand.by_turn else 1), elements):
             memory = self._memory(k, (element, turn))
             registers = loaded[element, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
             # Clear the registers in case the copy is skipped. ptxas assumes that a value loaded from one address is
             # the same in the whole warp, so a branch on leftovers that differ would leave the warp diverged.
             registers.fill(0)
-            _copy(memory, registers, self.has(operand, (element, turn)) & functools.reduce(operator.or_, wanted))
+            copy(memory, registers, self.has(operand, (element, turn)) & functools.reduce(operator.or_, wanted))
         return loaded
 
     def fetch(self, inputs: Sequence[int]) -> Callable[[Coord, int, int], Any]:

@@ -26,7 +26,8 @@ def rim(k: Int32, head: Int32, body: Int32) -> Int32:
 
 def unknown_strides(v: Variant) -> list[tuple[int, int]]:
     """The `(operand, axis)` of each stride that is not known to be 0 or 1. Every argument adds to a launch's cost."""
-    return [(k, axis) for k, operand in enumerate(v.slots) for axis in operand.axes if axis or not operand.alignment]
+    known = [(k, 0) for k, operand in enumerate(v.slots) if operand.alignment or operand.has_unit_stride]
+    return [(k, axis) for k, operand in enumerate(v.slots) for axis in operand.axes if (k, axis) not in known]
 
 
 def occupancy_hint(v: Variant) -> int:
@@ -40,6 +41,13 @@ def when(condition: Boolean, body: cutlass.Constexpr) -> None:
     """A branch in the generated code."""
     if condition:
         body()
+
+
+@cute.jit
+def repeat(count: Int32, body: cutlass.Constexpr) -> None:
+    """A loop in the kernel, not unrolled."""
+    for k in cutlass.range(count, unroll=1):
+        body(k)
 
 
 class Walk:
@@ -79,6 +87,14 @@ class Walk:
             return cute.make_tensor(arguments[k], cute.make_layout(shape, stride=tuple(steps)))
 
         return [tensor(k, operand) if operand.dtype else arguments[k] for k, operand in enumerate(self.variant.slots)]
+
+    def matrices(self, arguments: Any, size: Any, batch: list[Int64], divisors: Any, strides: Any) -> list[Any]:
+        """Each array as a 2-D tensor with 64-bit offsets, for one entry of the batch."""
+        tensors = self.tensors(arguments, (*size, *(Int64(count) for count, _, _ in divisors[2:])), strides)
+        return [
+            tensor[(None, None, *batch)] if operand.dtype and batch else tensor
+            for tensor, operand in zip(tensors, self.variant.slots, strict=True)
+        ]
 
     def split(self, first: cute.Pointer, length: Int32) -> tuple[Int32, Int32]:
         """How many elements of a run precede its first 16-byte boundary, and how many then fill vectors."""

@@ -190,6 +190,9 @@ class TorchAdapter(Adapter):
     def device_name(self, device: Device) -> str:
         return torch.cuda.get_device_name(device.ordinal) if device.kind == _GPU else f"torch {device.kind}"
 
+    def processors(self, device: Device) -> int:
+        return torch.cuda.get_device_properties(device.ordinal).multi_processor_count if device.kind == _GPU else 0
+
     def architecture(self, device: Device) -> str:
         if device.kind != _GPU:
             return device.kind

@@ -1,4 +1,7 @@
-"""The derivatives of `beta*A + alpha * x yᵀ`. They are torch operations, so they can be differentiated again."""
+"""The derivatives of `beta*A + alpha * x yᵀ`, where `x` and `y` are vectors or factors.
+
+They are torch operations, so they can be differentiated again.
+"""
 
 import functools
 from contextlib import nullcontext
@@ -9,20 +12,22 @@ from torch import Tensor
 
 from geru.plugin import Recipe
 from geru_torch import _private
-from geru_torch._call import BETA, Call
-from geru_torch._primitives import arithmetic_type, rounded
+from geru_torch._call import BETA, Call, X
+from geru_torch._primitives import arithmetic_type, product, rounded
 from geru_torch._state import is_plain_and_eager, is_tracked
 
 
 def inputs_to_record(call: Call) -> tuple[Any, ...]:
     """Taken before the update is made, for `record`."""
     target, (matrix, x, y, alpha, beta) = call.operands[call.written[0]], call.operands[: BETA + 1]
-    y, dtype = y.conj() if Recipe(call.recipe).conjugates else y, arithmetic_type(matrix)
+    recipe, dtype = Recipe(call.recipe), arithmetic_type(matrix)
+    y = y.conj() if recipe.conjugates else y
     # What the backward pass reads is copied: it may lie inside the target, or be overwritten before then.
     small = [v.clone() if isinstance(v, Tensor) else rounded(v, dtype) for v in (x, y, alpha, beta)]
     keeps_matrix = isinstance(beta, Tensor) and is_tracked(beta)
     matrix = matrix.clone() if keeps_matrix else matrix
-    return target, None if matrix is target else matrix, *small, keeps_matrix
+    own_axes = 1 if recipe.roles[X].spans == "rows" else 2
+    return target, None if matrix is target else matrix, *small, (keeps_matrix, own_axes)
 
 
 def record(inputs: tuple[Any, ...]) -> None:
@@ -59,20 +64,21 @@ def _tamed(value: Tensor, scalar: Any, axes: int) -> Tensor:
     return torch.where((_spread(scalar, axes) == 0) & ~value.isfinite(), 0, value)
 
 
-def _product(matrix: Tensor, vector: Tensor) -> Tensor:
-    """`matrix @ vector`. float16 is widened, as its sums could overflow before alpha has scaled them."""
-    dtype = torch.promote_types(matrix.dtype, vector.dtype)
+def _product(matrix: Tensor, other: Tensor, own_axes: int) -> Tensor:
+    """With a vector or a factor. float16 is widened, as its sums could overflow before alpha has scaled them."""
+    if own_axes == 1 and (other.ndim > 1 or other.dtype == torch.float16):
+        return _product(matrix, other[..., None], 2)[..., 0]
+    dtype = torch.promote_types(matrix.dtype, other.dtype)
     is_half_matrix = dtype == torch.float16 and matrix.is_cuda and matrix.ndim == 2
-    if is_half_matrix and not torch.is_grad_enabled() and is_plain_and_eager((matrix, vector)):
-        # This widens with no copy, but it has no derivative.
-        return torch.mm(matrix, vector[:, None], out_dtype=torch.float32)[:, 0]
+    if is_half_matrix and not torch.is_grad_enabled() and is_plain_and_eager((matrix, other)):
+        return torch.mm(matrix, other, out_dtype=torch.float32)  # this widens with no copy, but it has no derivative
     dtype = torch.float32 if dtype == torch.float16 else dtype
-    matrix, vector = _as(matrix, dtype), _as(vector, dtype)
-    return matrix @ vector if vector.ndim == 1 else (matrix @ vector[..., None])[..., 0]
+    return _as(matrix, dtype) @ _as(other, dtype)
 
 
 class _Update(_private.SingleLevelFunction):
-    """It takes the target, the matrix if that is another, x, y, alpha, beta, and whether beta is tracked."""
+    """It takes the target, the matrix if that is another, x, y, alpha, beta, and a pair: whether beta is tracked, and
+    how many axes follow the batch axes of x and y."""
 
     @staticmethod
     def forward(target: Tensor, *others: Any) -> Tensor:
@@ -80,7 +86,7 @@ class _Update(_private.SingleLevelFunction):
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        target, matrix, x, y, alpha, beta, keeps_matrix = inputs
+        target, matrix, x, y, alpha, beta, (keeps_matrix, context.own_axes) = inputs
         context.mark_dirty(target)
         context.set_materialize_grads(False)
         context.in_place, context.arithmetic = matrix is None, arithmetic_type(target)
@@ -104,15 +110,21 @@ class _Update(_private.SingleLevelFunction):
     def jvp(context: Any, of_target: Any, of_matrix: Any, dx: Any, dy: Any, dalpha: Any, dbeta: Any, _: None) -> Tensor:
         matrix, x, y, alpha, beta = _saved(context)
         (shape, dtype), wide = context.kinds[0], context.arithmetic
-        x, y, dA = x.to(wide)[..., :, None], y.to(wide)[..., None, :], of_target if context.in_place else of_matrix
+        dA = of_target if context.in_place else of_matrix
+
+        def term(scalar: Any, left: Tensor, right: Tensor) -> Tensor:
+            if context.own_axes == 1:
+                return _times(scalar, left.to(wide)[..., :, None], 2) * right.to(wide)[..., None, :]
+            return _times(scalar, product(left.to(wide), right.to(wide)), 2)
+
         terms = [
             None if dA is None else _times(beta, dA.to(wide), 2),
             None if dbeta is None else _times(dbeta, _tamed(matrix, beta, 2).to(wide), 2),
-            None if dx is None else _times(alpha, dx.to(wide)[..., :, None], 2) * y,
-            None if dy is None else _times(alpha, x, 2) * dy.to(wide)[..., None, :],
-            None if dalpha is None else _times(dalpha, x, 2) * y,
+            None if dx is None else term(alpha, dx, y),
+            None if dy is None else term(alpha, x, dy),
+            None if dalpha is None else term(dalpha, x, y),
         ]
-        tangent = functools.reduce(torch.add, (term for term in terms if term is not None), x.new_zeros(()))
+        tangent = functools.reduce(torch.add, (t for t in terms if t is not None), x.new_zeros((), dtype=wide))
         tangent = tangent.expand(shape).to(dtype)
         return tangent.contiguous() if of_target is None else of_target.copy_(tangent)
 
@@ -122,24 +134,21 @@ def _saved(context: Any) -> list[Any]:
     matrix, x, y, alpha, beta = (
         n if t is None else t for t, n in zip(context.saved_tensors, context.numbers, strict=True)
     )
-    return [matrix, _tamed(x, alpha, 1), _tamed(y, alpha, 1), alpha, beta]
+    return [matrix, _tamed(x, alpha, context.own_axes), _tamed(y, alpha, context.own_axes), alpha, beta]
 
 
 def _gradients(context: Any, G: Tensor) -> tuple[Tensor | None, ...]:
     matrix, x, y, alpha, beta = _saved(context)
     of_target, of_matrix, of_x, of_y, of_alpha, of_beta, _ = context.needs_input_grad
     # The gradient of alpha sums these products again, so for that they are not rounded to 16 bits.
-    Gy = (
-        _product(G, (y.to(torch.promote_types(y.dtype, torch.float32)) if of_alpha else y).conj())
-        if of_x or of_alpha
-        else G
-    )
+    y, axes = y.to(torch.promote_types(y.dtype, torch.float32)) if of_alpha else y, context.own_axes
+    Gy = _product(G, y.conj(), axes) if of_x or of_alpha else G
     gradients: list[Any] = [
         of_target and (_times(_conj(beta), G, 2) if context.in_place else torch.zeros_like(G)),
         of_matrix and _times(_conj(beta), G, 2),
-        of_x and _times(_conj(alpha), Gy, 1),
-        of_y and _times(_conj(alpha), _product(G.mT, x.conj()), 1),
-        of_alpha and (Gy * x.conj()).sum(-1),
+        of_x and _times(_conj(alpha), Gy, axes),
+        of_y and _times(_conj(alpha), _product(G.mT, x.conj(), axes), axes),
+        of_alpha and (Gy * x.conj()).sum(tuple(range(-axes, 0))),
         of_beta and (G.to(context.arithmetic) * _tamed(matrix, beta, 2).conj()).sum((-2, -1)),
         False,
     ]

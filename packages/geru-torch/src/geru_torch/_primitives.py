@@ -40,6 +40,16 @@ def add_outer(old: Tensor, alpha: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return torch.addcmul(old, alpha * _tamed(x, alpha), _tamed(y, alpha))
 
 
+def product(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y.mT` in full precision. Where a setting or autocast would let torch narrow float32, it is widened."""
+    settings: Any = torch.backends.cuda.matmul if x.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    is_autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    if is_autocast or settings.fp32_precision not in ("none", "ieee"):
+        wide = torch.promote_types(x.dtype, torch.float64)
+        return (x.to(wide) @ y.to(wide).mT).to(x.dtype)
+    return x @ y.mT
+
+
 def rint(v: Tensor) -> Tensor:
     """This rounds for storage, which gradients pass through, as they do through any cast."""
     return torch.where(v.isfinite(), v + (v.round() - v).detach(), v) if v.requires_grad else v.round()
@@ -128,7 +138,7 @@ def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
         "exp": torch.exp,
         "softplus": lambda v: torch.logaddexp(v, v.new_zeros(())),
         "tanh": torch.tanh,
-        **{function.__name__: function for function in (scaled, add_outer, rint, binade, gather)},
+        **{function.__name__: function for function in (scaled, add_outer, product, rint, binade, gather)},
         "scatter": recorded_scatter if recorded else scatter,
         "row_sum": functools.partial(torch.sum, dim=-1, keepdim=True),
         "row_max": functools.partial(torch.amax, dim=-1, keepdim=True),

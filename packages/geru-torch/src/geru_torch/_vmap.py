@@ -10,7 +10,7 @@ from geru_torch._call import A, Call
 from geru_torch._functional import Placed
 
 #: How many axes follow an operand's batch axes, by what it spans.
-_OWN_AXES = {"matrix": 2, "rows": 1, "columns": 1, "batch": 0}
+_OWN_AXES = {"matrix": 2, "rows": 1, "columns": 1, "batch": 0, "row factor": 2, "column factor": 2}
 
 
 def _mapped_axes(call: Call, in_dims: Any) -> dict[int, int]:

@@ -4,17 +4,19 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import geru
 from geru.plugin import Config, Problem
-from geru.toolkit import Kernel, KernelBackend, Variant
+from geru.toolkit import Kernel, KernelBackend, Target, Variant
 
 
 class TritonBackend(KernelBackend):
     api_version = 1
     priority = 20
     devices = frozenset({"cuda", "hip"})
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
+    supported_walks = KernelBackend.supported_walks | {"product"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
@@ -37,6 +39,10 @@ class TritonBackend(KernelBackend):
         import triton
 
         return f"triton {triton.__version__}"
+
+    def describe_target(self, architecture: str, card: str) -> Target:
+        """On Hopper, `tl.dot` can have four warps work as one."""
+        return replace(super().describe_target(architecture, card), tensor_rows=64 if architecture == "sm_90" else 16)
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         if self._interpreted and any(o and o.dtype.startswith(("bfloat16", "float8")) for o in problem.operands):

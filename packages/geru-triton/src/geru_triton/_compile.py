@@ -11,8 +11,9 @@ from triton.compiler import ASTSource
 from geru.toolkit import Variant, overlaps_launches
 from geru_triton._kernels import flat, tiles
 from geru_triton._lines import lines
+from geru_triton._product import product
 
-WALKS = {"tiles": tiles, "flat": flat, "lines": lines}
+WALKS = {"tiles": tiles, "flat": flat, "lines": lines, "product": product}
 REGISTERS_OF_AN_SM = 1 << 16
 # What a pointer points at. See `_memory` for the complex types.
 _STORAGE = {
@@ -45,10 +46,11 @@ def signature_of(variant: Variant) -> dict[str, Any]:
 class Static:
     """A variant as a constexpr. Triton keys its cache on the text of one, and names functions by it."""
 
-    def __init__(self, variant: Variant, architecture: str = "") -> None:
-        self._variant, self.overlaps = variant, overlaps_launches(architecture)
-        self.on_amd = architecture.startswith("gfx")
-        self._name = hashlib.sha256(f"{variant!r} {self.overlaps} {self.on_amd}".encode()).hexdigest()[:32]
+    def __init__(self, variant: Variant, architecture: str = "", stages: int = 1) -> None:
+        """`stages` is how many turns of a product's loop are under way at once."""
+        self._variant, self.overlaps, self.stages = variant, overlaps_launches(architecture), stages
+        self.on_amd, self.is_interpreted = architecture.startswith("gfx"), not architecture
+        self._name = hashlib.sha256(f"{variant!r} {architecture} {stages}".encode()).hexdigest()[:32]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._variant, name)
@@ -60,11 +62,11 @@ class Static:
         return self._name
 
 
-def source_of(variant: Variant, architecture: str) -> ASTSource:
+def source_of(variant: Variant, architecture: str, stages: int = 1) -> ASTSource:
     return ASTSource(
         WALKS[variant.walk],
         signature_of(variant) | {"V": "constexpr"},
-        {"V": Static(variant, architecture)},
+        {"V": Static(variant, architecture, stages)},
     )
 
 
@@ -77,5 +79,10 @@ def compile_variant(variant: Variant, architecture: str) -> Any:
     if overlaps_launches(architecture):
         options["launch_pdl"] = True
     if variant.resident_blocks and family == "sm":
-        options["maxnreg"] = REGISTERS_OF_AN_SM // (variant.threads * variant.resident_blocks) // 8 * 8
+        options["maxnreg"] = min(255, REGISTERS_OF_AN_SM // (variant.threads * variant.resident_blocks) // 8 * 8)
+    # Loading ahead pays only for 16-byte accesses. It keeps every input in shared memory, which may be too small.
+    if variant.product and variant.packed and (variant.looped or variant.product.streamed):
+        kernel = triton.compile(source_of(variant, architecture, stages=3), target, options)
+        if kernel.metadata.shared <= variant.product.shared_bytes:
+            return kernel
     return triton.compile(source_of(variant, architecture), target, options)

@@ -1,4 +1,4 @@
-"""The two kernels that sum nothing; `_lines.py` has the third. `geru.toolkit.Variant` describes their walks."""
+"""The two kernels that sum nothing, and what all four share. `geru.toolkit.Variant` describes their walks."""
 
 import triton
 import triton.language as tl
@@ -18,6 +18,15 @@ def unravel(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
         coordinates += (number - quotient * size,)
         number = quotient
     return coordinates + (number,)
+
+
+@triton.jit
+def wide_coordinates(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
+    """For the walks whose offsets need 64 bits."""
+    block, narrow = (), unravel(number, divisors)
+    for axis in tl.static_range(len(narrow)):
+        block += (narrow[axis].to(tl.int64),)
+    return block
 
 
 @triton.jit

@@ -64,4 +64,4 @@ def _typed(value: Any, kind: Any) -> Any:
         return tuple(map(_typed, value, kind))
     dtype = tl.str_to_ty(kind, None)
     held_as = {"fp32": np.float32, "fp64": np.float64, "i32": np.int32, "i64": np.int64}.get(kind, np.uint64)
-    return tl.tensor(TensorHandle(np.array([value], held_as), dtype), dtype)
+    return tl.tensor(TensorHandle(np.array(value, held_as), dtype), dtype)

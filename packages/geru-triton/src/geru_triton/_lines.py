@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from geru_triton._kernels import unravel, wait_for_previous_kernel
+from geru_triton._kernels import wait_for_previous_kernel, wide_coordinates
 from geru_triton._memory import fetch, operand, prefetch, store
 from geru_triton._primitives import evaluate, formula
 from geru_triton._sums import accumulate, combine_lines, identities
@@ -77,14 +77,6 @@ def _sweep(
 
 
 @triton.jit
-def _wide_coordinates(number: tl.tensor, divisors: tl.tuple) -> tl.tuple:
-    block, narrow = (), unravel(number, divisors)
-    for axis in tl.static_range(len(narrow)):  # offsets need 64 bits here
-        block += (narrow[axis].to(tl.int64),)
-    return block
-
-
-@triton.jit
 def _slot(
     INDEX: tl.constexpr, block: tl.tuple, arguments: tl.tuple, bounds: tl.tuple, strides: tl.tuple, V: tl.constexpr
 ) -> tl.tuple:
@@ -118,7 +110,7 @@ def _pick(block: tl.tuple, arguments: tl.tuple, bounds: tl.tuple, strides: tl.tu
 def _look_ahead(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
     """Ask L2 for what a later program will load. One element stands for each vector."""
     exists = tl.num_programs(0) - tl.program_id(0) > V.ahead
-    block = _wide_coordinates(tl.program_id(0) + tl.where(exists, V.ahead, 0), divisors)
+    block = wide_coordinates(tl.program_id(0) + tl.where(exists, V.ahead, 0), divisors)
     sizes, picked, _, _ = _pick(block, arguments, bounds, strides, V)
     at, elements, turns, _ = _tile_of_lines(block, tl.full((), 0, tl.int64), sizes, V, V.vector)
     prefetch(picked[0], strides[0], at, exists & elements & turns)
@@ -126,7 +118,7 @@ def _look_ahead(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strid
 
 @triton.jit
 def lines(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
-    given, block, chunks = arguments, _wide_coordinates(tl.program_id(0), divisors), bounds[2]
+    given, block, chunks = arguments, wide_coordinates(tl.program_id(0), divisors), bounds[2]
     wait_for_previous_kernel(V)
     sizes, arguments, is_used, is_stored = _pick(block, given, bounds, strides, V)
 

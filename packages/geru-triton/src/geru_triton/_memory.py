@@ -20,17 +20,16 @@ def _is_among(number: tl.constexpr, owner: tl.constexpr, field: tl.constexpr) ->
 
 
 @triton.jit
-def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """Pointers and a mask, which have length 1 along any axis where the operand is constant."""
+def _locate(strides: tl.tuple, patch: tl.tuple, S: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
+    """Offsets and a mask, which have length 1 along any axis where the operand is constant."""
     at, elements, turns, run = patch
-    ALIGNMENT: tl.constexpr = S.alignment if WIDE else 0
     offsets, mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)
     if ALIGNMENT and S.is_run:
         offsets = run[0]
     else:
         for axis in tl.static_range(len(at)):
-            # Triton makes wide accesses only where it sees that neighbouring elements are neighbours in memory...
-            if axis == 0 and ALIGNMENT:
+            # Triton makes wide accesses only where it sees that neighbouring elements are neighbours in memory.
+            if axis == 0 and (ALIGNMENT or S.has_unit_stride):
                 offsets = offsets + at[0]
             elif _is_among(axis, S, "axes"):
                 offsets = offsets + at[axis] * strides[axis]
@@ -38,12 +37,21 @@ def _locate(base: tl.tensor, strides: tl.tuple, patch: tl.tuple, S: tl.constexpr
         mask = mask & elements
     if S.by_turn:
         mask = mask & turns
+    return offsets, mask
 
-    # ...and knows where they start. It has no complex type: complex64 travels as an int64, and complex128
-    # gets a third axis for its parts.
+
+@triton.jit
+def _pointers(
+    base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, S: tl.constexpr, ALIGNMENT: tl.constexpr
+) -> tl.tuple:
+    """And their mask. For wide accesses, Triton must also know where a run of neighbours starts.
+
+    It has no complex type: complex64 travels as an int64, and complex128 gets a third axis for its parts. Its first two
+    are then swapped, since Triton sees no neighbours on either, and so spreads a warp along the first.
+    """
     if S.dtype == "complex128":
-        pointers = tl.multiple_of(base + (2 * offsets[:, :, None] + tl.arange(0, 2)[None, None, :]), [16, 16, 16])
-        mask = mask[:, :, None]
+        pointers = tl.multiple_of(base + (2 * offsets.T[:, :, None] + tl.arange(0, 2)[None, None, :]), [16, 16, 16])
+        mask = mask.T[:, :, None]
     elif ALIGNMENT:
         pointers = tl.multiple_of(base + offsets, [ALIGNMENT, ALIGNMENT])
     else:
@@ -87,14 +95,23 @@ def _load(
     WIDE: tl.constexpr,
 ) -> tl.tuple:
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
-    pointers, mask = _locate(arguments[k], strides, patch, S, WIDE)
+    offsets, mask = _locate(strides, patch, S, S.alignment * WIDE)
     if len(S.scaled_by):
         re, im = arguments[S.scaled_by[0]], arguments[S.scaled_by[len(S.scaled_by) - 1]]
         mask = mask & ((tl.broadcast_to(re, (1, 1)) != 0) | (tl.broadcast_to(im, (1, 1)) != 0))
+    return load_parts(arguments[k], offsets, mask, S, S.alignment * WIDE, real)
+
+
+@triton.jit
+def load_parts(
+    base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, S: tl.constexpr, ALIGNMENT: tl.constexpr, real: tl.constexpr
+) -> tl.tuple:
+    """The real and any imaginary parts, in that type. They are zeros where the mask is false."""
+    pointers, mask = _pointers(base, offsets, mask, S, ALIGNMENT)
     stored = tl.load(pointers, mask, 0)
     if S.dtype == "complex128":
         re, im = tl.split(stored)
-        parts = re.to(real), im.to(real)
+        parts = re.T.to(real), im.T.to(real)
     elif S.dtype == "complex64":
         re, im = stored.to(tl.int32), (stored >> 32).to(tl.int32)
         parts = re.to(tl.float32, bitcast=True).to(real), im.to(tl.float32, bitcast=True).to(real)
@@ -122,9 +139,10 @@ def store(
     V: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    pointers, mask = _locate(base, strides, patch, S, WIDE)
+    offsets, mask = _locate(strides, patch, S, S.alignment * WIDE)
+    pointers, mask = _pointers(base, offsets, mask, S, S.alignment * WIDE)
     if S.dtype == "complex128":
-        stored = tl.join(parts[0].to(tl.float64), parts[1].to(tl.float64))
+        stored = tl.join(parts[0].T.to(tl.float64), parts[1].T.to(tl.float64))
     elif S.dtype == "complex64":
         re, im = (
             parts[0].to(tl.float32).to(tl.uint32, bitcast=True),

@@ -1,7 +1,7 @@
 """The public calls. Each comes down to a recipe and its operands.
 
-The update and the step are written out, which spares a warm call some tenths of a microsecond. `public_call` makes the
-same of any other operation.
+The update, rank k and the step are written out, which spares a warm call some tenths of a microsecond. `public_call`
+makes the same of any other operation.
 """
 
 import functools
@@ -13,6 +13,7 @@ from geru._api.epilogue import Epilogue
 from geru._api.lazy import Lazy
 from geru._ops import symmetric
 from geru._ops.operation import OPERATIONS, Call, Operation
+from geru._ops.rank_k import RANK_K, rank_k_arguments
 from geru._ops.step import STEP, step_arguments
 from geru._ops.update import GER, GERC, GERU, Update
 from geru._runtime.dispatch import call
@@ -110,6 +111,32 @@ def ger(
     return _fused(GER, backend, A, x, y, alpha, beta, out, epilogue)
 
 
+def rank_k(
+    A: Array,
+    X: Array,
+    Y: Array,
+    alpha: Any = 1.0,
+    *,
+    beta: Any = 1.0,
+    conjugate: bool = False,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+    backend: str | None = None,
+) -> Array:
+    """Write `beta*A + alpha * X Yᵀ` into `A`, or into `out`, and return what was written.
+
+    That is k updates for one pass over `A`, rounded once. The other arguments are as in `geru`.
+
+    Args:
+        X: `(..., m, k)`, with any strides. A `k` of 0 drops the term.
+        Y: `(..., n, k)`, likewise. For a matrix `U` of shape `(k, n)`, pass `U.mT`.
+        conjugate: Whether to take `X Yᴴ`.
+    """
+    recipe, _, operands = rank_k_arguments(A, X, Y, alpha, beta=beta, conjugate=conjugate, out=out, epilogue=epilogue)
+    call(recipe, backend, operands)
+    return A if out is None else out
+
+
 def step(
     S: Array,
     x: Array | Lazy,
@@ -157,7 +184,7 @@ def step(
 
 
 #: Every public call.
-OPERATION_OF: dict[Callable[..., Any], Operation] = {geru: GERU, gerc: GERC, ger: GER, step: STEP}
+OPERATION_OF: dict[Callable[..., Any], Operation] = {geru: GERU, gerc: GERC, ger: GER, rank_k: RANK_K, step: STEP}
 
 syr = public_call(symmetric.syr)
 her = public_call(symmetric.her)

@@ -10,7 +10,7 @@ from typing import Any
 from geru._api.calls import OPERATION_OF, Array, geru
 from geru._api.epilogue import Epilogue
 from geru._api.planned import NotKept, PlannedCalls, layout_in_words
-from geru._base.positions import ALPHA, BETA, OUT
+from geru._base.positions import ALPHA, BETA, OUT, A
 from geru._ops.operation import OPERATIONS, Call, Operation
 from geru._ops.problem import Device, Operand, Problem
 from geru._ops.recipe import parse
@@ -36,13 +36,13 @@ def _with_defaults(function: Any, defaults: dict[str, Any]) -> Callable[..., Cal
 class Plan:
     """A call prepared for arrays of one layout. `geru.plan` makes it; it keeps no arrays.
 
-    It takes the arguments of its `op`, less `backend`. An omitted number keeps its planned value, as does
-    `store=False`.
+    It takes the arguments of its `op`, less `backend`. An omitted number keeps its planned value, as do
+    `conjugate=True` and `store=False`.
     `print(plan)` shows the formula, what runs it, and why. It can be copied and pickled.
     """
 
     __module__ = "geru"
-    __slots__ = ("_alpha", "_arguments", "_beta", "_calls", "_numbers", "_op", "_returns_result")
+    __slots__ = ("_alpha", "_arguments", "_beta", "_calls", "_numbers", "_op", "_returns_matrix", "_returns_result")
 
     def __init__(self, operation: Operation, numbers: Sequence[Any], calls: PlannedCalls) -> None:
         """`numbers` has the planned value of each operand from `alpha` on, or None for one that was no number."""
@@ -56,13 +56,15 @@ class Plan:
         self._alpha, self._beta = kept[ALPHA], kept[BETA]
         defaults = {parsed.declared[k].name: value for k, value in kept.items()}
         self._arguments = _with_defaults(operation.arguments, defaults | operation.kept_by_plans(parsed.parts))
-        self._returns_result = operation.is_update or bool(parsed.row_outputs)
+        self._returns_matrix, self._returns_result = operation.is_update, bool(parsed.row_outputs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "backend" in kwargs:
             raise TypeError(f"a plan takes no backend; this one's is {self.backend!r}")
         recipe, _, operands = self._arguments(*args, **kwargs)
         result = self._calls.call(recipe, operands)
+        if self._returns_matrix:
+            return operands[A] if operands[OUT] is None else operands[OUT]
         return result if self._returns_result else None
 
     @property
@@ -168,13 +170,12 @@ class Request:
         if not any(op is known for known in OPERATION_OF):
             names = ", ".join(f"geru.{operation.name}" for operation in OPERATION_OF.values())
             raise TypeError(f"op must be one of {names}, not {op!r}")
-        self.operation = OPERATION_OF[op]
         try:
             inspect.signature(op).bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"the arguments must be those of geru.{self.operation.name}: {error}") from None
-        recipe, backend, operands = self.operation.arguments(*args, **kwargs)
-        self.problem = validate(recipe, operands)
+            raise TypeError(f"the arguments must be those of geru.{OPERATION_OF[op].name}: {error}") from None
+        recipe, backend, operands = OPERATION_OF[op].arguments(*args, **kwargs)
+        self.operation, self.problem = parse(recipe).operation, validate(recipe, operands)
         warn_of_ambiguous_shapes(self.problem)
         self.backend = ambient_backend() if backend is None else backend
         described = zip(self.problem.roles, self.problem.operands, operands, strict=True)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from geru._base.positions import ALPHA, BETA, OUT, A
+from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
 from geru._base.types import arithmetic_of
 from geru._math.functions import scaled, scaled_if_loaded, storable
 from geru._math.pair import Pair
@@ -15,6 +15,10 @@ from geru._math.tape import Tape, Value, apply
 Number = Any
 
 
+#: Any k above 1. All of those have one program.
+SEVERAL = 2
+
+
 class Stored(NamedTuple):
     """How an operand's values are held. The type of a number is None."""
 
@@ -23,6 +27,8 @@ class Stored(NamedTuple):
     neg: bool = False
     #: Whether it has an axis of its own along a row. If not, it is one value that is broadcast.
     has_columns: bool = False
+    #: For a factor, its k: 0, 1 or `SEVERAL`.
+    depth: int = 1
 
 
 def imaginary_parts(is_number: Sequence[bool]) -> list[int]:
@@ -70,6 +76,16 @@ class Lowering:
         """`beta * A`. Where beta is a number, a kernel skips loading the matrix at zero: see `Slot.scaled_by`."""
         is_skipped = self.for_kernel and self.operands[BETA].dtype is None and BETA not in self.lazy_values
         return (scaled_if_loaded if is_skipped else scaled)(self.read(BETA), self.read(A))
+
+    def constant(self, real: float) -> Number:
+        value = self.tape.record("const", real)
+        return Pair(value, self.tape.record("const", 0.0)) if self.in_pairs else value
+
+    def product(self) -> Number:
+        """An element of the product of the factors. Whatever multiplies them also conjugates them, where it must."""
+        parts = [self.tape.record("total", k) for k in range(1 + self.in_pairs)]
+        value: Number = Pair(*parts) if self.in_pairs else parts[0]
+        return -value if self.operands[X].neg != self.operands[Y].neg else value
 
     def sum_of_squares(self, value: Value) -> Value:
         """Along a row, of a value that is the same in every row. All of these share one short pass."""

@@ -16,7 +16,8 @@ class Program:
 
     Attributes:
         probe: Terms to sum along each row before anything is written. `main` reads the sums as its totals.
-        main: The value for `out`, if a matrix is written, and then one term for each of the `reductions`.
+        main: The value for `out`, if a matrix is written, and then one term for each of the `reductions`. In a call
+            with factors, its totals are the parts of an element of their product.
         reductions: "sum", "max" or "min": how those terms combine along a row. For the last two, the second
             factor is 1.
         finish: From the combined terms, which are its totals, to the values for the row outputs, in their order.
@@ -74,3 +75,14 @@ def only_finish(program: Program, length_input: int) -> Program:
     terms = Formula((*partials, ("const", 1.0)), tuple(n for k in range(count) for n in (k, count)))
     moved = tuple(("input", length_input, 0) if i[0] == "input" else i for i in program.finish.instructions)
     return Program(NOTHING, terms, program.reductions, Formula(moved, program.finish.results))
+
+
+def only_product() -> Program:
+    """For a launch that stores a real product as it is."""
+    return Program(NOTHING, Formula((("total", 0),), (0,)), (), NOTHING)
+
+
+def after_product(program: Program, product_input: int) -> Program:
+    """For the launch that follows it, and reads the product as an operand."""
+    moved = tuple(("input", product_input, 0) if i[0] == "total" else i for i in program.main.instructions)
+    return replace(program, main=Formula(moved, program.main.results))

@@ -17,7 +17,7 @@ class NumpyBackend(Backend):
     libraries = frozenset({"numpy"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"}
-        | {"lazy-operands", "skip-and-gate", "store", "full-decay"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
     )
 
     def configs(self, problem: Problem) -> Sequence[Config]:

@@ -68,6 +68,7 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "softplus": lambda v: np.logaddexp(v, load(0)),
         "tanh": np.tanh,
         **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter)},
+        "product": lambda x, y: x @ y.swapaxes(-1, -2),
         "row_sum": functools.partial(np.sum, axis=-1, keepdims=True),
         "row_max": functools.partial(np.max, axis=-1, keepdims=True),
         "row_min": functools.partial(np.min, axis=-1, keepdims=True),

@@ -10,7 +10,7 @@ from geru._math.functions import saturated
 from geru._math.lowering import Lowering
 from geru._math.steps import STEPS, operands_of
 from geru._math.tape import Value
-from geru._ops.operation import Parameter, Parts
+from geru._ops.operation import Call, Parameter, Parts
 
 _REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "mean", "max", "min")}
 _IF_COMPLEX = "an epilogue is for real types but {name} is {dtype}; drop it or make {name} real"
@@ -27,12 +27,21 @@ class Chain:
         self._operands: tuple[Any, ...] = ()
 
 
+def appended(recipe: str, backend: str | None, operands: tuple[Any, ...], epilogue: Chain | None) -> Call:
+    """The call, with the steps and the operands of its epilogue."""
+    if epilogue is None:
+        return recipe, backend, operands
+    if not isinstance(epilogue, Chain):
+        raise TypeError(f"epilogue must be a geru.Epilogue or None, not {type(epilogue).__name__}")
+    return recipe + epilogue._steps, backend, (*operands, *epilogue._operands)
+
+
 def _parameters_of(step: str) -> list[Parameter]:
     if how := _REDUCTIONS.get(step):
         name = f"the out of reduce({how!r})"
         return [Parameter(name, ("m",), written=True, sums_rows=True, needs_elements=how in ("max", "min"))]
     return [
-        Parameter(f"the {name} of {step}()", ("m", "n"), may_be_number=True, factor=name * (step == "quantize"))
+        Parameter(f"the {name} of {step}()", ("m", "n"), may_be_number=True, scale=name * (step == "quantize"))
         for name in operands_of(step)
     ]
 

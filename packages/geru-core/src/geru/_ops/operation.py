@@ -27,15 +27,26 @@ class Role(NamedTuple):
     Attributes:
         name: As an error message calls it.
         spans: Its last axes. "matrix" is `(m, n)`, "rows" is `(m,)`, "columns" is `(n,)`, and "batch" is none but
-            batch axes. An "index" runs along the first batch axis.
+            batch axes. A "row factor" is `(m, k)` and a "column factor" `(n, k)`. An "index" runs along the first batch
+            axis.
         written: Whether it is an output.
         may_be_number: Whether a number can stand for it.
     """
 
     name: str
-    spans: Literal["matrix", "rows", "columns", "batch", "index"]
+    spans: Literal["matrix", "rows", "columns", "batch", "row factor", "column factor", "index"]
     written: bool = False
     may_be_number: bool = False
+
+
+_SPANS: dict[str, Any] = {
+    "mn": "matrix",
+    "m": "rows",
+    "n": "columns",
+    "": "batch",
+    "mk": "row factor",
+    "nk": "column factor",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class Parameter:
     """One operand of an operation."""
 
     name: str
-    #: The axes that follow its batch axes: `("m", "n")`, `("m",)`, `("n",)` or none.
+    #: The axes that follow its batch axes: `("m", "n")`, `("m",)`, `("n",)`, `("m", "k")`, `("n", "k")` or none.
     axes: tuple[str, ...] = ()
     #: None means the type of the matrix.
     types: Collection[str] | None = tuple(FLOATING)
@@ -55,8 +66,8 @@ class Parameter:
     #: If set, a complex value is an error, with this message. It is formatted with `name` and `dtype`.
     if_complex: str = ""
     #: If set, it has one value for each matrix, row or column, and this is its keyword in the caller's code.
-    factor: str = ""
-    #: Whether such a factor may also have one value for each element.
+    scale: str = ""
+    #: Whether such a scale may also have one value for each element.
     may_be_full: bool = False
     #: Whether it is a vector of slots, which picks along the first batch axis of the matrix. The first says where the
     #: matrix is read. A second says where it is written.
@@ -72,8 +83,8 @@ class Parameter:
 
     @property
     def role(self) -> Role:
-        spans: Any = {("m", "n"): "matrix", ("m",): "rows", ("n",): "columns", (): "batch"}[self.axes]
-        return Role(self.name, "index" if self.is_index else spans, self.written, self.may_be_number)
+        spans = "index" if self.is_index else _SPANS["".join(self.axes)]
+        return Role(self.name, spans, self.written, self.may_be_number)  # type: ignore[arg-type]
 
 
 #: Every operation, by the first word of its recipes.
@@ -87,7 +98,8 @@ class Operation(ABC):
     conjugates = False
     #: Whether an entry's bits must not depend on the batch. Its kernels then may not either.
     batch_invariant = False
-    #: Whether, without parts, it is `beta*A + alpha * x yᵀ` up to rounding, and so has that formula's derivatives.
+    #: Whether, without parts, it is `beta*A + alpha * x yᵀ` up to rounding, for vectors or for factors. It then has
+    #: that formula's derivatives, and returns the matrix that it wrote.
     is_update = False
     #: Whether it differs from the update only in its arithmetic. A backend with the feature "programs" then runs it.
     is_only_arithmetic = False

@@ -79,10 +79,11 @@ class Problem:
     Attributes:
         library: The array library: "numpy", "torch" or "cupy".
         device: Where all the arrays are.
-        recipe: The operation and then its parts, with spaces between: "geru" or "gerc" and an epilogue's steps;
-            "syr"; "her"; or "step" and which of "probe", "query", "skip", "gate", "index", "store" and "unstored" it
-            has. Words for any lazy values come last, and their leaves then stand in for the lazy arguments.
-        a, x, y: The matrix and the vectors.
+        recipe: The operation and then its parts, with spaces between: "geru", "gerc", "rank_k" or "rank_kc" and an
+            epilogue's steps; "syr"; "her"; or "step" and which of "probe", "query", "skip", "gate", "index", "store"
+            and "unstored" it has. Words for any lazy values come last, and their leaves then stand in for the lazy
+            arguments.
+        a, x, y: The matrix, and the vectors or the factors.
         alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
         out: Equal to `a` when the matrix is updated in place.
         extras: The operands of the recipe's parts, in its order; None for a number.

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
-from geru._base.positions import OUT
-from geru._math.lowering import Lowering, Stored
+from geru._base.positions import OUT, X
+from geru._math.lowering import SEVERAL, Lowering, Stored
 from geru._math.program import Program
 from geru._ops.lazy import Graph, is_lazy_word
 from geru._ops.operation import OPERATIONS, Parameter
@@ -33,6 +33,8 @@ class Parsed:
         except (LookupError, ValueError):
             raise ValueError(f"{recipe!r} is not the recipe of any call") from None
         self.parameters = parameters = self.lazy.parameters
+        #: Whether `x` and `y` are factors, with a last axis of length k.
+        self.has_factors = "k" in parameters[X].axes
         self.roles = tuple(parameter.role for parameter in parameters)
         #: What a backend must declare, and how a refusal words each.
         self.features = self.operation.features(self.parts)
@@ -62,15 +64,20 @@ def lower(recipe: str, operands: tuple[Stored, ...], natives: frozenset[str] = f
     return lowering.program(new_matrix if parsed.writes_matrix else None)
 
 
-def has_columns(parameter: Parameter, shape: Sequence[int]) -> bool:
-    """`Stored.has_columns`."""
-    return "n" in parameter.axes and len(shape) > 0 and bool(shape[-1] != 1)
+def stored(parameter: Parameter, dtype: str, shape: Sequence[int], conj: bool = False, neg: bool = False) -> Stored:
+    """What lowering needs to know of an array."""
+    if "k" in parameter.axes:
+        return Stored(dtype, conj, neg, depth=0 if shape[-1] == 0 else 1 if shape[-1] == 1 else SEVERAL)
+    return Stored(dtype, conj, neg, has_columns="n" in parameter.axes and len(shape) > 0 and bool(shape[-1] != 1))
 
 
 def lined_up(parameter: Parameter, own: tuple[T, ...], rank: int, filler: T) -> tuple[T, ...]:
-    """A value for each of an operand's axes, spread over the call's `(..., m, n)`. `filler` fills the rest."""
+    """A value for each of an operand's axes, spread over the call's `(..., m, n)`. `filler` fills the rest.
+
+    A factor's k is left out.
+    """
     if parameter.is_index:
         return own + (filler,) * (rank - 1)
-    remaining = list(own)
+    remaining = list(own[:-1] if "k" in parameter.axes else own)
     n, m = (remaining.pop() if axis in parameter.axes and remaining else filler for axis in "nm")
     return (*[filler] * (rank - 2 - len(remaining)), *remaining, m, n)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from geru._base.log import warn_the_caller
-from geru._base.positions import OUT, A
+from geru._base.positions import OUT, A, X, Y
 from geru._base.types import QUANTIZED
 from geru._ops.operation import Parameter
 from geru._ops.problem import Operand, Problem
@@ -70,6 +70,8 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
     for parameter, got in argument_shapes(parsed, shapes):
         if wanted := _wanted(parameter, got, shape):
             raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
+    if parsed.has_factors and shapes[X][-1] != shapes[Y][-1]:
+        raise ValueError(f"X has shape {shapes[X]} and Y has shape {shapes[Y]}; their last axes must be the same k")
     if shape[-1] == 0 and any(parameter.needs_elements for parameter in parameters):
         raise ValueError(f"{matrix} has shape {own}, and an empty row has no max or min; use 'sum', or skip the call")
     return shape
@@ -106,7 +108,9 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
 def _wanted(parameter: Parameter, got: Shape, shape: Shape) -> str | None:
     """What the operand's shape must be, if it is not that."""
     batch, (m, n) = shape[:-2], shape[-2:]
-    own = tuple(m if axis == "m" else n for axis in parameter.axes)
+    own = tuple(m if axis == "m" else n for axis in parameter.axes if axis != "k")
+    if "k" in parameter.axes:
+        return _wanted_of_factor(parameter, got, batch, own[0])
     if parameter.written:
         return None if got == batch + own else f"have shape {batch + own}"
     if parameter.broadcasts:
@@ -119,30 +123,39 @@ def _wanted(parameter: Parameter, got: Shape, shape: Shape) -> str | None:
         wanted = f"have one value per {'row' if parameter.axes == ('m',) else 'column'}, {own}"
         wanted += f", with batch axes that broadcast to {batch}" if batch else ""
         return wanted + (f"; pass {parameter.name}[..., 0]" if got[-2:] == (*own, 1) else "")
-    if parameter.factor and got and got[-2:] not in ((1, 1), (m, 1), (1, n), *[(m, n)] * parameter.may_be_full):
+    if parameter.scale and got and got[-2:] not in ((1, 1), (m, 1), (1, n), *[(m, n)] * parameter.may_be_full):
         wanted = f"be 0-d, or end in (1, 1), in ({m}, 1) for one per row, or in (1, {n}) for one per column"
         return wanted + f", or in ({m}, {n})" * parameter.may_be_full
     return None if _broadcasts(got, shape) else f"broadcast to {shape}"
 
 
+def _wanted_of_factor(parameter: Parameter, got: Shape, batch: Shape, length: int) -> str | None:
+    if got[-2:-1] == (length,) and _broadcasts(got[:-2], batch):
+        return None
+    wanted = f"have shape ({length}, k)" + (f", with batch axes that broadcast to {batch}" if batch else "")
+    if got[-1:] == (length,) and got[-2:-1] != (length,):
+        return f"{wanted}; pass {parameter.name}{'.mT' if len(got) > 1 else '[:, None]'}"
+    return wanted
+
+
 def warn_of_ambiguous_shapes(problem: Problem) -> None:
-    """A factor with exactly the batch shape was probably meant for each matrix, but it broadcasts from the right."""
+    """A scale with exactly the batch shape was probably meant for each matrix, but it broadcasts from the right."""
     batch = problem.shape[:-2]
-    for parameter, shape in factor_shapes(problem):
+    for parameter, shape in scale_shapes(problem):
         if shape == batch and math.prod(batch) > 1:
             each = "element" if is_full(shape) else "column" if batch[-1] > 1 else "row"
             warn_the_caller(
                 f"{parameter.name} has the batch shape, {batch}, but is read as one value for each {each}. "
-                f"For one value for each matrix, pass {parameter.factor}[..., None, None]. "
+                f"For one value for each matrix, pass {parameter.scale}[..., None, None]. "
                 f"To keep this meaning, give it the shape {(1, 1, *batch)}"
             )
 
 
-def factor_shapes(problem: Problem) -> list[tuple[Parameter, Shape]]:
-    """The `argument_shapes` of the factors that are no numbers."""
+def scale_shapes(problem: Problem) -> list[tuple[Parameter, Shape]]:
+    """The `argument_shapes` of the scales that are no numbers."""
     shapes = {k: operand.shape for k, operand in enumerate(problem.operands) if operand}
     return [
-        (parameter, shape) for parameter, shape in argument_shapes(parse(problem.recipe), shapes) if parameter.factor
+        (parameter, shape) for parameter, shape in argument_shapes(parse(problem.recipe), shapes) if parameter.scale
     ]
 
 

@@ -18,7 +18,7 @@ _ALWAYS = (
     Parameter("x", ("m",), may_be_lazy=True),
     Parameter("y", ("n",), may_be_lazy=True),
     Parameter("alpha", may_be_number=True, may_be_lazy=True),
-    Parameter("decay", ("m", "n"), may_be_number=True, may_be_lazy=True, factor="decay", may_be_full=True),
+    Parameter("decay", ("m", "n"), may_be_number=True, may_be_lazy=True, scale="decay", may_be_full=True),
     Parameter("S", ("m", "n"), types=None, written=True),
 )
 #: What each part adds, in this order. "unstored" is `store=False`.

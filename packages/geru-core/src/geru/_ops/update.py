@@ -37,11 +37,7 @@ class Update(Operation):
             epilogue: steps.Chain | None = None,
             backend: str | None = None,
         ) -> Call:
-            if epilogue is None:
-                return name, backend, (A, x, y, alpha, beta, out)
-            if not isinstance(epilogue, steps.Chain):
-                raise TypeError(f"epilogue must be a geru.Epilogue or None, not {type(epilogue).__name__}")
-            return name + epilogue._steps, backend, (A, x, y, alpha, beta, out, *epilogue._operands)
+            return steps.appended(name, backend, (A, x, y, alpha, beta, out), epilogue)
 
         super().__init__(name, arguments, with_real_y="geru")
         self.conjugates, self._if_complex = conjugates, if_complex

@@ -179,6 +179,10 @@ class Adapter(ABC):
         """The instruction set of a GPU, such as "sm_90" or "gfx942"."""
         return device.kind
 
+    def processors(self, device: Device) -> int:
+        """How many multiprocessors a GPU has, or 0 if that is not known."""
+        return 0
+
     def stopwatch(self, work: Callable[[], object], device: Device) -> Callable[[], float]:
         """A function that does `work`, which is warm, and returns the seconds that the device took."""
         from timeit import timeit

@@ -14,6 +14,10 @@ class Target:
         max_offset: "tiles" and "flat" index with integers of 32 bits, so a call is cut into launches in which every
             offset is below this. It is at most 2³⁰, which leaves room for the two parts of a complex number.
         prefetch_bytes: How far ahead a slow block asks the L2 cache for the matrix, or 0 for not at all.
+        processors: The multiprocessors, or 0 if that is not known. `KernelBackend` asks the arrays' library.
+        shared_bytes: The shared memory of one of them.
+        tensor_types: The real types that the backend multiplies on tensor cores.
+        tensor_rows: The rows of the largest result that it can get from one instruction there: 16, or 64.
     """
 
     warp: int = 32
@@ -21,3 +25,7 @@ class Target:
     max_blocks: int = (1 << 30) - 1
     max_offset: int = 1 << 30
     prefetch_bytes: int = 0
+    processors: int = 0
+    shared_bytes: int = 64 << 10
+    tensor_types: frozenset[str] = frozenset()
+    tensor_rows: int = 16

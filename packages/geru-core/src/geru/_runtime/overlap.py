@@ -123,7 +123,7 @@ class Aliasing:
         """True if the operand is harmless, False if it must be copied. Any other overlap is an error."""
         (k, output), parameter = pair, self._watch.parameters[pair.operand]
         operand, written = (_Layout(self._shapes[n] or (), self._watch.arrays[n]) for n in pair)
-        is_matrix = len(parameter.axes) == 2 and (parameter.may_be_full or not parameter.factor)
+        is_matrix = parameter.axes == ("m", "n") and (parameter.may_be_full or not parameter.scale)
         # Each element of an operand that is exactly the matrix is read by the thread that then writes it, unless an
         # index sends that thread to another slot.
         is_exact = distance == 0 and operand.footprint() == written.footprint() and not self._watch.is_indexed

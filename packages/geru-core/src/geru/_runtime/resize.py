@@ -14,8 +14,9 @@ from geru._runtime.overlap import Aliasing
 from geru._runtime.prepared import Kind, Prepared
 from geru._runtime.validate import as_number
 
-#: Where a 1 follows the sizes of `(..., m, n)` and the length of the matrix's own first axis.
-_ONE = -1
+#: The sizes are `(..., m, n)` and the length of the matrix's own first axis. After them come the k of any factors,
+#: which is the same for a whole kind, and a 1.
+_DEPTH, _ONE = -2, -1
 
 
 class _Shapes:
@@ -24,12 +25,14 @@ class _Shapes:
     def __init__(self, kind: Kind) -> None:
         problem, form, rank = kind.problem, kind.form, len(kind.problem.shape)
         self._is_one = [size == 1 for size in (*problem.shape, problem.a.shape[0])]
+        self._depth = problem.x.shape[-1] if kind.parsed.has_factors else 1
         #: For each array, its position and which of the sizes each of its axes has.
         self._axes: list[tuple[int, list[int]]] = []
         for k, (parameter, operand) in enumerate(zip(kind.parsed.parameters, problem.operands, strict=True)):
             if operand and k not in (A, OUT):
                 spread = lined_up(parameter, tuple(range(len(operand.shape))), rank, -1)
-                self._axes.append((k, [_ONE if n == 1 else spread.index(d) for d, n in enumerate(operand.shape)]))
+                own = [spread.index(d) if d in spread else _DEPTH for d in range(len(operand.shape))]
+                self._axes.append((k, [_ONE if n == 1 else d for d, n in zip(own, operand.shape, strict=True)]))
         #: The positions of the caller's other arrays. One array at two positions must fit both.
         self._checked = [k for k, first in enumerate(form.firsts) if first in kind.given and k != A]
         if form.in_place:
@@ -39,8 +42,8 @@ class _Shapes:
 
     def of(self, operands: Sequence[Any], shape: Shape, matrix: Shape) -> list[Any] | None:
         """The shape of each operand, if the call passes."""
-        sizes = (*shape, matrix[0], 1)
-        if 0 in sizes or [size == 1 for size in sizes[:-1]] != self._is_one:
+        sizes = (*shape, matrix[0], self._depth, 1)
+        if 0 in sizes or [size == 1 for size in sizes[:_DEPTH]] != self._is_one:
             return None
         shapes: list[Any] = [matrix] * len(operands)  # nothing reads those of numbers
         for k, axes in self._axes:
@@ -78,7 +81,7 @@ class Resizer:
     def of(kind: Kind, operands: Sequence[Any]) -> "Resizer | None":
         """None if other sizes must go the whole way."""
         problem, choice = kind.problem, kind.choice
-        may_warn = any(len(shape) == len(problem.shape) - 2 > 0 for _, shape in rules.factor_shapes(problem))
+        may_warn = any(len(shape) == len(problem.shape) - 2 > 0 for _, shape in rules.scale_shapes(problem))
         if (
             not (choice.compiled.resize and choice.holds_for_any_size)
             or may_warn

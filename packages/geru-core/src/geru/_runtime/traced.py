@@ -49,7 +49,10 @@ class Recipe:
 
     @property
     def is_update(self) -> bool:
-        """Whether it is `beta*A + alpha * x yᵀ` and no more, up to rounding and to `conjugates`."""
+        """Whether it is `beta*A + alpha * x yᵀ` and no more, up to rounding and to `conjugates`.
+
+        `x` and `y` are vectors or factors, as their roles say.
+        """
         return parse(self.text).operation.is_update and not parse(self.text).parts
 
     @property

@@ -64,6 +64,8 @@ def bucket(problem: Problem) -> str:
     ]
     if is_aligned is not None:
         words += ["aligned" if is_aligned else "ragged", *sorted(problem.features & {"out", "array-scalars"})]
+    if parse(problem.recipe).has_factors:
+        words.append(f"k{1 << max(problem.x.shape[-1] - 1, 0).bit_length()}")
     return " ".join(words)
 
 

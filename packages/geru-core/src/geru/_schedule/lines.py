@@ -13,25 +13,19 @@ from typing import NamedTuple
 
 from geru._base.errors import Unsupported
 from geru._base.positions import OUT, A
-from geru._math.program import only_finish, without_finish
+from geru._math.program import only_finish, primitives_of, without_finish
 from geru._ops.problem import Operand
 from geru._protocol.target import Target
 from geru._schedule.pieces import Sizes
-from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, divisor
+from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, divisor, power_of_two
 from geru._schedule.variant import Geometry, Slot, Variant
-from geru._schedule.work import Block, Launchable, Work
+from geru._schedule.work import REGISTERS, Block, Launchable, Work
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
 #: A reduction cuts its lines into segments until it has this many blocks, or each has only so many chunks.
 ENOUGH_BLOCKS = 2048
 MIN_CHUNKS = 4
-#: With 65,536 registers on a multiprocessor, this many threads have 128 each.
-THREADS_AT_128_REGISTERS = 512
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 class _Tile(NamedTuple):
@@ -52,6 +46,8 @@ class Lines:
 
     def __init__(self, space: Space, shape: Sizes, work: Work, target: Target, batch_invariant: bool = False) -> None:
         self._work, self._target, self._batch_invariant = work, target, batch_invariant
+        #: Whether it is a step with gates or norms. Each thread then has much to do before it can touch its elements.
+        self._has_gates = batch_invariant and not primitives_of(work.program).isdisjoint({"exp2", "rsqrt"})
         line, *others = reversed(range(len(shape)))
         if not batch_invariant:
             others.sort(key=lambda d: abs(space.axes[d][A]) if shape[d] > 1 else math.inf)
@@ -79,6 +75,9 @@ class Lines:
         """The best guess. A loop spreads a thread's set-up over many elements; without one, more turns must."""
         if shape[-1] > RESIDENT:
             return Block(128, 2)
+        if self._has_gates and self._may_pack and self._space.itemsize <= 4:
+            # Gates that vary along the line are worked out for each turn if it runs down the tile, and else just once.
+            return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
         return Block(128, 4) if self._reduced else Block(64, 4)
 
     def reason(self, shape: Sizes) -> str:
@@ -91,15 +90,16 @@ class Lines:
         width, itemsize = self._space.width, self._space.itemsize
         packed, looped = self._may_pack and columns % width == 0, sizes[self._reduced] > RESIDENT
         most = min(width, 4) if self._reduced else 4
-        vector = width if packed else max(1, min(most, _power_of_two(columns) // warp))
-        vectors, height = _power_of_two(ceil_div(columns, vector)), _power_of_two(rows)
+        vector = width if packed else max(1, min(most, power_of_two(columns) // warp))
+        vectors, height = power_of_two(ceil_div(columns, vector)), power_of_two(rows)
         unroll = max(1, min(2 * unroll, unroll * VECTOR_BYTES // (vector * itemsize)))
 
         if self._reduced == 0:
             across = threads if looped else vectors
             unroll = min(unroll, height)
             down = max(1, min(threads // across, height // unroll), warp // across)
-            return _Tile(vector, packed, looped, across, down, unroll)
+            tile = _Tile(vector, packed, looped, across, down, unroll)
+            return self._kept_busy(tile) if self._has_gates and not looped else tile
         if looped:
             across = min(warp, vectors)
             return _Tile(vector, packed, looped, across, threads // across, unroll)
@@ -109,14 +109,18 @@ class Lines:
         down = height // unroll
         across = max(min(min(self._target.max_threads, max(threads, 8 * down)) // down, vectors), warp // down)
         tile = _Tile(vector, packed, looped, across, down, unroll)
+        is_sparse = ceil_div(columns, across * vector) * math.prod(sizes[2:]) <= self._target.processors
+        if self._has_gates and packed and is_sparse and across * down > warp and across > 1:
+            # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
+            return tile._replace(across=across // 2)
         return self._kept_busy(tile) if self._batch_invariant else tile
 
     def _kept_busy(self, tile: _Tile) -> _Tile:
-        """A step whose lines run down the tile computes for long with no load in flight, which idles the memory bus."""
+        """A step with gates, or whose lines run down the tile, computes for long with no load in flight."""
         itemsize, threads = self._space.itemsize, tile.across * tile.down
-        if itemsize == 2 and tile.unroll == 8:
+        if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.unroll == 8:
             # Cap registers at 128. Left alone the compilers take up to 170, and too few blocks fit on an SM.
-            tile = tile._replace(resident_blocks=max(1, THREADS_AT_128_REGISTERS // threads))
+            tile = tile._replace(resident_blocks=max(1, REGISTERS // (128 * threads)))
         if tile.packed and self._target.prefetch_bytes:
             tile = tile._replace(ahead=self._target.prefetch_bytes // (threads * tile.unroll * tile.vector * itemsize))
             if (itemsize, tile.unroll, threads) == (4, 16, 128):

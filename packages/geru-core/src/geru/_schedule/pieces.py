@@ -5,7 +5,6 @@ reversed and permuted arrays all come out alike, so no kernel knows of them.
 """
 
 import operator
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from geru._base.positions import OUT
@@ -48,11 +47,7 @@ class Cutter:
         d = max(range(len(shape)), key=lambda d: max(reaches[d]))
         half = shape[d] // 32 * 16 or shape[d] // 2  # a multiple of 16 leaves both halves as aligned as the whole
         first, second = ((*shape[:d], size, *shape[d + 1 :]) for size in (half, shape[d] - half))
-        return self._cut(first, origins) + self._cut(second, self._moved(origins, axes[d], half))
-
-    def _moved(self, origins: Sequence[int], axis: Axis, steps: int) -> tuple[int, ...]:
-        each = zip(origins, axis, self._space.itemsizes, strict=True)
-        return tuple(origin + steps * stride * itemsize for origin, stride, itemsize in each)
+        return self._cut(first, origins) + self._cut(second, self._space.moved(origins, d, half))
 
     def _in_memory_order(self, shape: Sizes, origins: tuple[int, ...]) -> Piece:
         sizes: list[int] = []
@@ -61,7 +56,7 @@ class Cutter:
             if (size := shape[d]) == 1:
                 continue
             if is_backwards:
-                origins = self._moved(origins, self._space.axes[d], size - 1)
+                origins = self._space.moved(origins, d, size - 1)
             follows_on = axes and axis[OUT] == sizes[-1] * axes[-1][OUT]
             if follows_on and axis == tuple(sizes[-1] * stride for stride in axes[-1]):
                 sizes[-1] *= size

@@ -29,6 +29,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(size: int) -> int:
+    """The least that is no smaller."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 @dataclass(frozen=True)
 class Space:
     axes: tuple[Axis, ...]
@@ -47,6 +52,16 @@ class Space:
 
     def with_axes(self, axes: Sequence[Axis]) -> "Space":
         return replace(self, axes=tuple(axes))
+
+    def with_array(self, k: int, operand: Operand) -> "Space":
+        """With another operand at that position, which has all the axes."""
+        axes = tuple((*axis[:k], own, *axis[k + 1 :]) for axis, own in zip(self.axes, operand.strides, strict=True))
+        return replace(self, axes=axes, operands=(*self.operands[:k], operand, *self.operands[k + 1 :]))
+
+    def moved(self, origins: Sequence[int], axis: int, steps: int) -> tuple[int, ...]:
+        """Those origins, so many steps further along an axis."""
+        each = zip(origins, self.axes[axis], self.itemsizes, strict=True)
+        return tuple(origin + steps * stride * itemsize for origin, stride, itemsize in each)
 
     @functools.cached_property
     def strides(self) -> tuple[tuple[int, ...], ...]:

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from geru._base.positions import OUT, A
+from geru._base.positions import OUT, A, X, Y
 from geru._base.types import name_of
 from geru._math.lowering import Stored
 from geru._math.tape import Formula
-from geru._ops.recipe import has_columns, lower, parse
+from geru._ops.recipe import lower, parse, stored
 
 Cuts = tuple[slice, ...]
 Table = Mapping[str, Callable[..., Any]]
@@ -18,7 +18,11 @@ _NEW_AXES: dict[str, Any] = {
     "rows": (..., None),
     "columns": (..., None, slice(None)),
     "batch": (..., None, None),
+    "row factor": ...,
+    "column factor": ...,
 }
+#: A block of a product is at most this long on any axis, so that it uses each element of a factor many times.
+_PRODUCT_EDGE = 1024
 
 
 def _is_array(value: Any) -> bool:
@@ -30,7 +34,7 @@ class _Blocks:
 
     def __init__(self, recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None) -> None:
         parsed, rank = parse(recipe), len(operands[A].shape)
-        self.index = parsed.index
+        self.index, self._has_factors = parsed.index, parsed.has_factors
         self.shape = parsed.shape_of(operands[A].shape, None if self.index is None else operands[self.index].shape)
         new_axes = _NEW_AXES | {"index": (..., *[None] * (rank - 1))}
         self._lined_up = [
@@ -43,7 +47,8 @@ class _Blocks:
         if limit is not None:
             # The finest axes stay whole, so each block is as contiguous as it can be.
             for axis in sorted(range(rank), key=lambda axis: abs(strides[axis])):
-                step = max(1, min(self.shape[axis], limit))
+                is_capped = parsed.has_factors and axis >= rank - 2
+                step = max(1, min(self.shape[axis], limit, _PRODUCT_EDGE if is_capped else limit))
                 self._cuts[axis] = [slice(k, k + step) for k in range(0, max(1, self.shape[axis]), step)]
                 limit //= step
 
@@ -59,6 +64,8 @@ class _Blocks:
             return value
         if self.index is not None and position in (A, OUT):
             cuts = (slice(None), *cuts[1:])  # the block's slots may be anywhere in the pool
+        if self._has_factors and position in (X, Y):
+            cuts = (*cuts[:-2], cuts[-2 if position == X else -1], slice(None))
         own = zip(cuts[len(cuts) - value.ndim :], value.shape, strict=True)
         return value[tuple(slice(None) if size == 1 else cut for cut, size in own)]
 
@@ -81,13 +88,14 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
         "store"(target, value): cast and assign.
         "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
         "gather"(pool, slots, valid), "scatter"(pool, slots, valid, value): read and write by an index.
+        "product"(x, y): `x @ y.mT`, for a backend that takes rank k.
     """
     parsed = parse(recipe)
-    stored = (
-        Stored(name_of(v.dtype), has_columns=has_columns(p, v.shape)) if _is_array(v) else Stored(None)
+    described = (
+        stored(p, name_of(v.dtype), v.shape) if _is_array(v) else Stored(None)
         for p, v in zip(parsed.parameters, operands, strict=True)
     )
-    program = lower(recipe, tuple(stored), frozenset(table))
+    program = lower(recipe, tuple(described), frozenset(table))
     cut_up = _Blocks(recipe, operands, strides, limit)
 
     def slots(position: int, cuts: Cuts) -> tuple[Any, Any]:
@@ -111,6 +119,10 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
             return parts
         return [table["add" if op == "sum" else op](*pair) for op, *pair in zip(reductions, totals, parts, strict=True)]
 
+    def product(cuts: Cuts) -> Any:
+        x, y = (table["load"](cut_up.view(position, cuts)) for position in (X, Y))
+        return table["product"](x, table["conj"](y) if parsed.operation.conjugates else y)
+
     def write_matrix(cuts: Cuts, value: Any) -> None:
         if parsed.index is None:
             table["store"](cut_up.view(OUT, cuts), value)
@@ -127,7 +139,7 @@ def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: i
         for cuts in band if program.probe.results else ():
             probed = accumulate(probed, evaluate(program.probe, cuts, norms, []), program.probe_reductions)
         for cuts in band:
-            results = evaluate(program.main, cuts, norms, probed)
+            results = evaluate(program.main, cuts, norms, [product(cuts)] if parsed.has_factors else probed)
             totals = accumulate(totals, results[parsed.writes_matrix :], program.reductions)
             if parsed.writes_matrix:
                 write_matrix(cuts, results[0])

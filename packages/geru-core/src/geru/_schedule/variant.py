@@ -21,6 +21,8 @@ class Slot:
         is_run: In "flat", whether an element's number is its offset, so that no coordinates are needed.
         scaled_by: The positions of numbers which, if all are zero, mean that it must read as zeros. That saves
             loading it.
+        has_unit_stride: If set, its stride on axis 0 is 1, which saves working out an address for each element. An
+            `alignment` implies the same.
     """
 
     dtype: str | None = None
@@ -30,6 +32,7 @@ class Slot:
     alignment: int = 0
     is_run: bool = False
     scaled_by: tuple[int, ...] = ()
+    has_unit_stride: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -42,12 +45,54 @@ class Slot:
         return 2 if "complex" in str(self.dtype) else 1
 
 
+@dataclass(frozen=True, slots=True)
+class Factor:
+    """One of the two factors of a product. It has a line of k elements for each column, or for each row.
+
+    Attributes:
+        position: Among the kernel's operands.
+        along_depth: Whether the elements of a line are nearer each other in memory than the lines are.
+        vector: How many elements can be loaded together in that direction: up to 16 bytes of them. They are aligned,
+            and all inside the factor or all outside.
+        has_unit_stride: Whether its stride in that direction is 1.
+        conjugated: Whether to negate its imaginary parts.
+    """
+
+    position: int
+    along_depth: bool
+    vector: int
+    has_unit_stride: bool
+    conjugated: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Product:
+    """How a block multiplies the factors.
+
+    Attributes:
+        of_columns, of_rows: The factors.
+        depth: How many elements of each line a block takes at once. Those past k count as zeros.
+        dtype: The real type in which they are multiplied. Sums are in the arithmetic type.
+        tensor_cores: Whether to use those. float32 must then be split into parts, to keep its accuracy.
+        streamed: Whether a block may have several tiles, one below the other, which share the factor of the columns.
+        shared_bytes: The most shared memory that a block can have.
+    """
+
+    of_columns: Factor
+    of_rows: Factor
+    depth: int
+    dtype: str
+    tensor_cores: bool
+    streamed: bool
+    shared_bytes: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Variant:
     """The compile-time facts of a kernel. No exact size is among them.
 
     Axes are in the order of memory: axis 0 is called the columns, axis 1 the rows, and the rest the batch.
-    A thread takes `unroll` turns, and in each holds a vector of `vector` elements. There are three walks.
+    A thread takes `unroll` turns, and in each holds a vector of `vector` elements. There are four walks.
 
     "tiles": a block of `across × down` threads covers `across * vector` columns of `down * unroll` rows.
     A vector runs along the columns, and the turns along the rows.
@@ -58,6 +103,8 @@ class Variant:
 
     "lines": the same tiles, but a block owns whole lines along the axis `reduced`, and so can sum them.
 
+    "product": the same tiles, but a block first multiplies its parts of two factors.
+
     Attributes:
         walk, across, down, unroll, vector: As above.
         rank: The number of axes.
@@ -67,11 +114,13 @@ class Variant:
             body, and single elements the rim before and after it. In "tiles" each row has a rim. In "flat" the
             matrix is one dense run with one rim, and a vector may straddle rows.
         reduced: For "lines", the axis that is summed: 0 or 1.
-        looped: For "lines", whether a line is longer than a tile, so that the block loops over chunks of it.
+        looped: Whether a block loops over chunks: in "lines" of a line that is longer than a tile, and in "product" of
+            a k that is more than the depth.
         even: For "lines", whether no tile hangs over an edge, so that only the padding of an index needs a mask.
-        long: For "lines", whether the geometry needs 64-bit integers.
+        long: For "lines" and "product", whether the geometry needs 64-bit integers.
         resident_blocks: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
-        ahead: For "lines", if not 0, a block should ask L2 for the tile of the matrix that lies this many blocks on.
+        ahead: If not 0, a block should ask L2 for the tile of the matrix that lies so far on. That counts blocks in
+            "lines", and the block's own tiles in "product".
         real: The type of the arithmetic, or of each part if that is complex: "float32" or "float64".
         program: The arithmetic.
         slots: The kernel's operands. The first is the matrix that is read.
@@ -81,9 +130,10 @@ class Variant:
             The line outputs of an entry that is outside the pool are zeros.
         store: The position of a second index, if there is one. It then picks for `out`, which is not written if
             either is outside the pool.
+        product: For "product", how the factors are multiplied. `program.main` reads the result as its totals.
     """
 
-    walk: Literal["tiles", "flat", "lines"]
+    walk: Literal["tiles", "flat", "lines", "product"]
     rank: int
     across: int
     down: int = 1
@@ -104,6 +154,7 @@ class Variant:
     line_outputs: tuple[int, ...] = ()
     index: int | None = None
     store: int | None = None
+    product: Product | None = None
 
     @property
     def threads(self) -> int:
@@ -123,16 +174,21 @@ class Variant:
     @property
     def counts(self) -> tuple[int, int]:
         """How many bounds and how many divisors its `Geometry` has."""
-        return {"tiles": (2, self.rank + 2), "flat": (1, self.rank), "lines": (5, self.rank)}[self.walk]
+        bounds = {"tiles": 2, "flat": 1, "lines": 5, "product": 7}[self.walk]
+        return bounds, self.rank + 2 if self.walk == "tiles" else self.rank
 
     def __str__(self) -> str:
         shape = f"{self.across}×{self.down} threads, {self.unroll}×{self.vector} elements each"
+        if self.product:
+            shape += f", {self.product.depth} deep {'on tensor cores' if self.product.tensor_cores else 'by FMAs'}"
         return f"{self.walk} on {self.slots[0].dtype}{', ragged' * self.ragged}, {shape}"
 
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
-    """The run-time sizes of one launch: int32, unless the variant is `long`. Offsets need 64 bits in "lines".
+    """The run-time sizes of one launch: int32, unless the variant is `long`.
+
+    Offsets need 64 bits in "lines" and "product".
 
     In "flat", the divisors turn an element's number into its coordinates.
 
@@ -143,10 +199,13 @@ class Geometry:
     In "lines", they turn it into `(tile on the other axis, segment, *batch)`. A few long lines are cut into segments
     to give every multiprocessor work. A line output takes the segment as its coordinate on the reduced axis.
 
+    In "product", they turn it into `(column tile, strip, *batch)`. A strip is the tiles of one block.
+
     Attributes:
         blocks: How many to launch.
         bounds: For "tiles", `(columns, rows)`. For "flat", `(elements,)`. For "lines", `(columns, rows, chunks for
-            each block, slots in the pool that the index picks from, stride of that pool)`.
+            each block, slots in the pool that the index picks from, stride of that pool)`. For "product", `(columns,
+            rows, k, chunks of k, tiles in a strip, stride along k of the factor of the columns, that of the rows)`.
         divisors: Each is `(size, multiplier, shift)`, always in int32. They take a number apart, finest first, with
             `number // size == number * multiplier >> shift` in 64 bits.
         strides: For each operand, its stride on each axis, in elements.

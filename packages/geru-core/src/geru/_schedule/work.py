@@ -7,6 +7,9 @@ from geru._base.positions import A
 from geru._math.program import Program
 from geru._schedule.variant import Geometry, Slot, Variant
 
+#: Those of a multiprocessor, which its threads share.
+REGISTERS = 1 << 16
+
 
 class Block(NamedTuple):
     """What tuning varies: how many threads a block has, and how many vectors each holds."""

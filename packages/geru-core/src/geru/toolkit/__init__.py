@@ -8,14 +8,16 @@ from geru._math.program import Program
 from geru._math.tape import Formula
 from geru._protocol.target import Target
 from geru._schedule.sweep import blocks, sweep
-from geru._schedule.variant import Geometry, Slot, Variant
+from geru._schedule.variant import Factor, Geometry, Product, Slot, Variant
 from geru.toolkit._backend import Kernel, KernelBackend, overlaps_launches
 
 __all__ = [
+    "Factor",
     "Formula",
     "Geometry",
     "Kernel",
     "KernelBackend",
+    "Product",
     "Program",
     "Slot",
     "Target",

@@ -6,6 +6,7 @@ import inspect
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from geru._base.errors import Unsupported
@@ -16,8 +17,12 @@ from geru._ops.problem import Device, Problem
 from geru._protocol.backend import Backend, Compiled, Config, Launch
 from geru._protocol.target import Target
 from geru._runtime.registry import adapter_named
+from geru._schedule.families import schedule_of
 from geru._schedule.schedule import Schedule
 from geru._schedule.variant import Geometry, Variant
+
+#: The shared memory of a multiprocessor, for NVIDIA's generations that do not have 100 KiB, and for other makers'.
+_SHARED_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, None: 64}
 
 
 def _generation(architecture: str) -> int | None:
@@ -91,7 +96,12 @@ class KernelBackend(Backend):
         """The facts about a device, given its instruction set and its model."""
         # The distance comes from sweeps on an H100 and an H200. At three times as far, data is evicted before its
         # use and read twice. So it would be in a smaller L2, such as that of a MIG slice.
-        return Target(prefetch_bytes=7 << 20 if architecture == "sm_90" and "MIG" not in card else 0)
+        prefetch_bytes = 7 << 20 if architecture == "sm_90" and "MIG" not in card else 0
+        generation, types = _generation(architecture), {"float16", "bfloat16"}
+        if generation:
+            types |= {"float32", "float64"} if generation in (90, 100) else {"float32"}
+        shared_bytes = _SHARED_KIB.get(generation, 100) << 10
+        return Target(prefetch_bytes=prefetch_bytes, shared_bytes=shared_bytes, tensor_types=frozenset(types))
 
     def fingerprint(self) -> str:
         """The toolchain, and a digest of the backend's source and of the parts of core that shape its kernels."""
@@ -105,7 +115,8 @@ class KernelBackend(Backend):
         latest = self._latest
         if latest is None or latest[0] is not problem:
             target = self.describe_target(*_describe(problem.library, problem.device))
-            latest = self._latest = problem, Schedule.of(problem, target)
+            target = replace(target, processors=target.processors or _processors(problem.library, problem.device))
+            latest = self._latest = problem, schedule_of(problem, target)
         return latest[1]
 
     def configs(self, problem: Problem) -> Sequence[Config]:
@@ -134,9 +145,8 @@ class KernelBackend(Backend):
                 return "\n".join(kernel.source() for kernel in dict.fromkeys(kernel for _, _, kernel in used))
 
         def summary() -> str:
-            best, reason = schedule.best(problem.shape)
+            guess, reason = schedule.configs(problem.shape)[0]["walk"], schedule.reason(problem.shape)
             lines = [f"{blocks} blocks of {variant}" for variant, blocks, _ in used]
-            guess = next(iter(best))
             return "\n".join([*lines, reason if guess == config["walk"] else f"the best guess was {guess}: {reason}"])
 
         launch, workspace = schedule.launch(problem.shape, problem.a.shape[0], config, bind)
@@ -184,6 +194,11 @@ def _describe(library: str, device: Device) -> tuple[str, str]:
     """The architecture and the model. The driver is slow to say."""
     adapter = adapter_named(library)
     return adapter.architecture(device), adapter.device_name(device)
+
+
+@functools.cache
+def _processors(library: str, device: Device) -> int:
+    return adapter_named(library).processors(device)
 
 
 def _source_digest(module: Path) -> str:

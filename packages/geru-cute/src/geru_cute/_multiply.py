@@ -1,0 +1,186 @@
+"""Multiplying two tiles of factors that lie in shared memory, with a `TiledMma`.
+
+The rows are its M, the columns its N, and k its K. Whatever is indexed by `axis` has the columns first, as in `Tile`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+from cutlass import Float16, Float32, Int32, cute
+from cutlass.cute.nvgpu import warp
+
+from geru.toolkit import Variant
+from geru_cute._memory import Coord
+from geru_cute._mma import wide_gemm
+from geru_cute._primitives import PART_TYPES
+from geru_cute._tile import tiling
+
+WARP = 32
+THREADS_WITH_ALL_REGISTERS = 256
+#: Gives a part of the product, at a coordinate of the thread's patch.
+Totals = Callable[[Coord, int], Any]
+
+
+class Multiplier(ABC):
+    def __init__(self, v: Variant, thread: Int32) -> None:
+        assert v.product
+        self.v, self.thread, self.depth, self.dtype = v, thread, v.product.depth, PART_TYPES[v.product.dtype]
+        self.factors, self.extents = (v.product.of_columns, v.product.of_rows), tiling(v)[0]
+        self.mma, self.memory = self.tiled_mma(), cutlass.utils.SmemAllocator()
+        self.steps = range(self.depth // self.mma.shape_mnk[2])
+        #: For each factor and each of its parts, a tile `(line, k)`.
+        self.shared = [
+            [
+                self.memory.allocate_tensor(self.dtype, self.layout(axis), byte_alignment=16)
+                for _ in range(v.slots[factor.position].parts)
+            ]
+            for axis, factor in enumerate(self.factors)
+        ]
+        shape = self.mma.partition_shape_C(self.extents[::-1])
+        #: The thread's share of each part of the product.
+        self.sums = [cute.make_rmem_tensor(shape, PART_TYPES[v.real]) for _ in range(v.slots[0].parts)]
+        self.kept: list[list[cute.Tensor]] = []
+
+    @abstractmethod
+    def tiled_mma(self) -> cute.TiledMma: ...
+
+    @abstractmethod
+    def layout(self, axis: int) -> cute.Layout:
+        """That of a factor's tile in shared memory."""
+
+    @abstractmethod
+    def totals(self) -> Totals:
+        """What reads the sums, once they are complete. After this the block may put other factors."""
+
+    def destination(self, axis: int) -> list[cute.Tensor]:
+        """Where a factor's parts are to be put."""
+        return self.shared[axis]
+
+    def partition(self, axis: int, tile: cute.Tensor) -> cute.Tensor:
+        """The thread's `(values, instructions down the lines, steps along k)`."""
+        mine = self.mma.get_slice(self.thread)
+        return mine.partition_A(tile) if axis else mine.partition_B(tile)
+
+    def fragment(self, axis: int, tile: cute.Tensor, step: int) -> cute.Tensor:
+        """Load the thread's values for one step along k."""
+        source = self.partition(axis, tile)[None, None, step]
+        registers = cute.make_rmem_tensor(source.shape, self.dtype)
+        cute.autovec_copy(source, registers)
+        return registers
+
+    def fragments(self, axis: int, step: int) -> list[cute.Tensor]:
+        return [self.fragment(axis, tile, step) for tile in self.shared[axis]]
+
+    def gemm(self, sums: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
+        cute.gemm(self.mma, sums, a, b, sums)
+
+    def keep_columns(self) -> None:
+        """Hold the factor of the columns in registers from now on, if so few threads run that there is room."""
+        if self.v.threads * self.v.resident_blocks <= THREADS_WITH_ALL_REGISTERS:
+            cute.arch.sync_threads()
+            self.kept = [self.fragments(0, step) for step in self.steps]
+
+    def clear(self) -> None:
+        for sums in self.sums:
+            sums.fill(0)
+
+    def accumulate(self) -> None:
+        """Add the product of what shared memory holds to the sums."""
+        for step in self.steps:
+            of_columns, of_rows = self.kept[step] if self.kept else self.fragments(0, step), self.fragments(1, step)
+            for p, a in enumerate(of_rows):
+                for q, b in enumerate(of_columns):
+                    if p and q:  # two imaginary parts give a real one, negated
+                        a.store(-a.load())
+                    self.gemm(self.sums[p ^ q], a, b)
+
+
+class ByFmas(Multiplier):
+    """Each thread makes its own patch, as an outer product for each k.
+
+    The lines that it needs are made neighbours in shared memory, so that it loads them as vectors.
+    """
+
+    def by_thread(self, axis: int) -> cute.Layout:
+        threads, values = (self.v.down, self.v.unroll) if axis else (self.v.across, self.v.vector)
+        return cute.make_layout((threads, values), stride=(values, 1))
+
+    def tiled_mma(self) -> cute.TiledMma:
+        threads = cute.make_layout((self.v.down, self.v.across, 1), stride=(self.v.across, 1, 0))
+        permutation = self.by_thread(1), self.by_thread(0), None
+        return cute.make_tiled_mma(cute.nvgpu.MmaUniversalOp(self.dtype), threads, permutation)
+
+    def layout(self, axis: int) -> cute.Layout:
+        lines = self.extents[axis]
+        return cute.make_layout((lines, self.depth), stride=(1, lines + 128 // self.dtype.width))
+
+    def destination(self, axis: int) -> list[cute.Tensor]:
+        if axis == 0 and self.v.packed:  # those are neighbours already
+            return self.shared[axis]
+        tiler = self.by_thread(axis), cute.make_layout(self.depth)
+        return [cute.composition(tile, tiler) for tile in self.shared[axis]]
+
+    def totals(self) -> Totals:
+        assert self.v.product
+        if self.v.product.streamed:
+            cute.arch.sync_threads()
+        return lambda coord, part: self.sums[part][0, coord[1], coord[0]]
+
+
+class OnTensorCores(Multiplier):
+    """A warp makes 16×8 results with one instruction, and each of its threads gets 2×2 of them.
+
+    That is no shape for 16-byte accesses, so the results cross through shared memory into the patches of `Tile`.
+    """
+
+    def tiled_mma(self) -> cute.TiledMma:
+        (width, height), warps, is_narrow = self.extents, self.v.threads // WARP, self.dtype.width == 16
+        # Of the ways to arrange the warps, the one with the squarest shares reads least from shared memory.
+        ways = [(warps >> n, 1 << n) for n in range(warps.bit_length())]
+        ways = [(down, across) for down, across in ways if min(height // down, width // across) >= 16]
+        down, across = min(ways, key=lambda way: height // way[0] + width // way[1])
+        if is_narrow:  # one ldmatrix serves two instructions along the columns
+            op = warp.MmaF16BF16Op(self.dtype, Float32, (16, 8, 16))
+            return cute.make_tiled_mma(op, (down, across, 1), (16 * down, 16 * across, 16))
+        return cute.make_tiled_mma(warp.MmaF16BF16Op(Float16, Float32, (16, 8, 8)), (down, across, 1))  # see `_mma`
+
+    def layout(self, axis: int) -> cute.Layout:
+        """It runs the way that the factor does. The padding spreads a warp's reads over all the banks."""
+        lines = self.extents[axis]
+        strides = (self.depth + 8, 1) if self.factors[axis].along_depth else (1, lines + 128 // self.dtype.width)
+        return cute.make_layout((lines, self.depth), stride=strides)
+
+    def fragment(self, axis: int, tile: cute.Tensor, step: int) -> cute.Tensor:
+        if self.dtype.width > 16:
+            return super().fragment(axis, tile, step)
+        atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(not self.factors[axis].along_depth, 4), self.dtype)
+        copy = (cute.make_tiled_copy_A if axis else cute.make_tiled_copy_B)(atom, self.mma)
+        mine, this_step = copy.get_slice(self.thread), cute.local_tile(tile, (self.extents[axis], 16), (0, step))
+        registers = cute.make_rmem_tensor(self.partition(axis, this_step).shape, self.dtype)
+        cute.copy(copy, mine.partition_S(this_step), mine.retile(registers))
+        return registers[None, None, 0]
+
+    def gemm(self, sums: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
+        (super().gemm if self.dtype.width == 16 else wide_gemm)(sums, a, b)
+
+    def board(self) -> cute.Tensor:
+        """Shared memory for one part of the tile, `(column, row)`. It is laid out to avoid bank conflicts."""
+        width, height = self.extents
+        layout = cute.make_layout((width, height), stride=(1, width + 8))
+        if self.v.packed and self.v.vector == 8:  # the halves of a vector lie apart, so a warp reads each as one run
+            layout = cute.make_layout(((4, 2, width // 8), height), stride=((1, width // 2 + 4, 4), width + 8))
+        return self.memory.allocate_tensor(PART_TYPES[self.v.real], layout, byte_alignment=16)
+
+    def totals(self) -> Totals:
+        boards, patches = [self.board() for _ in self.sums], []
+        for sums, board in zip(self.sums, boards, strict=True):
+            by_rows = cute.make_tensor(board.iterator, cute.select(board.layout, mode=[1, 0]))
+            cute.autovec_copy(sums, self.mma.get_slice(self.thread).partition_C(by_rows))
+        cute.arch.sync_threads()
+        for board in boards:
+            mine = cute.composition(board, tiling(self.v)[1])[self.thread, (None, None)]
+            patches.append(cute.make_rmem_tensor(mine.shape, board.element_type))
+            cute.autovec_copy(mine, patches[-1])
+        return lambda coord, part: patches[part][coord]
