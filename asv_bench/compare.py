@@ -6,6 +6,7 @@ import json
 import math
 import os
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -73,6 +74,15 @@ def measure(case: Case) -> dict[str, Any]:
     }
 
 
+def host_times() -> dict[str, float]:
+    eager = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
+    return {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
+
+
+def first_call_times(backends: list[str]) -> dict[str, dict[str, float]]:
+    return {name: {kind: median(s[kind]) for kind in s} for name, s in startup.first_calls(backends).items()}
+
+
 def versions() -> dict[str, str]:
     wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
     found = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
@@ -101,16 +111,17 @@ def main() -> None:
         list(tqdm(pool.map(compile_all, cases), "compiling", len(cases), mininterval=2))
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
     results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
-    eager = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
-    results["host"] = {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
-    save(results, options.out)  # in case a later part fails
-    results["jobs"] = jobs.all_jobs()
-    save(results, options.out)
-    results["generation"] = generation.tokens_a_second()
-    first_calls = startup.first_calls([] if options.only else available())
-    results["startup"] = {name: {kind: median(s[kind]) for kind in s} for name, s in first_calls.items()}
+    save(results, options.out)  # after each part, in case a later one fails
+    parts: dict[str, Callable[[], Any]] = {
+        "host": host_times,
+        "jobs": jobs.all_jobs,
+        "startup": lambda: first_call_times([] if options.only else available()),
+        "generation": generation.tokens_a_second,
+    }
+    for name, measure_part in parts.items():
+        results[name] = measure_part()
+        save(results, options.out)
 
-    save(results, options.out)
     if failures := [f"{c['case']}, {name}: {why}" for c in results["cases"] for name, why in c["failures"].items()]:
         sys.exit("\n".join(failures))
     text = "\n\n".join(report.tables(results).values())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from asv_bench.suite.cases import ALPHA, FP8_SCALE, Case, Fused, Step
 from asv_bench.suite.host import decode_call
+from asv_bench.suite.products import RankK
 
 Peer = Callable[..., tuple[Any, ...]]
 
@@ -56,6 +57,19 @@ def update_in_parts(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
     is_real_part = torch.arange(2, device=A.device) == 0
     i_times_y = torch.where(is_real_part, -y[:, 1:], y[:, :1])
     return (A.add_(ALPHA * (x[:, None, :1] * y + x[:, None, 1:] * i_times_y)),)
+
+
+def addmm(A: Tensor, X: Tensor, Y: Tensor) -> tuple[Tensor]:
+    if X.dtype == A.dtype:
+        return (A.addmm_(X, Y.mT, alpha=ALPHA),)
+    return (torch.addmm(A, X, Y.mT, alpha=ALPHA, out_dtype=A.dtype, out=A),)
+
+
+def product(A: Tensor, X: Tensor, Y: Tensor) -> tuple[Tensor]:
+    """Out of place, which moves no more bytes, and spares Inductor a copy."""
+    if X.dtype == A.dtype:
+        return (torch.addmm(A, X, Y.mT, alpha=ALPHA),)
+    return (A + ALPHA * torch.mm(X, Y.mT, out_dtype=A.dtype),)
 
 
 def fused(A: Tensor, x: Tensor, y: Tensor, bias: Any = None, totals: Any = None, out: Any = None) -> tuple[Tensor, ...]:
@@ -112,6 +126,8 @@ def peers_of(case: Case) -> dict[str, Peer]:
     """By name. What follows a colon tells apart the forms of one peer, of which the fastest counts."""
     if isinstance(case, Step):
         return _peers_of_step(case)
+    if isinstance(case, RankK):  # Inductor generates no complex code
+        return {"addmm_": addmm} | ({} if case.dtype.startswith("complex") else _compiled(product, both_tunings=False))
     formula: Peer = fused if isinstance(case, Fused) else update
     peers = _compiled(formula, both_tunings=not isinstance(case, Fused) or case.chain == "bias, relu")
     if case.dtype.startswith("complex"):

@@ -1,5 +1,6 @@
 """The results of `compare` as Markdown tables and a plot."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 Results = dict[str, Any]
 
 OURS = ("auto", "cute", "triton", "cupy", "torch")
-PEERS = ("cuBLAS", "addr_", "torch.compile", "fla")
+PEERS = ("cuBLAS", "addr_", "addmm_", "torch.compile", "fla")
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -67,14 +68,17 @@ def tables(results: Results) -> dict[str, str]:
 
 
 def plot(results: Results, path: Path) -> None:
-    """A row of dots for each case that is large enough for memory to be its limit."""
+    """A row of dots for each case that is large enough for memory to be its limit. Rank k gets only a few."""
     from matplotlib.figure import Figure
 
-    cases = [case for case in results["cases"] if case["bytes"] > 1e8] or results["cases"]
+    large = [case for case in results["cases"] if case["bytes"] > 1e8]
+    cases = [c for c in large if c["kind"] != "RankK" or re.fullmatch(r"rank (16|64): \S+ \w+", c["case"])]
+    cases = cases or results["cases"]
     styles = {
         "auto": ("geru", "o", "#0b57d0"),
         "cuBLAS": ("cuBLAS", "s", "#3d8b40"),
         "addr_": ("torch addr_", "^", "#d9730d"),
+        "addmm_": ("torch addmm_", "v", "#d9730d"),
         "torch.compile": ("torch.compile", "x", "#555555"),
         "fla": ("fla", "D", "#a142f4"),
     }
@@ -90,7 +94,7 @@ def plot(results: Results, path: Path) -> None:
     axes.set(xlim=(0, 1.1), ylim=(len(cases) - 0.4, -0.6), xlabel=f"Share of the memory roof, {results['card']}")
     axes.grid(color="#e6e6e6")
     axes.spines[:].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=len(styles), frameon=False)
+    figure.legend(loc="outside upper right", ncols=len(styles), frameon=False, fontsize=9, columnspacing=1)
     save(figure, path)
 
 

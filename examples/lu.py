@@ -7,9 +7,9 @@ import geru
 
 
 def lu(A: Tensor) -> Tensor:
-    """Overwrite a square `A` with U, and below the diagonal with L. Returns the order of the rows."""
+    """Overwrite a square or tall `A` with U, and below the diagonal with L. Returns the order of the rows."""
     order = torch.arange(len(A), device=A.device)
-    for k in range(len(A) - 1):
+    for k in range(min(len(A) - 1, A.shape[1])):
         column = A[k:, k]
         size = column.real.abs() + column.imag.abs() if A.is_complex() else column.abs()  # as LAPACK has it
         pair = torch.stack([order.new_full((), k), k + size.argmax()])

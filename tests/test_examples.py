@@ -1,9 +1,12 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
 import torch
+from blocked_lu import blocked_lu
 from decode import PADDING, decode, requests
 from least_squares import fit
+from lora import merge_, merged_in_float8
 from lu import lu
 from sherman_morrison import replace_row
 
@@ -11,13 +14,27 @@ from geru._runtime.registry import adapter_named
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-def test_lu_agrees_with_scipy_and_copies_nothing(device, dtype, monkeypatch):
+@pytest.mark.parametrize("lu", [lu, lambda A: blocked_lu(A, 10)], ids=["unblocked", "blocked"])
+def test_lu_agrees_with_scipy_and_copies_nothing(device, lu, dtype, monkeypatch):
     monkeypatch.setattr(adapter_named("torch"), "copy", lambda array: pytest.fail("a view was copied"))
     A = torch.randn(24, 24, dtype=dtype, device=device)
     P, L, U = scipy.linalg.lu(A.cpu().numpy())
     order = lu(A)
     assert order.tolist() == P.argmax(0).tolist()
     np.testing.assert_allclose(A.cpu(), L - np.eye(24) + U, atol=1e-11)
+
+
+def test_a_merged_lora_is_the_exact_sum_rounded_once(device):
+    """Small whole numbers make every sum exact, so each result has one right value."""
+    weights, up, down = (torch.randint(-9, 10, shape).bfloat16() for shape in [(48, 80), (48, 16), (16, 80)])
+    scales = 2.0 ** torch.randint(-2, 3, (48, 1))
+    exact = weights.double().numpy() + 0.5 * up.double().numpy() @ down.double().numpy()
+    weights, up, down = (tensor.to(device) for tensor in (weights, up, down))
+    copy = merged_in_float8(weights, up, down, 0.5, scales.to(device))
+    expected = (exact / scales.numpy()).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    np.testing.assert_array_equal(copy.float().cpu(), expected.astype("float32"))
+    merge_(weights, up, down, 0.5)
+    np.testing.assert_array_equal(weights.float().cpu(), exact.astype(ml_dtypes.bfloat16).astype("float32"))
 
 
 @pytest.mark.parametrize(("samples", "forgetting"), [(30, 1.0), (30, 0.9), (1000, 0.95)])

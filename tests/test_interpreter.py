@@ -12,9 +12,11 @@ PARTS = [
     ["update", "out", "batches", "types", "scalars", "precision", "zeros", "symmetric"],
     ["layouts"],
     ["lazy", "skip-and-gate", "store"],
+    ["rank-k"],
 ]
 TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reductions_of_each", "reductions_repeat"]
 TOO_LARGE += ["layouts_of_the_matrix and not float16", "delta_rule and (128 or 200 or 1025)", "storing and 1025"]
+TOO_LARGE += ["many_tiny", "every_depth and not (float16 or complex64)", "factors_inside and 32"]
 
 
 def interpreted(folder, *options):

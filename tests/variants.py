@@ -17,10 +17,10 @@ def array(*shape, dtype="float32"):
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 16)
 
 
-def launches(op, *args, prefetch_bytes=0, **kwargs):
+def launches(op, *args, prefetch_bytes=0, target=None, **kwargs):
     """The variant and geometry of each launch of the default config."""
     problem, found = Request(op, args, kwargs).problem, []
-    schedule = schedule_of(problem, Target(prefetch_bytes=prefetch_bytes))
+    schedule = schedule_of(problem, target or Target(prefetch_bytes=prefetch_bytes))
     schedule.launch(problem.shape, problem.a.shape[0], None, lambda *launch: found.append(launch))
     return found
 
@@ -96,6 +96,36 @@ NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (
 NVIDIA += [(name, "sm_90") for name in PREFETCHING]
 # The consumer cards share most instructions with those, so they get one kernel of each walk, and float8.
 NVIDIA += [(name, f"sm_{n}") for n in (86, 89, 120) for name in ["odd", "view", "step", *(FLOAT8 if n > 86 else {})]]
+
+
+#: The types of the matrix and of the factors, k, the columns, and whether the factors are column-major.
+PRODUCTS = {
+    "small k": ("float32", "float32", 3, 4096, False),
+    "bfloat16": ("bfloat16", "bfloat16", 128, 4096, False),
+    "float32": ("float32", "float32", 64, 4096, True),
+    "float64": ("float64", "float64", 64, 4096, False),
+    "complex": ("complex64", "complex64", 16, 4096, False),
+    "odd, with a long k": ("float16", "float16", 300, 4095, True),
+}
+#: `(name, architecture)`. sm_86 has the least shared memory, and no tensor cores for float64.
+PRODUCTS_ON_NVIDIA = [(name, f"sm_{n}") for n in (86, 90) for name in PRODUCTS]
+PRODUCTS_ON_NVIDIA += [(name, f"sm_{n}") for n in (80, 100, 120) for name in ("bfloat16", "float64")]
+
+
+def product(name, backend, architecture, **options):
+    dtype, factors, k, n, transposed = PRODUCTS[name]
+    X, Y = (array(k, size, dtype=factors).T if transposed else array(size, k, dtype=factors) for size in (4096, n))
+    target = backend.describe_target(architecture, "a card")
+    ((variant, _),) = launches(geru.rank_k, array(4096, n, dtype=dtype), X, Y, target=target, **options)
+    return variant
+
+
+def check_product(variant, architecture, ptx):
+    assert f".target {architecture}" in ptx
+    assert not variant.product.tensor_cores or re.search(r"mma(_async)?\.", ptx)
+    assert not variant.packed or re.search(r"st\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)
+    if overlaps_launches(architecture):
+        assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global|cp\.async", ptx).start()
 
 
 def check_ptx(name, architecture, ptx_of):

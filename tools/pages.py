@@ -26,12 +26,14 @@ FEATURES = {
     "Device `alpha` and `beta`": ["scalars", "zeros"],
     "Over 2³¹ elements": ["large"],
     "`syr` and `her`": ["symmetric"],
+    "Rank k": ["rank-k"],
     "Epilogues": ["epilogue", "reduce", "quantize"],
-    "Recurrent step": ["step", "index"],
+    "Recurrent step": ["step", "index", "skip-and-gate", "store"],
+    "Lazy operands": ["lazy"],
     "Same bits in any batch": ["batch-invariance"],
     "Streams and CUDA graphs": ["streams"],
     "`torch.compile`": ["compile"],
-    "Autograd (in part: the plain update)": ["autograd"],
+    "Autograd (in part: updates with no epilogue)": ["autograd"],
 }
 
 
@@ -56,9 +58,9 @@ def figures(name: str) -> None:
 def headline(*names: str) -> None:
     results = _data("compare")
     cases = {case["case"]: report.shares(results, case) for case in results["cases"]}
-    columns = ("auto", *report.PEERS)
+    columns = [c for c in ("auto", *report.PEERS) if any(c in cases[name] for name in names)]
     rows = ([name, *(f"{cases[name][c]:.2f}" if c in cases[name] else "" for c in columns)] for name in names)
-    print(report.markdown([f"Share of the roof, {results['card']}", "geru", *report.PEERS], rows))
+    print(report.markdown([f"Share of the roof, {results['card']}", "geru", *columns[1:]], rows))
     ours, addr = (results["host"][key] * 1e6 for key in ("geru auto", "addr_"))
     print(f"\nA call on a shape seen before costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
     first, again = (results["jobs"][f"LU of 2048×2048 float32, {kind}"] for kind in ("shapes unseen", "repeated"))
@@ -136,22 +138,8 @@ def plugin_api() -> None:
 
 @_paragraph()
 def api() -> None:
-    first = [
-        "geru",
-        "gerc",
-        "ger",
-        "syr",
-        "her",
-        "step",
-        "lazy",
-        "Lazy",
-        "Epilogue",
-        "plan",
-        "Plan",
-        "tune",
-        "use",
-        "backends",
-    ]
+    calls = ["geru", "gerc", "ger", "syr", "her", "rank_k", "step"]
+    first = [*calls, "lazy", "Lazy", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         _entry_with_members(geru, name)
     for name in decode.__all__:

@@ -2,6 +2,7 @@
 
 from .cases import Case, Fused, Step, Update
 from .layers import DeltaRule, Mamba
+from .products import RankK
 
 _SQUARE = {
     "float16": 16384,
@@ -10,6 +11,13 @@ _SQUARE = {
     "float64": 16384,
     "complex64": 16384,
     "complex128": 8192,
+}
+#: For the types of the matrix and of the factors, the values of k.
+_RANKS = {
+    ("bfloat16", ""): (2, 16, 32, 64, 128),
+    ("float32", "bfloat16"): (2, 16, 32, 64, 128),
+    ("float32", ""): (2, 16, 32, 64),
+    ("float64", ""): (2, 16, 32, 64),
 }
 
 CASES: list[Case] = [
@@ -41,4 +49,14 @@ CASES: list[Case] = [
     DeltaRule((128, 32, 128, 128), "bfloat16"),
     Mamba((128, 128, 64, 128)),
     Mamba((512, 5120, 16)),
+    *(
+        RankK((8192, 8192), dtype, layout, k=k, factors=factors)
+        for (dtype, factors), ranks in _RANKS.items()
+        for k in ranks
+        for layout in ("row", "column")
+    ),
+    *(RankK((8192, 8192), "bfloat16", k=k) for k in (1, 256)),
+    *(RankK((8192, 8192), "float16", k=32, transposed=transposed) for transposed in ("", "X", "XY")),
+    *(RankK((8192, 4096), dtype, k=16) for dtype in ("complex64", "complex128")),
+    *(RankK((8191, 8193), dtype, k=32) for dtype in ("bfloat16", "float32")),
 ]

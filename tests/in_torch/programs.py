@@ -171,6 +171,24 @@ def symmetric_updates(A, x, y):
     return geru.her(A, y, beta=-2, out=torch.empty_like(A))
 
 
+@program(lambda new, k: (new(2, 4 + k, 6), new(2, 4 + k, [3, 1, 5][k]), new([3, 1, 5][k], 6)))
+def products_of_a_changing_rank(A, X, U):
+    totals = A.new_zeros(A.shape[:-1])
+    geru.rank_k(A, X, U.mT, 0.5)
+    return geru.rank_k(A, X, U.mT, out=torch.empty_like(A), epilogue=E.relu().reduce("sum", totals)), totals
+
+
+@program(lambda new, k: tuple(torch.complex(t, t.flip(0)) for t in square(new, k)))
+def a_blocked_factorisation(A, x, y):
+    geru.rank_k(A[2:, 2:], A[2:, :2], A[:2, 2:].mT, -1.0)
+    geru.rank_k(A, A[:, :2], A[:2].mH, 1j, conjugate=True)
+
+
+@program(square)
+def factors_of_two_ranks(A, x, y):
+    geru.rank_k(A, A[:, :2], A[:, :3])
+
+
 for name, numbers in {
     "floats": [0.5, 0.0, 1.0],
     "ints": [2, -3, 1],

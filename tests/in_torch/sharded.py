@@ -14,6 +14,8 @@ import geru
 DEVICE = sys.argv[1]
 #: No size is even, and with four ranks some shards are empty.
 SHAPE = B, M, N = 3, 5, 7
+#: The rank of a product. No part of a matrix has rows of that length.
+K = 11
 
 
 def random(*shapes):
@@ -26,6 +28,10 @@ def whole(value):
 
 def update(A, x, y, alpha, index):
     return geru.geru(A, x, y, alpha, beta=0.5)
+
+
+def rank_k(A, x, y, alpha, index):
+    return geru.rank_k(A, *(torch.stack([(v * k).cos() for k in range(K)], -1) for v in (x, y)), alpha, beta=0.5)
 
 
 def into_out(A, x, y, alpha, index):
@@ -57,14 +63,14 @@ def pooled_with_no_sum(A, x, y, alpha, index):
 
 
 class Traffic(TorchDispatchMode):
-    """The most axes of any tensor that a collective was given. Only matrices have three."""
+    """The most axes of any tensor that a collective was given, but for the factors. Only matrices have three."""
 
     largest = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented
-        if "c10d" in function.namespace and isinstance(args[0], torch.Tensor):
+        if "c10d" in function.namespace and isinstance(args[0], torch.Tensor) and args[0].shape[-1] != K:
             self.largest = max(self.largest, args[0].ndim)
         return function(*args, **kwargs or {})
 
@@ -130,7 +136,7 @@ def main():
         (grid, pair) for pair in itertools.combinations_with_replacement(ways[:3], 2)
     ]
     for (mesh, placements), function in itertools.product(
-        layouts, (update, into_out, reduce, step, pooled, lazy_and_unstored, pooled_with_no_sum)
+        layouts, (update, rank_k, into_out, reduce, step, pooled, lazy_and_unstored, pooled_with_no_sum)
     ):
 
         def watched(*arguments, function=function):
@@ -140,7 +146,7 @@ def main():
             return result
 
         check_values(function, mesh, placements, watched)
-        if function in (update, step, pooled) and not is_refused(function, mesh, placements):
+        if function in (update, rank_k, step, pooled) and not is_refused(function, mesh, placements):
             check_gradients(function, mesh, placements)
     for function, placements in [(update, (Shard(1), Shard(2))), (pooled, (Shard(0), Shard(1)))]:
         compiler = "inductor" if DEVICE == "cuda" else "aot_eager"

@@ -23,6 +23,15 @@ def plain_update(A, x, y, alpha):
     return (0.5 * A * alpha + alpha * x[:, None] * y).sin().sum()
 
 
+def rank_k(A, x, y, alpha):
+    X, Y = torch.stack([x, x.cos()], -1), torch.stack([y * alpha, y.exp()], -1)
+    return geru.rank_k(A * alpha, X, Y, alpha, beta=0.5).sin().sum()
+
+
+def plain_rank_k(A, x, y, alpha):
+    return (0.5 * A * alpha + alpha * (x[:, None] * y * alpha + x.cos()[:, None] * y.exp())).sin().sum()
+
+
 def step(A, x, y, alpha):
     return geru.step(A * alpha, x, y, alpha, probe=y, query=y, backend="torch").sin().sum()
 
@@ -80,8 +89,8 @@ EAGER_ONLY = {
 }
 PAIRS = pytest.mark.parametrize(
     ("ours", "plain"),
-    [(update, plain_update), (step, plain_step), (lazy_step, plain_lazy_step)],
-    ids=["update", "step", "lazy"],
+    [(update, plain_update), (rank_k, plain_rank_k), (step, plain_step), (lazy_step, plain_lazy_step)],
+    ids=["update", "rank k", "step", "lazy"],
 )
 
 

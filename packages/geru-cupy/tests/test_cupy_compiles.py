@@ -8,12 +8,18 @@ from geru_cupy._adapter import CupyAdapter
 from geru_cupy._backend import CupyBackend
 from geru_cupy._compile import compile_variant, newest_known
 from tests.plugins import python
-from tests.variants import NVIDIA, check_ptx
+from tests.variants import NVIDIA, PRODUCTS, check_product, check_ptx, product
 
 
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, lambda *what: compile_variant(*what, "ptx").decode())
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(name):
+    variant = product(name, CupyBackend(), "sm_90")
+    check_product(variant, "sm_90", compile_variant(variant, "sm_90", "ptx").decode())
 
 
 def test_a_card_that_is_newer_than_nvrtc_gets_an_older_target(monkeypatch):

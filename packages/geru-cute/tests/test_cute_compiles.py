@@ -7,14 +7,22 @@ import geru
 from geru_cute import _stored
 from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
-from tests.variants import NVIDIA, PREFETCHING, WIDE, check_ptx
+from tests.variants import NVIDIA, PREFETCHING, PRODUCTS_ON_NVIDIA, WIDE, check_product, check_ptx, product
 
 (VARIANT,) = WIDE["float32"]
+FAST_FLOAT64 = ("sm_90", "sm_100")
 
 
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, ptx)
+
+
+@pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA)
+def test_products(name, architecture):
+    variant = product(name, CuteBackend(), architecture)
+    assert variant.product.tensor_cores == (name != "small k" and (name != "float64" or architecture in FAST_FLOAT64))
+    check_product(variant, architecture, ptx(variant, architecture))
 
 
 @pytest.mark.skipif(not hasattr(cutlass, "__version__"), reason="DSL 4.3 loads nothing without a driver")

@@ -176,3 +176,14 @@ def test_a_tensor_is_not_changed_in_place_by_a_lazy_value():
     tensor = torch.ones(3)
     with pytest.raises(TypeError):
         tensor.mul_(geru.lazy(tensor))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("k", [0, 1, 3])
+def test_the_derivatives_of_rank_k(k, dtype):
+    def function(A, X, Y, alpha, beta):
+        return geru.rank_k(A.clone(), X, Y, alpha, beta=beta, conjugate=True)
+
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(2, 3, 4), (2, 3, k), (4, k), 2, ()]]
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)

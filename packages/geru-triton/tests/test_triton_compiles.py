@@ -2,10 +2,23 @@ import re
 
 import pytest
 
+import geru
 from geru_triton import _stored
+from geru_triton._backend import TritonBackend
 from geru_triton._compile import compile_variant
 from tests.plugins import python
-from tests.variants import FLOAT8, NVIDIA, OTHERS, WIDE, check_ptx
+from tests.variants import (
+    FLOAT8,
+    NVIDIA,
+    OTHERS,
+    PRODUCTS,
+    PRODUCTS_ON_NVIDIA,
+    WIDE,
+    array,
+    check_product,
+    check_ptx,
+    product,
+)
 
 (VARIANT,) = WIDE["float32"]
 
@@ -17,6 +30,23 @@ def binary():
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, lambda *what: compile_variant(*what).asm["ptx"])
+
+
+@pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA + [(name, "gfx942") for name in PRODUCTS])
+def test_products_fit_in_shared_memory(name, architecture):
+    variant = product(name, TritonBackend(), architecture)
+    kernel = compile_variant(variant, architecture)
+    assert kernel.metadata.shared <= variant.product.shared_bytes
+    if architecture.startswith("sm"):
+        check_product(variant, architecture, kernel.asm["ptx"])
+
+
+def test_so_does_one_with_many_full_size_operands():
+    chain = geru.Epilogue()
+    for _ in range(8):
+        chain = chain.residual(array(4096, 4096))
+    variant = product("float32", TritonBackend(), "sm_90", epilogue=chain)
+    assert compile_variant(variant, "sm_90").metadata.shared <= variant.product.shared_bytes
 
 
 @pytest.mark.parametrize("name", WIDE | OTHERS | FLOAT8)

@@ -90,6 +90,20 @@ def test_float32_keeps_its_accuracy_over_the_whole_range(rig, k):
         rig.update(rig.array(np.zeros((48, 48))), X, Y, op="rank_k")
 
 
+@mark.parametrize("setting", ["matmul precision", "autocast"])
+def test_torchs_settings_do_not_narrow_float32(rig, setting):
+    rig.only(rig.place.library == "torch", "torch")
+    import torch
+
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium" if setting == "matmul precision" else before)
+    try:
+        with torch.autocast("cuda" if rig.place.on_gpu else "cpu", enabled=setting == "autocast"):
+            check(rig, (128, 128), 32)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 @mark.parametrize("k", [3, 12, 20])
 @mark.parametrize("dtype", TYPES)
 def test_a_non_finite_factor_spoils_its_own_line_and_no_other(rig, dtype, k):

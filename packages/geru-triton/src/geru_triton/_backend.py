@@ -41,8 +41,11 @@ class TritonBackend(KernelBackend):
         return f"triton {triton.__version__}"
 
     def describe_target(self, architecture: str, card: str) -> Target:
-        """On Hopper, `tl.dot` can have four warps work as one."""
-        return replace(super().describe_target(architecture, card), tensor_rows=64 if architecture == "sm_90" else 16)
+        """Only on Hopper can `tl.dot` have four warps work as one, or give float64 to tensor cores."""
+        target = super().describe_target(architecture, card)
+        if architecture == "sm_90":
+            return replace(target, tensor_rows=64)
+        return replace(target, tensor_types=target.tensor_types - {"float64"})
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         if self._interpreted and any(o and o.dtype.startswith(("bfloat16", "float8")) for o in problem.operands):
