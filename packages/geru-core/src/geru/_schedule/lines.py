@@ -121,7 +121,7 @@ class Lines:
         if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.unroll == 8:
             # Cap registers at 128. Left alone the compilers take up to 170, and too few blocks fit on an SM.
             tile = tile._replace(resident_blocks=max(1, REGISTERS // (128 * threads)))
-        if tile.packed and self._target.prefetch_bytes:
+        if self._reduced and tile.packed and self._target.prefetch_bytes:
             tile = tile._replace(ahead=self._target.prefetch_bytes // (threads * tile.unroll * tile.vector * itemsize))
             if (itemsize, tile.unroll, threads) == (4, 16, 128):
                 # Cap registers so that three blocks fit on an SM; prefetching would otherwise leave room for two.
