@@ -24,6 +24,7 @@ def python(name: str, tool: str | None, *arguments: str) -> tuple[int, str]:
     """The exit status and the output, which also grows in a log so that a long run can be watched."""
     # Libraries probe the driver with calls that are meant to fail.
     options = ["--target-processes=application-only", "--report-api-errors=no", f"--error-exitcode={FOUND_ERRORS}"]
+    options.append("--launch-timeout=600")  # by default it gives up after 10 s, and the process then hangs
     command = [*(["compute-sanitizer", f"--tool={tool}", *options] if tool else []), sys.executable, "-u", *arguments]
     path = LOGS / f"{name.replace(' ', '-')}.log"
     with path.open("w") as log:
