@@ -114,9 +114,9 @@ def main() -> None:
     save(results, options.out)  # after each part, in case a later one fails
     parts: dict[str, Callable[[], Any]] = {
         "host": host_times,
+        "generation": generation.tokens_a_second,
         "jobs": jobs.all_jobs,
         "startup": lambda: first_call_times([] if options.only else available()),
-        "generation": generation.tokens_a_second,
     }
     for name, measure_part in parts.items():
         results[name] = measure_part()
