@@ -105,6 +105,8 @@ PRODUCTS = {
     "float32": ("float32", "float32", 64, 4096, True),
     "float64": ("float64", "float64", 64, 4096, False),
     "complex": ("complex64", "complex64", 16, 4096, False),
+    "complex64 from 16 bits": ("complex64", "float16", 16, 4096, False),
+    "float64 from 16 bits": ("float64", "bfloat16", 16, 4096, False),
     "odd, with a long k": ("float16", "float16", 300, 4095, True),
 }
 #: `(name, architecture)`. sm_86 has the least shared memory, and no tensor cores for float64.

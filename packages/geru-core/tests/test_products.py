@@ -44,6 +44,14 @@ def check_cover(v, geometry, shape, k):
     assert tiles == 1 or v.product.streamed
 
 
+def test_every_mix_of_types_has_a_strip():
+    for target, (matrix, x, y), k in itertools.product(CARDS, itertools.product(TYPES, repeat=3), (2, 40)):
+        if "complex" in matrix or "complex" not in x + y:
+            arrays = array(64, 96, dtype=matrix), array(64, k, dtype=x), array(96, k, dtype=y)
+            ((v, geometry),) = launches(geru.rank_k, *arrays, target=target)
+            check_cover(v, geometry, (64, 96), k)
+
+
 @pytest.mark.parametrize("k", [0, 1])
 def test_below_two_the_kernels_of_the_update_serve(k):
     (ours,), (plain,) = (

@@ -21,7 +21,8 @@ def test_with_no_gpu_and_16_byte_accesses(name, architecture):
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA)
 def test_products(name, architecture):
     variant = product(name, CuteBackend(), architecture)
-    assert variant.product.tensor_cores == (name != "small k" and (name != "float64" or architecture in FAST_FLOAT64))
+    is_fast = variant.real == "float32" or architecture in FAST_FLOAT64
+    assert variant.product.tensor_cores == (is_fast and name != "small k")
     check_product(variant, architecture, ptx(variant, architecture))
 
 

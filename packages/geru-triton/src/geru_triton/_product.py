@@ -19,6 +19,12 @@ def _multiplied_as(V: tl.constexpr) -> tl.constexpr:
 
 
 @triton.jit
+def _opaque(values: tl.tensor) -> tl.tensor:
+    """Triton 3.6 cannot compile a float64 `tl.dot` if it sees that a factor was loaded as 16 bits. This hides that."""
+    return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [values], tl.float64, is_pure=False, pack=1)
+
+
+@triton.jit
 def _load_factor(given: tl.tuple, line: tl.tensor, along: tl.tensor, AXIS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     """The parts of the elements at these lines and these places along k. Those that do not exist are zeros."""
     arguments, bounds, strides, batch = given
@@ -38,6 +44,8 @@ def _load_factor(given: tl.tuple, line: tl.tensor, along: tl.tensor, AXIS: tl.co
     parts = load_parts(arguments[F.position], offsets, mask, S, ALIGNMENT, _multiplied_as(V))
     if F.conjugated:
         parts = parts[0], -parts[1]
+    if V.product.dtype == "float64" and V.product.tensor_cores and S.itemsize == 2:
+        parts = (_opaque(parts[0]),)
     return parts
 
 

@@ -47,7 +47,7 @@ class Products:
         self._depth_strides = tuple(operand.strides[-1] for _, operand, _ in factors)
         self._parts = [1 + operand.is_complex for _, operand, _ in factors]
 
-        is_narrow = x.dtype == y.dtype and x.itemsize == 2 and work.real == "float32" and x.dtype in target.tensor_types
+        is_narrow = x.dtype == y.dtype and x.itemsize == 2 and space.itemsize <= 4 and x.dtype in target.tensor_types
         self._dtype = x.dtype if is_narrow else work.real
         self._tensor_cores = is_narrow or (self._k > SMALL_K and work.real in target.tensor_types)
         self._variants: dict[tuple[object, ...], Variant] = {}
