@@ -31,7 +31,9 @@ def update(A, x, y, alpha, index):
 
 
 def rank_k(A, x, y, alpha, index):
-    return geru.rank_k(A, *(torch.stack([(v * k).cos() for k in range(K)], -1) for v in (x, y)), alpha, beta=0.5)
+    # Given an axis of -1, torch 2.11 would label the shards of the stack wrongly.
+    X, Y = (torch.stack([(v * k).cos() for k in range(K)], v.ndim) for v in (x, y))
+    return geru.rank_k(A, X, Y, alpha, beta=0.5)
 
 
 def into_out(A, x, y, alpha, index):
