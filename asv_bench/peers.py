@@ -126,8 +126,8 @@ def peers_of(case: Case) -> dict[str, Peer]:
     """By name. What follows a colon tells apart the forms of one peer, of which the fastest counts."""
     if isinstance(case, Step):
         return _peers_of_step(case)
-    if isinstance(case, RankK):  # Inductor generates no complex code
-        return {"addmm_": addmm} | ({} if case.dtype.startswith("complex") else _compiled(product, both_tunings=False))
+    if isinstance(case, RankK):
+        return _peers_of_product(case)
     formula: Peer = fused if isinstance(case, Fused) else update
     peers = _compiled(formula, both_tunings=not isinstance(case, Fused) or case.chain == "bias, relu")
     if case.dtype.startswith("complex"):
@@ -154,6 +154,16 @@ def _on_real_parts(call: Peer) -> Peer:
         return (A,)
 
     return on_complex
+
+
+def _peers_of_product(case: RankK) -> dict[str, Peer]:
+    """Only with max-autotune does Inductor fuse the sum into a product of its own. It generates no complex code."""
+    peers: dict[str, Peer] = {"addmm_": addmm}
+    if not case.dtype.startswith("complex"):
+        # A cached graph would hold the kernel that won during the warm-up, when other processes shared the card.
+        options: Any = {"max_autotune": True, "fx_graph_cache": False}
+        peers["torch.compile"] = torch.compile(product, dynamic=False, options=options)
+    return peers
 
 
 def _peers_of_step(case: Step) -> dict[str, Peer]:
