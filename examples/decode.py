@@ -31,13 +31,18 @@ def decode(pool: Tensor, slots: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tens
     return outputs
 
 
+def random_tokens(tokens: int, batch: int, heads: int, size: int, device: str) -> tuple[Tensor, ...]:
+    """`q`, `k`, `v`, `g` and `beta`."""
+    q, k, v = torch.nn.functional.normalize(torch.randn(3, tokens, batch, heads, size, device=device), dim=-1)
+    g, beta = torch.rand(2, tokens, batch, heads, device=device)
+    return q, k, v, -0.1 * g, beta
+
+
 def requests(tokens: int, heads: int, size: int, device: str) -> tuple[Tensor, ...]:
     """Random arguments for three requests in a batch of four. One ends early, and one starts late."""
     slots = torch.tensor([5, 0, PADDING, 2], dtype=torch.int32, device=device).repeat(tokens, 1)
     slots[tokens // 2 :, 1] = slots[: tokens // 3, 3] = PADDING
-    q, k, v = torch.nn.functional.normalize(torch.randn(3, tokens, 4, heads, size, device=device), dim=-1)
-    g, beta = torch.rand(2, tokens, 4, heads, device=device)
-    return torch.zeros(8, heads, size, size, device=device), slots, q, k, v, -0.1 * g, beta
+    return torch.zeros(8, heads, size, size, device=device), slots, *random_tokens(tokens, 4, heads, size, device)
 
 
 if __name__ == "__main__":

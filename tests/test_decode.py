@@ -88,6 +88,31 @@ def test_delta_rules(device, function, name, options, dtype):
         assert_close(state.mT if options.get("state_v_first") else state, expected[1])
 
 
+PER_TOKEN = ("q", "k", "v", "g", "beta")
+
+
+@pytest.mark.parametrize("lengths", [None, [3, 0, 2]], ids=["side by side", "packed"])
+@pytest.mark.parametrize("function", [gated_delta_rule_, kda_])
+def test_several_tokens(device, function, lengths):
+    for _ in range(3):
+        first, counts = layer(device, function) | RAW, torch.tensor(lengths or [3] * B, device=device)
+        tokens = {name: torch.cat([layer(device, function)[name] for _ in range(3)], 1) for name in PER_TOKEN}
+        state, outputs = first["initial_state"].double(), []
+        for t in range(3):
+            o, new = delta_rule(
+                first | {name: v[:, t : t + 1] for name, v in tokens.items()} | {"initial_state": state}
+            )
+            state, outputs = torch.where(counts[:, None, None, None] > t, new, state), [*outputs, o]
+        expected = torch.cat(outputs, 1)
+        if lengths:
+            is_kept = torch.arange(3, device=device) < counts[:, None]
+            tokens, expected = {name: v[is_kept][None] for name, v in tokens.items()}, expected[is_kept][None]
+            tokens["cu_seqlens"] = F.pad(counts.cumsum(0), (1, 0))
+        o, _ = function(**first | tokens)
+        assert_close(o, expected)
+        assert_close(first["initial_state"], state)
+
+
 def test_the_state_is_updated_even_if_it_is_not_returned(device):
     given = layer(device, kda_) | {"output_final_state": False}
     _, expected = delta_rule(given)
@@ -166,6 +191,20 @@ def test_mamba_on_a_pool(device):
     assert_close(pool, expected)
 
 
+@pytest.mark.parametrize("heads", [(), (HV,)], ids=["Mamba-1", "Mamba-2"])
+def test_mamba_on_packed_sequences(device, heads):
+    given = mamba(device, heads)
+    states, outputs = given["state"][:2].double(), []
+    for t, owner in enumerate([0, 0, 1]):
+        o, new = selective_update(given | {"state": states[owner]})
+        states[owner], outputs = new[t], [*outputs, o[t]]
+    bounds = torch.tensor([0, 2, 3], device=device)
+    assert_close(
+        selective_state_update_(**given | {"state": given["state"][:2]}, cu_seqlens=bounds), torch.stack(outputs)
+    )
+    assert_close(given["state"][:2], states)
+
+
 def test_gradients_reach_each_element_of_an_expanded_input(device):
     given = mamba(device, (HV,))
     A = given["A"].requires_grad_()
@@ -176,8 +215,10 @@ def test_gradients_reach_each_element_of_an_expanded_input(device):
 @pytest.mark.parametrize(
     ("function", "changes", "error", "words"),
     [
-        (gated_delta_rule_, {"cu_seqlens": torch.tensor([0, 1])}, ValueError, "cu_seqlens is not supported"),
-        (gated_delta_rule_, {"k": torch.ones(B, 2, H, K)}, ValueError, "2 tokens"),
+        (gated_delta_rule_, {"cu_seqlens": torch.tensor([0, 1])}, ValueError, "the tokens are packed"),
+        (gated_delta_rule_, {"k": torch.ones(B, 2, H, K)}, ValueError, "q has shape"),
+        (selective_state_update_, {"cu_seqlens": torch.tensor([0, B])}, ValueError, "state has shape"),
+        (selective_state_update_, {"cu_seqlens": torch.ones(0)}, ValueError, "cu_seqlens is empty"),
         (gated_delta_rule_, {"head_first": True}, TypeError, "head_first"),
         (gated_delta_rule_, {"q": None}, TypeError, "q must be a torch tensor"),
         (gated_delta_rule_, {"v": [1.0]}, TypeError, "v must be a torch tensor"),

@@ -4,12 +4,15 @@ import pytest
 import scipy.linalg
 import torch
 from blocked_lu import blocked_lu
-from decode import PADDING, decode, requests
+from decode import PADDING, decode, random_tokens, requests
+from deferred import Deferred
 from least_squares import fit
 from lora import merge_, merged_in_float8
 from lu import lu
 from sherman_morrison import replace_row
+from speculative import Verifier
 
+import geru
 from geru._runtime.registry import adapter_named
 
 
@@ -60,6 +63,32 @@ def test_decode_agrees_with_a_plain_loop(device):
             expected[at] = S @ q[at]
     np.testing.assert_allclose(outputs.cpu(), expected, atol=1e-6)
     np.testing.assert_allclose(pool.cpu(), states, atol=1e-6)
+
+
+def one_step(state, q, k, v, g, beta):
+    return geru.step(state, v, k, beta, decay=g.exp()[..., None, None], probe=k, query=q)
+
+
+def test_speculative_decoding_agrees_with_a_loop_of_step(device):
+    state = torch.randn(3, 2, 16, 16, device=device)
+    verifier, committed = Verifier(state, drafts=4), state.clone()
+    for counts in torch.tensor([[4, 0, 2], [1, 3, 0], [2, 2, 4]], device=device):
+        drafts, ahead = random_tokens(4, 3, 2, 16, device), committed.clone()
+        outputs = verifier.verify(*drafts)
+        torch.testing.assert_close(state, committed)
+        for t, token in enumerate(zip(*drafts, strict=True)):
+            torch.testing.assert_close(outputs[t], one_step(ahead, *token))
+            committed[counts > t] = ahead[counts > t]
+        verifier.accept(counts)
+
+
+def test_deferred_writes_agree_with_a_loop_of_step(device):
+    state = torch.randn(3, 2, 16, 16, device=device)
+    decoder, expected, stored = Deferred(state, window=3), state.clone(), state.clone()
+    for t, token in enumerate(zip(*random_tokens(7, 3, 2, 16, device), strict=True), 1):
+        torch.testing.assert_close(decoder.step(*token), one_step(expected, *token))
+        stored = stored if t % 3 else expected.clone()
+        torch.testing.assert_close(state, stored)
 
 
 def test_sherman_morrison_agrees_with_a_fresh_inverse(device):

@@ -150,6 +150,12 @@ def storing_elsewhere_and_nowhere(S, x, y, index):
     return geru.step(S, x, y, query=y, skip=1.0, gate=x, index=index, store=False)
 
 
+@program(lambda new, k: (*pool(new, k), new(2 + k, 3, 4, 8)))
+def scans(S, x, y, index, tokens):
+    drafts = geru.scan(S, L(tokens) * x, y, 0.1, probe=y, query=y, index=index, store=False)
+    return geru.scan(S, drafts[:, 0], y[0], query=y[1], index=index[::2], offsets=index.sort().values + 1)
+
+
 @program(lambda new, k: (new(2 + k, 4, 8, 6), new(2 + k, 1, 4, 8), new(2 + k, 1, 2, 6), new(4)))
 def decoding(S, v, k, weight):
     gates = {"g": v[..., 0], "beta": v[..., 1], "A_log": weight, "use_gate_in_kernel": True}

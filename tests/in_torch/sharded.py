@@ -14,7 +14,7 @@ import geru
 DEVICE = sys.argv[1]
 #: No size is even, and with four ranks some shards are empty.
 SHAPE = B, M, N = 3, 5, 7
-#: The rank of a product. No part of a matrix has rows of that length.
+#: The rank of a product, and the tokens of a scan. No part of a matrix has an axis of that length.
 K = 11
 
 
@@ -59,20 +59,29 @@ def lazy_and_unstored(A, x, y, alpha, index):
     return geru.step(A, geru.lazy(x) * 2, key, decay=decay, query=key, skip=x, gate=0.5, index=index, store=False)
 
 
+def scan(A, x, y, alpha, index):
+    tokens = torch.stack([(whole(x) * k).cos() for k in range(K)])
+    return geru.scan(A, tokens, y, alpha, decay=0.5, probe=y, query=y, index=index)
+
+
+def packed(A, x, y, alpha, index):
+    return geru.scan(A, x, y, alpha, query=y, offsets=torch.tensor([0, 2, 2, 3], device=DEVICE))
+
+
 def pooled_with_no_sum(A, x, y, alpha, index):
     geru.step(A, x, y, alpha, index=index)
     return A
 
 
 class Traffic(TorchDispatchMode):
-    """The most axes of any tensor that a collective was given, but for the factors. Only matrices have three."""
+    """The most axes of any tensor that a collective was given, but for factors and tokens. Only matrices have three."""
 
     largest = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented
-        if "c10d" in function.namespace and isinstance(args[0], torch.Tensor) and args[0].shape[-1] != K:
+        if "c10d" in function.namespace and isinstance(args[0], torch.Tensor) and K not in args[0].shape:
             self.largest = max(self.largest, args[0].ndim)
         return function(*args, **kwargs or {})
 
@@ -88,7 +97,9 @@ def arguments(mesh, placements):
 
 def is_refused(function, mesh, placements):
     cuts_rows = any(p == Shard(2) and mesh.size(d) > 1 for d, p in enumerate(placements))
-    return cuts_rows and function in (reduce, step, pooled, lazy_and_unstored)
+    if function is packed and Shard(0) in placements:
+        return True
+    return cuts_rows and function in (reduce, step, pooled, lazy_and_unstored, scan, packed)
 
 
 def check_values(function, mesh, placements, run):
@@ -138,7 +149,7 @@ def main():
         (grid, pair) for pair in itertools.combinations_with_replacement(ways[:3], 2)
     ]
     for (mesh, placements), function in itertools.product(
-        layouts, (update, rank_k, into_out, reduce, step, pooled, lazy_and_unstored, pooled_with_no_sum)
+        layouts, (update, rank_k, into_out, reduce, step, pooled, lazy_and_unstored, pooled_with_no_sum, scan, packed)
     ):
 
         def watched(*arguments, function=function):

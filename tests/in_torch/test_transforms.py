@@ -52,6 +52,16 @@ def plain_lazy_step(A, x, y, alpha):
     return (((T + (x * gate - T @ key)[:, None] * key) @ key + x.exp()) * alpha).sin().sum()
 
 
+def scan(A, x, y, alpha):
+    tokens = torch.stack([x, x.cos()])
+    return geru.scan(A * alpha, tokens, y, alpha, decay=alpha, query=y, backend="torch").sin().sum()
+
+
+def plain_scan(A, x, y, alpha):
+    first = A * alpha * alpha + alpha * x[:, None] * y
+    return (first @ y).sin().sum() + ((first * alpha + alpha * x.cos()[:, None] * y) @ y).sin().sum()
+
+
 def mapped(f):
     return lambda *arguments: vmap(f)(*(torch.stack([a, a * 2, -a]) for a in arguments))
 
@@ -107,6 +117,25 @@ def test_compiled_transforms(backend, device, name, ours, plain):
     arguments, compiler = random(device, (3, 4), 3, 4, ()), "aot_eager" if " " in name else "inductor"
     compiled = torch.compile(TRANSFORMS[name](ours), fullgraph=True, backend=compiler)
     torch.testing.assert_close(compiled(*arguments), TRANSFORMS[name](plain)(*arguments))
+
+
+@pytest.mark.parametrize("name", ["vmap of vmap", "vmap of grad", "jvp of grad"])
+def test_transforms_of_a_scan(device, name):
+    transform, arguments = TRANSFORMS[name], random(device, (3, 4), 3, 4, ())
+    torch.testing.assert_close(transform(scan)(*arguments), transform(plain_scan)(*arguments))
+
+
+@pytest.mark.parametrize("of_offsets", [0, None])
+def test_vmap_over_packed_sequences(backend, device, of_offsets):
+    S, x, y = random(device, (2, 3, 4, 5), (2, 6, 4), 5)
+    expected, offsets = S.clone(), torch.tensor([[0, 2, 2, 6], [1, 2, 4, 5]], device=device)
+
+    def function(S, x, offsets):
+        return geru.scan(S, x, y, decay=x[0, 0], query=y, gate=x[0], offsets=offsets)
+
+    o = vmap(function, (0, 0, of_offsets))(S, x, offsets if of_offsets == 0 else offsets[0])
+    loop = [function(expected[k], x[k], offsets[k if of_offsets == 0 else 0]) for k in range(2)]
+    torch.testing.assert_close((S, o), (expected, torch.stack(loop)))
 
 
 @pytest.mark.parametrize("in_dims", [(0, 0, 0), (2, None, 1), (1, 0, None)], ids=str)

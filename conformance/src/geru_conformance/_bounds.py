@@ -77,29 +77,39 @@ class Arithmetic:
         value = reference.rank_k(A, X, Y, alpha, beta=beta, conjugate=conjugate)
         return Bounded(value, (16 + 2 * X.shape[-1]) * self.eps * size + self.tiny)
 
-    def step(self, S: Any, **arguments: Any) -> tuple[Bounded, Bounded | None]:
-        """A lazy argument is a `Bounded`, and the others are exact."""
+    def step(
+        self, op: str, S: Any, on_tensor_cores: bool = False, **arguments: Any
+    ) -> tuple[Bounded, Bounded | None, Any]:
+        """The state and the output of a "step" or a "scan", and how many tokens went into each matrix of that state.
+
+        A lazy argument is a `Bounded`, and the others are exact.
+        """
+        function, eps = getattr(reference, op), 2.0**-15 if on_tensor_cores else self.eps
         errors = {name: value.error for name, value in arguments.items() if isinstance(value, Bounded)}
         values = {name: value.value if name in errors else value for name, value in arguments.items()}
         values["alpha"] = self.judged(np.asarray(values["alpha"]))
-        state, o = reference.step(S, **values)
+        state, o = function(S, **values)
+        # On a state of zeros with one element to a matrix, adding 1 for each token counts them.
+        indices = {name: values[name] for name in ("index", "store", "offsets") if name in values}
+        ones = np.ones((*np.shape(values["x"])[:-1], 1))
+        in_state, in_output = function(np.zeros((*S.shape[:-2], 1, 1)), ones, [1], query=[1], **indices)
 
         def on_absolute_values(added: dict[str, Any]) -> tuple[Any, Any]:
-            sizes = {k: v if k in ("index", "store") else _size(v) + added.get(k, 0) for k, v in values.items()}
+            sizes = {k: v if k in indices else _size(v) + added.get(k, 0) for k, v in values.items()}
             if "probe" in sizes:  # a negative probe turns its subtraction into a sum
                 sizes["probe"] = -sizes["probe"]
-            return reference.step(_size(S), **sizes)
+            return function(_size(S), **sizes)
 
-        def bounded(value: Any, least: Any, most: Any, terms: int) -> Bounded:
+        def bounded(value: Any, least: Any, most: Any, terms: Any) -> Bounded:
             with np.errstate(all="ignore"):
-                return Bounded(value, terms * self.eps * most + (most - least if errors else 0) + self.tiny)
+                return Bounded(value, terms * eps * most + (most - least if errors else 0) + self.tiny)
 
         least = on_absolute_values({})
         most = on_absolute_values(errors) if errors else least
         terms = 8 + S.shape[-1] * ("probe" in values)
-        stored = bounded(state, least[0], most[0], terms)
-        terms += S.shape[-1] + 2 * ("skip" in values) + 2 * ("gate" in values)
-        return stored, None if o is None else bounded(o, least[1], most[1], terms)
+        stored = bounded(state, least[0], most[0], terms * in_state)
+        terms = terms * in_output + S.shape[-1] + 2 * ("skip" in values) + 2 * ("gate" in values)
+        return stored, None if o is None else bounded(o, least[1], most[1], terms), in_state[..., 0, 0]
 
     def leaf(self, value: Any) -> Bounded:
         """An array or a number in a lazy value. It may be wider than the arithmetic type."""

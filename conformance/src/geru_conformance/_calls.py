@@ -48,6 +48,8 @@ class Call:
         self.arrays: list[Array] = []
         pool = (self.batch[0] + 1, *self.batch[1:]) if choices.get("index", "none") != "none" else self.batch
         self.matrix = self.new(rig.random((*pool, self.m, self.n), self.dtype, choices["layout"]))
+        #: In a scan, how many tokens there are.
+        self.tokens = sizes.randint(2, 4)
 
     def available(self, dtype: str) -> str:
         """CuPy lacks some types. A stand-in of the same size keeps every other pair of features."""
@@ -61,14 +63,22 @@ class Call:
         self.arrays.append(array)
         return array
 
-    def operand(self, *own: int, scale: float = 1, is_real: bool = False, guard: float | None = None) -> Array:
+    def operand(
+        self,
+        *own: int,
+        scale: float = 1,
+        is_real: bool = False,
+        guard: float | None = None,
+        has_every_axis: bool = False,
+    ) -> Array:
         """An input with these last axes."""
         mixed = TYPES if self.dtype.startswith("complex") else REAL_TYPES
         types = {"same": [self.dtype], "real": REAL_TYPES, "mixed": mixed}
         dtype = self.draw.choice(types["real" if is_real else self.choices["operand types"]])
         batch = self.batch
         if self.choices["batch"] == "broadcast axes":
-            batch = self.draw.choice([batch, (batch[0], 1), (1, batch[1]), batch[1:]])
+            ways = [batch, (*batch[:-1], 1), (1, *batch[1:]), batch[1:]]
+            batch = self.draw.choice(ways[:2] if has_every_axis else ways)
         layout = self.choices["operand layout"].replace("inside the matrix", "row")
         return self.new(self.rig.random((*batch, *own), self.available(dtype), layout, scale, guard))
 
@@ -146,15 +156,31 @@ class Call:
         self.three_times(getattr(geru, op), lambda via: self.rig.update(*args, **rest, via=via))
 
     def step(self) -> None:
-        choices, small = self.choices, 1 / math.sqrt(self.n)  # which keeps the sums within float16
-        (x, y), rest = self.vectors(), {"decay": self.scalar("decay", 1, 1)}
-        if choices["probe"] != "none":
-            rest["probe"] = y if choices["probe"] == "y" else self.operand(self.n, scale=small)
-        if choices["result"] != "none":
-            rest["query"] = self.operand(self.n, scale=small**2)
-        if choices["result"] == "out":
-            types = TYPES[4:] if self.dtype.startswith("complex") else REAL_TYPES
-            rest["out"] = self.output((*self.batch, self.m), types, self.draw.choice(["row", "stepped"]))
+        self.recurrence("step", *self.vectors(), self.slots())
+
+    def scan(self) -> None:
+        """Each token's update is small, or a few of them would take the state beyond float16."""
+        rest, is_packed, entries = self.slots(), self.choices["tokens"] == "packed", self.batch[:1]
+        self.batch = (self.tokens, *self.batch[is_packed:])
+        if "store" in rest and rest["store"] is not False:  # after some of its tokens, an entry stores where it would
+            store = np.where(self.rig.generator.random((self.tokens, *entries)) < 0.6, rest["store"].host, -1)
+            rest["store"] = self.rig.array(store, rest["store"].host.dtype)
+        if is_packed:
+            offsets = np.sort(self.rig.generator.integers(0, self.tokens + 1, entries[0] + 1))
+            rest["offsets"] = self.rig.array(offsets, self.draw.choice(["int32", "int64"]))
+            if isinstance(rest.get("store"), Array):
+                owners = (np.searchsorted(offsets, range(self.tokens), "right") - 1).clip(0, entries[0] - 1)
+                rest["store"] = self.rig.array(store[range(self.tokens), owners], rest["store"].host.dtype)
+        x = self.operand(self.m, has_every_axis=True)
+        if self.choices["operand layout"] == "inside the matrix" and self.choices["probe"] != "y":
+            y = self.matrix[(0,) * (self.matrix.host.ndim - 1)]
+        else:
+            y = self.operand(self.n, scale=1 / math.sqrt(self.n))
+        self.recurrence("scan", x, y, rest)
+
+    def slots(self) -> dict[str, Any]:
+        """The `index` and the `store` of a step."""
+        choices, rest = self.choices, dict[str, Any]()
         if choices["index"] != "none":  # the last slot, and others in any order, one of which may be padding
             slots = [self.batch[0], *self.rig.generator.permutation(range(-1, self.batch[0]))[1 : self.batch[0]]]
             rest["index"] = self.rig.array(slots, choices["index"], self.draw.choice(["row", "stepped"]))
@@ -163,6 +189,18 @@ class Call:
         elif choices["store"] == "other slots":  # the first entry moves to a slot that none reads, if it is in the pool
             unread = next(slot for slot in range(self.batch[0] + 1) if slot not in slots)
             rest["store"] = self.rig.array([unread, -1, *slots[2:]], self.draw.choice(["int32", "int64"]))
+        return rest
+
+    def recurrence(self, op: str, x: Array, y: Array, rest: dict[str, Any]) -> None:
+        choices, small = self.choices, 1 / math.sqrt(self.n)  # which keeps the sums within float16
+        rest["decay"] = self.scalar("decay", 1, 1)
+        if choices["probe"] != "none":
+            rest["probe"] = y if choices["probe"] == "y" else self.operand(self.n, scale=small)
+        if choices["result"] != "none":
+            rest["query"] = self.operand(self.n, scale=small**2)
+        if choices["result"] == "out":
+            types = TYPES[4:] if self.dtype.startswith("complex") else REAL_TYPES
+            rest["out"] = self.output((*self.batch, self.m), types, self.draw.choice(["row", "stepped"]))
         if choices["skip and gate"] != "none":
             for name in self.draw.choice([["skip"], ["gate"], ["skip", "gate"]]):
                 is_number = choices["skip and gate"] == "numbers"
@@ -173,7 +211,7 @@ class Call:
             if name in rest:
                 rest[name] = key if rest[name] is y else self.lazily(rest[name], own_axes, name in ("probe", "query"))
         args = self.matrix, self.lazily(x, 1), key, self.lazily(self.scalar("alpha"), 0)
-        self.three_times(geru.step, lambda via: self.rig.step(*args, **rest, via=via))
+        self.three_times(getattr(geru, op), lambda via: self.rig.step(*args, **rest, via=via, op=op))
 
     def three_times(self, op: Callable[..., Any], check: Callable[[Any], None]) -> None:
         """A first call is prepared, and later ones take a shortcut. All start alike, so they must end alike."""

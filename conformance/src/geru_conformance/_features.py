@@ -29,6 +29,15 @@ _OF_UPDATES = _COMMON | {
     "out": ("in place", "same layout", "other layout", "the matrix again"),
     "epilogue": ("none", "elementwise", "reduce", "quantize", "reduce, quantize"),
 }
+_OF_STEPS = _COMMON | {
+    "index": ("none", "int32", "int64"),
+    "decay": ("none", *_SCALARS, "one for each row", "one for each column", "one for each element"),
+    "probe": ("none", "y", "its own"),
+    "result": ("none", "new", "out"),
+    "skip and gate": ("none", "numbers", "arrays"),
+    "store": ("in place", "nowhere", "other slots"),
+    "lazy values": ("none", "elementwise", "with norms"),
+}
 FEATURES = {
     "update": _OF_UPDATES | {"op": ("geru", "gerc", *SYMMETRIC)},
     "rank_k": _OF_UPDATES
@@ -37,16 +46,8 @@ FEATURES = {
         "k": ("0 or 1", "small", "odd", "whole vectors", "long"),
         "conjugate": ("no", "yes"),
     },
-    "step": _COMMON
-    | {
-        "index": ("none", "int32", "int64"),
-        "decay": ("none", *_SCALARS, "one for each row", "one for each column", "one for each element"),
-        "probe": ("none", "y", "its own"),
-        "result": ("none", "new", "out"),
-        "skip and gate": ("none", "numbers", "arrays"),
-        "store": ("in place", "nowhere", "other slots"),
-        "lazy values": ("none", "elementwise", "with norms"),
-    },
+    "step": _OF_STEPS,
+    "scan": _OF_STEPS | {"tokens": ("side by side", "packed")},
 }
 
 
@@ -61,6 +62,7 @@ def conflict(first: Choice, second: Choice) -> bool:
         or (both.get("lazy values", "none") != "none" and (is_complex or conjugated))
         or (both.get("skip and gate", "none") != "none" and both.get("result") == "none")
         or (both.get("store") == "other slots" and "none" in (both.get("index"), both.get("batch")))
+        or (both.get("tokens") == "packed" and both.get("batch") == "none")
         or (conjugated and "type" in both and not is_complex)
         or ("quantize" in epilogue and both.get("out") in ("in place", "the matrix again"))
         or (both.get("index", "none") != "none" and both.get("batch") == "none")

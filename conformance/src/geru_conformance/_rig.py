@@ -137,9 +137,10 @@ class Rig:
         *,
         out: Array | None = None,
         via: Callable[..., Any] | None = None,
+        op: str = "step",
         **others: Any,
     ) -> None:
-        """Likewise for the recurrent step."""
+        """Likewise for the recurrent step, or for a "scan"."""
         others, bounds = {name: value for name, value in others.items() if value is not None}, Arithmetic(S.host.dtype)
 
         def exactly(value: Any) -> Any:
@@ -147,11 +148,13 @@ class Rig:
             return value.bounded(bounds) if isinstance(value, Lazy) else value.host if is_slots else wide(value)
 
         values = {name: exactly(value) for name, value in {"x": x, "y": y, "alpha": alpha, **others}.items()}
-        state, o = bounds.step(wide(S), **values)
+        along_rows = [array for value in (y, others.get("probe"), others.get("query")) for array in arrays_in(value)]
+        is_narrow = bounds.real is np.float32 and all(array.host.itemsize == 2 for array in along_rows)
+        state, o, tokens = bounds.step(op, wide(S), on_tensor_cores=op == "scan" and is_narrow, **values)
         is_stored, before = others.get("store") is not False, S.host.copy()
         outputs = [("the state", S, state)] * is_stored + ([("out", out, o)] if out and o else [])
         with self.checking([S, x, y, alpha, out, *others.values()], outputs):
-            run = via or (lambda *args, **kwargs: geru.step(*args, **kwargs, backend=self.backend))
+            run = via or (lambda *args, **kwargs: getattr(geru, op)(*args, **kwargs, backend=self.backend))
             keywords = {name: as_passed(value) for name, value in others.items()}
             got = run(*map(as_passed, (S, x, y, alpha)), out=native(out), **keywords)
             if o is None or out:
@@ -160,10 +163,11 @@ class Rig:
                 got, lender = self.place.download(got), S if S.host.dtype.kind == "c" else x
                 assert got.dtype == (bounds.real if isinstance(lender, Lazy) else lender.host.dtype)
                 o.check(got, "the output")
-        if "index" in others and is_stored:
-            was_read = (values["index"] >= 0) & (values["index"] < len(before))
-            idle = np.setdiff1d(np.arange(len(before)), values.get("store", values["index"])[was_read])
-            assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that was not to be written"
+        idle = tokens == 0
+        assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that was not to be written"
+
+    def scan(self, *args: Any, **kwargs: Any) -> None:
+        self.step(*args, **kwargs, op="scan")
 
     @contextmanager
     def checking(self, arguments: Iterable[Any], outputs: Iterable[tuple[str, Array, Bounded]] = ()) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The rank-1 update, `A += alpha * x yᵀ`, for NumPy, torch and CuPy arrays."""
 
 from geru import reference
-from geru._api.calls import ger, gerc, geru, her, rank_k, step, syr
+from geru._api.calls import ger, gerc, geru, her, rank_k, scan, step, syr
 from geru._api.epilogue import Epilogue
 from geru._api.lazy import Lazy, lazy
 from geru._api.plan import Plan, plan
@@ -26,6 +26,7 @@ __all__ = [
     "plan",
     "rank_k",
     "reference",
+    "scan",
     "step",
     "syr",
     "tune",

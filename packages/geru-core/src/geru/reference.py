@@ -19,6 +19,7 @@ __all__ = [
     "quantize",
     "rank_k",
     "relu",
+    "scan",
     "sigmoid",
     "silu",
     "softplus",
@@ -116,6 +117,47 @@ def step(
     written = used & (targets >= 0) & (targets < len(S))
     S[targets[written]] = T[written]
     return S, o
+
+
+def scan(
+    S: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    alpha: ArrayLike = 1.0,
+    *,
+    decay: ArrayLike | None = None,
+    probe: ArrayLike | None = None,
+    query: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
+    gate: ArrayLike | None = None,
+    index: ArrayLike | None = None,
+    store: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The new state, and the output of each token: a loop of `step` for each entry."""
+    S, (N, *_) = _wide(S), np.shape(x)
+    pool = S if S.ndim > 2 else S[None]
+    slots = np.arange(len(pool)) if index is None else np.asarray(index)
+    *heads, m, n = pool.shape[1:]
+    batch = (N, *heads) if offsets is not None or S.ndim == 2 else (N, len(slots), *heads)
+    given = {"x": x, "y": y, "alpha": alpha, "decay": decay, "probe": probe, "query": query, "skip": skip, "gate": gate}
+    own = {"x": (m,), "alpha": (), "decay": (m, n), "skip": (m,), "gate": (m,)}
+    spread = {k: np.broadcast_to(_wide(v), batch + own.get(k, (n,))) for k, v in given.items() if v is not None}
+
+    new, o = pool.copy(), np.zeros((*batch, m), S.dtype)
+    for b, slot in enumerate(slots):
+        if not 0 <= slot < len(pool):
+            continue
+        T, tokens = pool[slot], range(N) if offsets is None else range(*np.asarray(offsets)[b : b + 2])
+        for t in tokens:
+            at = (t,) if offsets is not None or S.ndim == 2 else (t, b)
+            arguments: dict[str, Any] = {name: value[at] for name, value in spread.items()}
+            T, result = step(T, **arguments)
+            o[at] = 0 if result is None else result
+            target = slot if store is None else -1 if store is False else np.asarray(store)[at]
+            if 0 <= target < len(pool):
+                new[target] = T
+    return new.reshape(S.shape), None if query is None else o
 
 
 def relu(v: ArrayLike) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from geru_torch import _private
 from geru_torch._call import OUT, A, Call, X
 from geru_torch._derivatives import inputs_to_record, record
 from geru_torch._functional import Placed, empty_results
-from geru_torch._primitives import table
+from geru_torch._primitives import arithmetic_type, table
 from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 
@@ -72,7 +72,7 @@ def _as_torch_operations(call: Call) -> None:
     copies = {k: t.clone() for k, t in call.tensors.items() if k > X and k not in call.written}
     target = call.operands[A] if call.operands[OUT] is None else call.operands[OUT]
     operands = call.with_operands(copies | {OUT: target, X: call.operands[X] * one}).operands
-    sweep(call.recipe, operands, (), None, table(operands[A], recorded=True))
+    sweep(call.recipe, operands, (), None, table(arithmetic_type(target), target.device, recorded=True))
 
 
 def checked_one(*arguments: Any) -> Tensor:

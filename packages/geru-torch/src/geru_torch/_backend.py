@@ -13,7 +13,7 @@ class TorchBackend(Backend):
     libraries = frozenset({"torch"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step", "programs"}
-        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}
     )
 
     needs = "torch 2.11 to 2.13"

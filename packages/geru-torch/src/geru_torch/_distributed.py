@@ -38,7 +38,11 @@ class Shards:
         #: For each axis of the mesh, the axis of the matrix that it cuts.
         self.axes = [_axis_of(placement, self.rank) for placement in matrix.placements]
         slots = [k for k, role in enumerate(recipe.roles) if role.spans == "index"]
-        self.index, self.stores_elsewhere = slots[0] if slots else None, len(slots) > 1
+        self.index = slots[0] if slots else None
+        self.stores_elsewhere = any(role.name == "store" for role in recipe.roles)
+        self.is_packed = any(role.spans == "bounds" for role in recipe.roles)
+        #: How many axes the call has before those of the matrix: that of a scan's tokens.
+        self.leading = int(recipe.has_tokens and not self.is_packed)
 
     def cuts(self, axis: int) -> bool:
         """Whether that axis of the matrix is spread over several ranks."""
@@ -46,7 +50,7 @@ class Shards:
 
     def placements(self, position: int, shape: Sequence[int], otherwise: Placement) -> list[Placement]:
         """`otherwise` is for each axis of the mesh that cuts the matrix but not this operand."""
-        own, found = self.recipe.own_axes(position, len(shape), self.rank), []
+        own, found = self.recipe.own_axes(position, len(shape), self.leading + self.rank)[self.leading :], []
         for placement, axis in zip(self.matrix.placements, self.axes, strict=True):
             if axis is None:
                 found.append(placement)
@@ -75,10 +79,9 @@ class Shards:
         table = index.new_full((slots + 1,), -1).index_put((mine,), torch.arange(len(mine)).to(index))
         return table[torch.where((index >= 0) & (index < slots), index, slots)]
 
-    def check(self, call: Call) -> None:
-        """Every rank raises alike, before any of them writes or waits."""
-        roles, matrix = self.recipe.roles, self.matrix
-        call.check_shapes()
+    def check(self, call: Call) -> tuple[int, ...]:
+        """Every rank raises alike, before any of them writes or waits. Returns the call's shape."""
+        roles, matrix, shape = self.recipe.roles, self.matrix, call.check_shapes()
         for k, tensor in call.tensors.items():
             if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
                 raise ValueError(f"{roles[k].name} is on another device mesh than {roles[A].name}; put it on that one")
@@ -86,11 +89,14 @@ class Shards:
             raise ValueError(f"out must be a DTensor with the placements of A, {matrix.placements}")
         if self.stores_elsewhere and self.cuts(0):
             raise ValueError("store could move a state to another rank, as Shard(0) cuts the pool; use Shard(1)")
+        if self.is_packed and 0 in self.axes:
+            raise ValueError("packed tokens cannot follow their entries, which Shard(0) cuts; use Shard(1)")
         if self.recipe.sums_rows and self.cuts(self.rank - 1):
             raise ValueError(
                 f"this call sums along the rows of {roles[A].name}, which Shard({self.rank - 1}) cuts; "
                 f"use Shard({self.rank - 2}), or shard a batch axis"
             )
+        return shape
 
 
 @torch.compiler.allow_in_graph
@@ -106,7 +112,7 @@ def empty_result(recipe: str, matrix: DTensor, dtype: torch.dtype, shape: tuple[
 def run_on_shards(*arguments: Any) -> None:
     call = Call.unpack(*arguments)
     shards = Shards(Recipe(call.recipe), call.operands[A])
-    shards.check(call)
+    tokens = shards.check(call)[0]
     others = [k for k in call.written if k > OUT]
     targets = [k for k in call.written if k <= OUT]  # the matrix that is written, if one is
     tensors: dict[int, Any] = call.tensors
@@ -114,6 +120,8 @@ def run_on_shards(*arguments: Any) -> None:
     if shards.index is not None and 0 in shards.axes:
         local[shards.index] = shards.local_index(local[shards.index])
     rows = (*(local[A].shape[:1] if shards.index is None else local[shards.index].shape), *local[A].shape[1:-1])
+    if shards.recipe.has_tokens:
+        rows = (tokens, *rows[shards.is_packed :])
     local |= {k: local[A].new_empty(rows, dtype=tensors[k].dtype) for k in others}
     is_recorded = any(map(is_tracked, tensors.values()))
     if is_recorded:  # autograd allows no write to what `to_local` returns

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from geru.plugin import Compiled, Launch, Problem
-from geru.toolkit import blocks, sweep
+from geru.toolkit import blocks, sweeper
 from geru_torch import _primitives
 from geru_torch._primitives import arithmetic_type, rounded, store, table
 
@@ -46,10 +47,15 @@ def compiled(problem: Problem, limit: int) -> Compiled:
         for a, x, y, alpha, beta, out in blocks(recipe, (matrix, *others), strides, limit):
             by_numbers(a, x, y.conj() if problem.conjugate else y, alpha, beta, out)
 
+    @functools.cache
+    def sweep_on(device: torch.device) -> Callable[..., None]:
+        primitives = table(getattr(torch, problem.arithmetic), device, recorded)
+        return sweeper(problem, None if recorded else limit, primitives)
+
     def general(stream: int, *operands: Any) -> None:
         for k in outputs if recorded else ():
             check_autograd_allows_writing(operands[k])
-        sweep(recipe, operands, strides, None if recorded else limit, table(operands[0], recorded))
+        sweep_on(operands[0].device)(*operands)
 
     is_plain = recipe in ("geru", "gerc") and problem.features.isdisjoint({"autograd", "array-scalars"})
     launch: Launch = plain if is_plain else general

@@ -102,9 +102,13 @@ def recorded_scatter(pool: Tensor, slots: Tensor, valid: Tensor, value: Tensor) 
     pool.copy_(roomy[:-1])
 
 
-def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
-    """For a call on the matrix `a`. If autograd records it, it saves copies, as the arguments get overwritten."""
-    dtype, device = arithmetic_type(a), a.device
+def owners(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    tokens = torch.arange(count, device=offsets.device)
+    return tokens, torch.searchsorted(offsets.long().contiguous(), tokens, side="right") - 1
+
+
+def table(dtype: torch.dtype, device: torch.device, recorded: bool) -> dict[str, Callable[..., Any]]:
+    """For that arithmetic type. If autograd records the call, it saves copies, as the arguments get overwritten."""
 
     def load(value: Any) -> Tensor:
         if isinstance(value, Tensor):
@@ -138,7 +142,7 @@ def table(a: Tensor, recorded: bool) -> dict[str, Callable[..., Any]]:
         "exp": torch.exp,
         "softplus": lambda v: torch.logaddexp(v, v.new_zeros(())),
         "tanh": torch.tanh,
-        **{function.__name__: function for function in (scaled, add_outer, product, rint, binade, gather)},
+        **{function.__name__: function for function in (scaled, add_outer, product, rint, binade, gather, owners)},
         "scatter": recorded_scatter if recorded else scatter,
         "row_sum": functools.partial(torch.sum, dim=-1, keepdim=True),
         "row_max": functools.partial(torch.amax, dim=-1, keepdim=True),

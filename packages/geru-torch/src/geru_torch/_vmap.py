@@ -37,7 +37,9 @@ def _run_mapped(call: Call, mapped: dict[int, int], count: int) -> None:
             )
     tensors = {k: t.movedim(mapped[k], 0) if k in mapped else t[None] for k, t in call.tensors.items()}
     shape = recipe.check_shapes([tensors[k].shape[1:] if k in tensors else None for k in range(len(call.operands))])
-    slots = [k for k, role in enumerate(recipe.roles) if role.spans == "index"]
+    slots = [k for k, role in enumerate(recipe.roles) if role.spans not in _OWN_AXES]
+    if recipe.has_tokens:
+        return _scan_mapped(call, tensors, slots, not mapped.keys().isdisjoint(slots), count)
 
     def with_every_axis(k: int) -> Tensor:
         """Axes that it lacks are added after the mapped one, so that this lines up in all operands."""
@@ -52,6 +54,20 @@ def _run_mapped(call: Call, mapped: dict[int, int], count: int) -> None:
         _launch(call, {k: tensor.transpose(0, 1) for k, tensor in batched.items()})
     else:
         _with_one_pool(call, batched, {k: tensors[k].expand(count, -1) for k in slots})
+
+
+def _scan_mapped(call: Call, tensors: dict[int, Tensor], slots: list[int], maps_slots: bool, count: int) -> None:
+    """The mapped axis becomes the last batch axis. But each value of an index or of offsets needs a call of its own."""
+    if maps_slots:
+        for entry in range(count):
+            _launch(call, {k: tensor.expand(count, *tensor.shape[1:])[entry] for k, tensor in tensors.items()})
+        return
+    roles, batched = Recipe(call.recipe).roles, {}
+    for k in tensors.keys() - slots:
+        own, tensor = _OWN_AXES[roles[k].spans], tensors[k]
+        tensor = tensor.expand(count, *tensor.shape[1:]) if k == A else tensor
+        batched[k] = tensor[(slice(None), *[None] * (1 + own - tensor.ndim))].movedim(0, -1 - own)
+    _launch(call, batched)
 
 
 def _launch(call: Call, tensors: dict[int, Tensor]) -> None:

@@ -1,7 +1,7 @@
 """The public calls. Each comes down to a recipe and its operands.
 
-The update, rank k and the step are written out, which spares a warm call some tenths of a microsecond. `public_call`
-makes the same of any other operation.
+The update, rank k, the step and the scan are written out, which spares a warm call some tenths of a microsecond.
+`public_call` makes the same of any other operation.
 """
 
 import functools
@@ -14,6 +14,7 @@ from geru._api.lazy import Lazy
 from geru._ops import symmetric
 from geru._ops.operation import OPERATIONS, Call, Operation
 from geru._ops.rank_k import RANK_K, rank_k_arguments
+from geru._ops.scan import SCAN, scan_arguments
 from geru._ops.step import STEP, step_arguments
 from geru._ops.update import GER, GERC, GERU, Update
 from geru._runtime.dispatch import call
@@ -183,8 +184,53 @@ def step(
     return None if query is None else result
 
 
+def scan(
+    S: Array,
+    x: Array | Lazy,
+    y: Array | Lazy,
+    alpha: Any = 1.0,
+    *,
+    decay: Any = None,
+    probe: Array | Lazy | None = None,
+    query: Array | Lazy | None = None,
+    skip: Any = None,
+    gate: Any = None,
+    index: Array | None = None,
+    store: Array | Literal[False] | None = None,
+    offsets: Array | None = None,
+    out: Array | None = None,
+    backend: str | None = None,
+) -> Array | None:
+    """`step` for each of N tokens in turn, with the state unrounded in between. Returns every token's output.
+
+    The token axis comes first. The other arguments are as in `step`, and broadcast to the batch shape `(N, ...)`.
+
+    Args:
+        x: `(N, ..., m)`, with as many axes as `S`. Pass a `[B, N, H, V]` tensor as a transposed view.
+        store: None writes the last state where the first was read, and False writes nothing. An int32 or int64 array
+            `(N, B)`, or packed `(N,)`, needs `index`. It names a slot for the state after each token; one outside the
+            pool is not written.
+        offsets: B + 1 bounds that never fall, for B packed sequences. The token axis then takes the place of the first
+            batch axis, and entry `b` owns the tokens `offsets[b]:offsets[b + 1]`. Other tokens output zeros.
+        out: `(N, ..., m)`, for the results.
+    """
+    recipe, _, operands = scan_arguments(
+        S, x, y, alpha, decay=decay, probe=probe, query=query, skip=skip, gate=gate, index=index, store=store,
+        offsets=offsets, out=out,
+    )  # fmt: skip
+    result = call(recipe, backend, operands)
+    return None if query is None else result
+
+
 #: Every public call.
-OPERATION_OF: dict[Callable[..., Any], Operation] = {geru: GERU, gerc: GERC, ger: GER, rank_k: RANK_K, step: STEP}
+OPERATION_OF: dict[Callable[..., Any], Operation] = {
+    geru: GERU,
+    gerc: GERC,
+    ger: GER,
+    rank_k: RANK_K,
+    step: STEP,
+    scan: SCAN,
+}
 
 syr = public_call(symmetric.syr)
 her = public_call(symmetric.her)

@@ -12,7 +12,7 @@ from geru._base.errors import Error, Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
 from geru._base.positions import OUT
-from geru._ops.problem import Operand, Problem
+from geru._ops.problem import Operand, Problem, contiguous
 from geru._ops.recipe import parse
 from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Config
@@ -51,14 +51,15 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
 
 def _with_small_pool(problem: Problem) -> Problem:
     """The caller's pool may fill the card. This one has just the slots that a scratch index counts through."""
-    slots = parse(problem.recipe).slots
-    if not slots:
-        return problem
+    parsed = parse(problem.recipe)
     extras = [
-        replace(operand, strides=(1,), misalignment=0) if operand and k in slots else operand
+        contiguous(operand.shape, operand.dtype) if operand and k in parsed.indices else operand
         for k, operand in enumerate(problem.extras, OUT + 1)
     ]
-    pool = replace(problem.a, shape=(min(problem.shape[0], problem.a.shape[0]), *problem.a.shape[1:]))
+    index = None if parsed.index is None else problem.operands[parsed.index]
+    if index is None:
+        return replace(problem, extras=tuple(extras))
+    pool = replace(problem.a, shape=(min(index.shape[0], problem.a.shape[0]), *problem.a.shape[1:]))
     return replace(problem, a=pool, out=pool, extras=tuple(extras))
 
 

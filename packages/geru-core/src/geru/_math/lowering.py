@@ -42,9 +42,12 @@ class Lowering:
     They are the `imaginary_parts` if the arithmetic is in pairs, or else the row length.
     """
 
-    def __init__(self, operands: tuple[Stored, ...], natives: frozenset[str]) -> None:
-        """`natives` names what an array backend's table has. Without them the program is for a kernel."""
-        self.operands = operands
+    def __init__(self, operands: tuple[Stored, ...], natives: frozenset[str], numbers_in_memory: bool = False) -> None:
+        """`natives` names what an array backend's table has. Without them the program is for a kernel.
+
+        With `numbers_in_memory`, that kernel reads a number just as it would an array of the arithmetic type.
+        """
+        self.operands, self._numbers_in_memory = operands, numbers_in_memory
         self.tape = Tape(arithmetic_of(str(operands[A].dtype)), natives)
         self.for_kernel = not natives
         self.in_pairs = self.tape.is_complex and self.for_kernel
@@ -65,7 +68,9 @@ class Lowering:
         """An element of the array or number there, which for a lazy argument is just one of its leaves."""
         dtype, record = self.operands[position].dtype, self.tape.record
         value: Number = record("input", position, 0)
-        if self.in_pairs and dtype is None:
+        if self.in_pairs and dtype is None and self._numbers_in_memory:
+            value = Pair(value, record("input", position, 1))
+        elif self.in_pairs and dtype is None:
             added = imaginary_parts([operand.dtype is None for operand in self.operands])
             value = Pair(value, record("input", len(self.operands) + added.index(position), 0))
         elif self.in_pairs:
@@ -74,7 +79,8 @@ class Lowering:
 
     def scaled_matrix(self) -> Number:
         """`beta * A`. Where beta is a number, a kernel skips loading the matrix at zero: see `Slot.scaled_by`."""
-        is_skipped = self.for_kernel and self.operands[BETA].dtype is None and BETA not in self.lazy_values
+        is_number = self.operands[BETA].dtype is None and BETA not in self.lazy_values
+        is_skipped = is_number and self.for_kernel and not self._numbers_in_memory
         return (scaled_if_loaded if is_skipped else scaled)(self.read(BETA), self.read(A))
 
     def constant(self, real: float) -> Number:

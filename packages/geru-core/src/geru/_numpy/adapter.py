@@ -1,5 +1,7 @@
 """NumPy arrays."""
 
+import ctypes
+import operator
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +9,18 @@ from typing import Any
 import numpy as np
 
 from geru.plugin import Adapter, ArrayInfo, Device, Operand
+
+#: In the C structure of an array, the address of its data comes right after the header that every object has. NumPy's
+#: binary interface fixes that. Reading it there takes a tenth of the time of `__array_interface__`.
+_HEADER_BYTES = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
+_kind = operator.attrgetter("strides", "dtype", "flags.writeable")
+_kind_and_shape = operator.attrgetter("strides", "dtype", "flags.writeable", "shape")
+
+
+def _matcher(key: Callable[[Any], Any], arrays: Sequence[Any]) -> Callable[..., bool]:
+    classes, keys = list(map(type, arrays)), list(map(key, arrays))
+    return lambda *others: list(map(type, others)) == classes and list(map(key, others)) == keys
 
 
 class NumpyAdapter(Adapter):
@@ -17,16 +31,14 @@ class NumpyAdapter(Adapter):
         address, read_only = array.__array_interface__["data"]
         return (type(array), array.shape, array.strides, array.dtype, read_only, address & 15), address
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        def kind(array: Any) -> tuple[Any, ...] | None:
-            return (
-                (type(array), array.strides, array.dtype, array.flags.writeable)
-                if isinstance(array, np.ndarray)
-                else None
-            )
+    def address(self, array: Any) -> int:
+        return _pointer_at(id(array) + _HEADER_BYTES).value
 
-        kinds = list(map(kind, arrays))
-        return lambda *others: list(map(kind, others)) == kinds
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        return _matcher(_kind_and_shape, arrays)
+
+    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        return _matcher(_kind, arrays)
 
     def describe(self, array: Any) -> ArrayInfo:
         if hasattr(array, "mask"):

@@ -1,14 +1,15 @@
 """The `numpy` backend: in place, a block at a time."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from geru._numpy import primitives
 from geru.plugin import Backend, Compiled, Config, Problem
-from geru.toolkit import sweep
+from geru.toolkit import blocks, sweeper
 
 
 class NumpyBackend(Backend):
@@ -17,7 +18,7 @@ class NumpyBackend(Backend):
     libraries = frozenset({"numpy"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"}
-        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}
     )
 
     def configs(self, problem: Problem) -> Sequence[Config]:
@@ -25,15 +26,41 @@ class NumpyBackend(Backend):
         return [{"block": elements} for elements in (1 << 16, 1 << 14, 1 << 17)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
-        table = primitives.table(problem.arithmetic)
+        limit = int(config["block"])
+        is_plain = problem.recipe in ("geru", "gerc") and "array-scalars" not in problem.features
+        work = (
+            _by_numbers(problem, limit) if is_plain else sweeper(problem, limit, primitives.table(problem.arithmetic))
+        )
 
+        @np.errstate(all="ignore")
         def launch(stream: int, *operands: Any) -> None:
-            plain = [np.asarray(value) if isinstance(value, np.ndarray) else value for value in operands]
-            with np.errstate(all="ignore"):
-                sweep(problem.recipe, plain, problem.out.strides, int(config["block"]), table)
+            # A subclass, such as np.matrix, may give the operators another meaning.
+            work(*[np.asarray(value) if isinstance(value, np.ndarray) else value for value in operands])
 
+        source = functools.partial(inspect.getsource, _by_numbers if is_plain else primitives)
         # The launch reads the sizes off its arrays, and no config depends on them.
-        return Compiled(launch, lambda: inspect.getsource(primitives), resize=lambda *sizes: (launch, 0))
+        return Compiled(launch, source, resize=lambda *sizes: (launch, 0))
 
     def fingerprint(self) -> str:
         return f"numpy {np.__version__}"
+
+
+def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:
+    """The plain update with both scalars on the host, where the sum can go straight into the matrix."""
+    load, conjugates, strides = primitives.table(problem.arithmetic)["load"], problem.conjugate, problem.out.strides
+
+    def block(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
+        old, factor = a if beta == 1 else primitives.scaled(load(beta), load(a)), load(alpha)
+        if factor == 0:
+            np.copyto(out, old, casting="unsafe")
+        else:
+            term = primitives.outer(factor * load(x), load(y.conj() if conjugates else y), like=out)
+            np.add(load(old), term, out=out, casting="unsafe")
+
+    def work(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
+        if a.size <= limit:
+            return block(a, x[..., None], y[..., None, :], alpha, beta, out)
+        for operands in blocks(problem.recipe, (a, x, y, alpha, beta, out), strides, limit):
+            block(*operands)
+
+    return work

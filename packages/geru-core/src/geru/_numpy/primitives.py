@@ -9,13 +9,24 @@ import numpy as np
 
 
 def scaled(beta: Any, a: Any) -> Any:
-    return a if (beta == 1).all() else np.where(beta == 0, 0, np.where(beta == 1, a, beta * a))
+    if beta.ndim == 0:
+        return a if beta == 1 else np.zeros_like(a) if beta == 0 else beta * a
+    product = beta * a
+    if not beta.all():
+        np.copyto(product, 0, where=beta == 0)
+    if product.dtype.kind == "c" and (beta == 1).any():  # a complex 1 times Inf would make a NaN
+        np.copyto(product, a, where=beta == 1)
+    return product
+
+
+def outer(x: Any, y: Any, like: Any) -> Any:
+    """Laid out like the matrix, or NumPy would walk one of the two against the grain when it adds them."""
+    return np.multiply(x, y, out=np.empty_like(like, y.dtype))
 
 
 def add_outer(old: Any, alpha: Any, x: Any, y: Any) -> Any:
-    # Laid out like the matrix, or NumPy would walk one of the two against the grain.
-    term = np.multiply(alpha * x, y, out=np.empty_like(old))
-    if (alpha == 0).any():
+    term = outer(alpha * x, y, like=old)
+    if not alpha.all():
         # Adding a negative zero changes nothing, not even the sign of a zero.
         np.copyto(term, -np.zeros((), term.dtype), where=alpha == 0)
     return np.add(old, term, out=term)
@@ -35,10 +46,21 @@ def scatter(pool: Any, slots: Any, valid: Any, value: Any) -> None:
     pool[slots[valid.ravel()]] = value[valid.ravel()]
 
 
+def row_dot(p: Any, q: Any) -> Any:
+    return np.einsum("...j,...j->...", p, q)[..., None]
+
+
+def owners(offsets: Any, count: int) -> tuple[Any, Any]:
+    tokens = np.arange(count)
+    return tokens, np.searchsorted(offsets, tokens, side="right") - 1
+
+
 @functools.cache
 def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
+    dtype = np.dtype(arithmetic)
+
     def load(value: Any) -> Any:
-        return np.asarray(value).astype(arithmetic, copy=False)
+        return value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else dtype.type(value)
 
     return {
         "const": load,
@@ -67,7 +89,7 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "exp": np.exp,
         "softplus": lambda v: np.logaddexp(v, load(0)),
         "tanh": np.tanh,
-        **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter)},
+        **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter, row_dot, owners)},
         "product": lambda x, y: x @ y.swapaxes(-1, -2),
         "row_sum": functools.partial(np.sum, axis=-1, keepdims=True),
         "row_max": functools.partial(np.max, axis=-1, keepdims=True),

@@ -55,7 +55,7 @@ def _check(value: Node, name: str, lacked: int) -> None:
         raise ValueError(f"{name} has an l2norm in it, which is for y, probe and query; normalise it beforehand")
     if value._ndim == 1 and not lacked:
         raise ValueError(f"{name} has one axis; index it with [..., None, None], [..., :, None] or [..., None, :]")
-    if value._ndim > MAX_BATCH_AXES + 2:
+    if value._ndim > MAX_BATCH_AXES + 3:  # with an axis of tokens
         raise ValueError(f"{name} has {value._ndim} axes, which is more than the matrix can have")
 
 

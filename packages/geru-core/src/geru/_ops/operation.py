@@ -28,13 +28,15 @@ class Role(NamedTuple):
         name: As an error message calls it.
         spans: Its last axes. "matrix" is `(m, n)`, "rows" is `(m,)`, "columns" is `(n,)`, and "batch" is none but
             batch axes. A "row factor" is `(m, k)` and a "column factor" `(n, k)`. An "index" runs along the first batch
-            axis.
+            axis of the matrix. In a scan, "token slots" has a slot for each token, and "bounds" is the offsets.
         written: Whether it is an output.
         may_be_number: Whether a number can stand for it.
     """
 
     name: str
-    spans: Literal["matrix", "rows", "columns", "batch", "row factor", "column factor", "index"]
+    spans: Literal[
+        "matrix", "rows", "columns", "batch", "row factor", "column factor", "index", "token slots", "bounds"
+    ]
     written: bool = False
     may_be_number: bool = False
 
@@ -47,6 +49,7 @@ _SPANS: dict[str, Any] = {
     "mk": "row factor",
     "nk": "column factor",
 }
+_SPANS_OF_INDICES: dict[str, Any] = {"": "index", "token": "token slots", "bound": "bounds"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class Parameter:
     """One operand of an operation."""
 
     name: str
-    #: The axes that follow its batch axes: `("m", "n")`, `("m",)`, `("n",)`, `("m", "k")`, `("n", "k")` or none.
+    #: The axes that follow its batch axes: `("m", "n")`, `("m",)`, `("n",)`, `("m", "k")`, `("n", "k")` or none. An
+    #: index has none if it has a value for each entry, and otherwise `("token",)` or `("bound",)`.
     axes: tuple[str, ...] = ()
     #: None means the type of the matrix.
     types: Collection[str] | None = tuple(FLOATING)
@@ -69,9 +73,11 @@ class Parameter:
     scale: str = ""
     #: Whether such a scale may also have one value for each element.
     may_be_full: bool = False
-    #: Whether it is a vector of slots, which picks along the first batch axis of the matrix. The first says where the
-    #: matrix is read. A second says where it is written.
+    #: Whether it holds integers that steer the call. "index" says which slots on the first batch axis of the matrix
+    #: are read, "store" which are written, and "offsets" which tokens each entry owns.
     is_index: bool = False
+    #: For an index, the axis of the call at which its own axes begin.
+    first_axis: int = 0
     #: If set, what makes this output necessary and gives it its types.
     required_by: str = ""
     #: Whether it takes part in a sum along each row, so that a row cannot be split between devices.
@@ -83,8 +89,8 @@ class Parameter:
 
     @property
     def role(self) -> Role:
-        spans = "index" if self.is_index else _SPANS["".join(self.axes)]
-        return Role(self.name, spans, self.written, self.may_be_number)  # type: ignore[arg-type]
+        spans = (_SPANS_OF_INDICES if self.is_index else _SPANS)["".join(self.axes)]
+        return Role(self.name, spans, self.written, self.may_be_number)
 
 
 #: Every operation, by the first word of its recipes.
@@ -103,6 +109,8 @@ class Operation(ABC):
     is_update = False
     #: Whether it differs from the update only in its arithmetic. A backend with the feature "programs" then runs it.
     is_only_arithmetic = False
+    #: Whether its formula runs for each of several tokens in turn, on a matrix that is carried from one to the next.
+    has_tokens = False
 
     def __init__(self, name: str, arguments: Callable[..., Call], with_real_y: str = "") -> None:
         """`arguments` has the signature of the public call. A backend sees `with_real_y` where that means the same."""

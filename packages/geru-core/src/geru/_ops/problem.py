@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from geru._base.types import ITEMSIZES, arithmetic_of
+from geru._math.lowering import Stored
+from geru._math.program import Program
 from geru._ops.operation import Role
-from geru._ops.recipe import parse
+from geru._ops.recipe import lower, parse, stored
 
 
 class Device(NamedTuple):
@@ -80,9 +82,9 @@ class Problem:
         library: The array library: "numpy", "torch" or "cupy".
         device: Where all the arrays are.
         recipe: The operation and then its parts, with spaces between: "geru", "gerc", "rank_k" or "rank_kc" and an
-            epilogue's steps; "syr"; "her"; or "step" and which of "probe", "query", "skip", "gate", "index", "store"
-            and "unstored" it has. Words for any lazy values come last, and their leaves then stand in for the lazy
-            arguments.
+            epilogue's steps; "syr"; "her"; or "step" or "scan" and which of "probe", "query", "skip", "gate", "index",
+            "store", "unstored" and "offsets" it has. Words for any lazy values come last, and their leaves then stand
+            in for the lazy arguments.
         a, x, y: The matrix, and the vectors or the factors.
         alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
         out: Equal to `a` when the matrix is updated in place.
@@ -114,10 +116,11 @@ class Problem:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length."""
-        parsed = parse(self.recipe)
-        index = None if parsed.index is None else self.operands[parsed.index]
-        return parsed.shape_of(self.a.shape, index.shape if index else None)
+        """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length.
+
+        In a scan the tokens come before that axis, or with offsets in its place.
+        """
+        return parse(self.recipe).shape_of([operand and operand.shape for operand in self.operands])
 
     @property
     def conjugate(self) -> bool:
@@ -131,3 +134,22 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.recipe} on {self.a.dtype} {self.a.shape} with strides {self.a.strides} on {self.device}"
+
+
+def as_stored(problem: Problem) -> tuple[Stored, ...]:
+    """What lowering for a kernel needs to know of each operand."""
+    return tuple(
+        stored(parameter, o.dtype, o.shape, o.conj, o.neg) if o else Stored(None)
+        for parameter, o in zip(parse(problem.recipe).parameters, problem.operands, strict=True)
+    )
+
+
+def program_of(problem: Problem) -> Program:
+    """The arithmetic of a call, for a backend that writes its own loops around it.
+
+    Inputs are numbered as the operands are, and the one after the last is the length of a row. In complex arithmetic
+    a number has two parts, as a complex array has. For factors, the totals of `main` are an element of their product as
+    memory holds them but for conjugation, which is left to the backend. Below a k of 2 it reads them itself. In a scan,
+    `main` reads the carried state as its matrix, and always gives the new one.
+    """
+    return lower(problem.recipe, as_stored(problem), numbers_in_memory=True)

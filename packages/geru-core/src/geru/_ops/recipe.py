@@ -4,10 +4,10 @@ The string is a cheap key, and can pass through a compiler's graph. It is parsed
 """
 
 import functools
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
-from geru._base.positions import OUT, X
+from geru._base.positions import OUT, A, X
 from geru._math.lowering import SEVERAL, Lowering, Stored
 from geru._math.program import Program
 from geru._ops.lazy import Graph, is_lazy_word
@@ -42,26 +42,57 @@ class Parsed:
         #: The positions of the outputs: `OUT` if the matrix is written, and then those with a value for each row.
         self.written = tuple(k for k, parameter in enumerate(parameters) if parameter.written)
         self.row_outputs = tuple(k for k in self.written if k != OUT)
-        #: The positions of the vectors of slots.
-        self.slots = tuple(k for k, parameter in enumerate(parameters) if parameter.is_index)
-        #: That of the index, and that of the slots to write if they are others. Either may be None.
-        self.index, self.store = (*self.slots, None, None)[:2]
+        by_name = {parameter.name: k for k, parameter in enumerate(parameters) if parameter.is_index}
+        #: The positions of the arrays of integers; and of each of them, or None.
+        self.indices = tuple(by_name.values())
+        self.index, self.store, self.offsets = map(by_name.get, ("index", "store", "offsets"))
+        self.has_tokens = self.operation.has_tokens
+        #: Whether the first axis of the matrix is reached through such an array, and not as that of other operands is.
+        self.is_indexed = self.index is not None or self.offsets is not None
+        #: In a scan, the position of `x` or of each array in a lazy `x`, and how many axes follow its batch axes.
+        self.counting_tokens = tuple(
+            (k, len(parameters[k].axes))
+            for k in self.lazy.leaves.get(X, [X])
+            if self.has_tokens and not parameters[k].may_be_number
+        )
 
-    def shape_of(self, matrix: Sequence[int], index: Sequence[int] | None) -> Shape:
-        """`(..., m, n)`, to which all operands broadcast. An index gives the first axis its own length."""
-        return tuple(matrix) if index is None else (*index, *matrix[1:])
+    def shape_of(self, shapes: Mapping[int, Shape] | Sequence[Any]) -> Shape:
+        """`(..., m, n)`, to which all operands broadcast, given the shapes of the arrays by position."""
+        return shape_of_call(shapes, self.index, self.counting_tokens, self.offsets is not None)
+
+
+def shape_of_call(
+    shapes: Mapping[int, Shape] | Sequence[Any],
+    index: int | None,
+    counting_tokens: Sequence[tuple[int, int]],
+    is_packed: bool,
+) -> Shape:
+    """An index gives the first axis its own length. Tokens come before that axis, or if packed in its place.
+
+    torch.compile traces this.
+    """
+    shape = tuple(shapes[A]) if index is None else (*shapes[index], *shapes[A][1:])
+    if not counting_tokens:
+        return shape
+    shape, tokens = shape[1:] if is_packed else shape, 1
+    for k, own_axes in counting_tokens:
+        if len(shapes[k]) - own_axes == len(shape) - 1 > 0 and shapes[k][0] != 1:
+            tokens = shapes[k][0]
+    return (tokens, *shape)
 
 
 parse = functools.lru_cache(maxsize=1024)(Parsed)
 
 
 @functools.lru_cache(maxsize=256)
-def lower(recipe: str, operands: tuple[Stored, ...], natives: frozenset[str] = frozenset()) -> Program:
-    """`natives` names what an array backend's table has. Without them the program is for a kernel."""
-    parsed, lowering = parse(recipe), Lowering(operands, natives)
+def lower(
+    recipe: str, operands: tuple[Stored, ...], natives: frozenset[str] = frozenset(), numbers_in_memory: bool = False
+) -> Program:
+    """See `Lowering` for the last two."""
+    parsed, lowering = parse(recipe), Lowering(operands, natives, numbers_in_memory)
     parsed.lazy.lower(lowering)
     new_matrix = parsed.operation.lower(lowering, parsed.parts)
-    return lowering.program(new_matrix if parsed.writes_matrix else None)
+    return lowering.program(new_matrix if parsed.writes_matrix or parsed.has_tokens else None)
 
 
 def stored(parameter: Parameter, dtype: str, shape: Sequence[int], conj: bool = False, neg: bool = False) -> Stored:
@@ -77,7 +108,7 @@ def lined_up(parameter: Parameter, own: tuple[T, ...], rank: int, filler: T) -> 
     A factor's k is left out.
     """
     if parameter.is_index:
-        return own + (filler,) * (rank - 1)
+        return (filler,) * parameter.first_axis + own + (filler,) * (rank - parameter.first_axis - len(own))
     remaining = list(own[:-1] if "k" in parameter.axes else own)
     n, m = (remaining.pop() if axis in parameter.axes and remaining else filler for axis in "nm")
     return (*[filler] * (rank - 2 - len(remaining)), *remaining, m, n)

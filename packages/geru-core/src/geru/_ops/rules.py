@@ -57,24 +57,43 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
         raise ValueError(f"{matrix} has {len(own) - 2} batch axes in shape {own}; reshape to {MAX_BATCH_AXES} or fewer")
     if parameters[A].is_square and own[-2] != own[-1]:
         raise ValueError(f"{matrix} has shape {own}; it must be square, (n, n) or (..., n, n)")
-    index = None if parsed.index is None else shapes[parsed.index]
-    if index is not None and len(index) != 1:
-        raise ValueError(f"index has shape {index}; it must be a vector of slots")
-    if index is not None and len(own) == 2:
-        raise ValueError(f"index picks slots on the first batch axis, and {matrix} of shape {own} has none")
-
-    if parsed.store is not None and shapes[parsed.store] != index:
-        raise ValueError(f"store has shape {shapes[parsed.store]}; it must have that of index, {index}")
-
-    shape = parsed.shape_of(own, index)
+    _check_entries(parsed, shapes)
+    shape = parsed.shape_of(shapes)
     for parameter, got in argument_shapes(parsed, shapes):
+        if parsed.has_tokens and parameter is parsed.declared[X] and len(got) != len(shape) - 1:
+            axes = ", ".join(["N", *map(str, shape[1:-1])])
+            raise ValueError(f"x has shape {got}; for N tokens and {matrix} of shape {own} it must be ({axes})")
         if wanted := _wanted(parameter, got, shape):
             raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
+    if parsed.store is not None:
+        _check_store(parsed, shapes[parsed.store], shape)
     if parsed.has_factors and shapes[X][-1] != shapes[Y][-1]:
         raise ValueError(f"X has shape {shapes[X]} and Y has shape {shapes[Y]}; their last axes must be the same k")
     if shape[-1] == 0 and any(parameter.needs_elements for parameter in parameters):
         raise ValueError(f"{matrix} has shape {own}, and an empty row has no max or min; use 'sum', or skip the call")
     return shape
+
+
+def _check_entries(parsed: Parsed, shapes: dict[int, Shape]) -> None:
+    own, matrix = shapes[A], parsed.parameters[A].name
+    index = None if parsed.index is None else shapes[parsed.index]
+    if index is not None and len(index) != 1:
+        raise ValueError(f"index has shape {index}; it must be a vector of slots")
+    if index is not None and len(own) == 2:
+        raise ValueError(f"index picks slots on the first batch axis, and {matrix} of shape {own} has none")
+    if parsed.offsets is not None:
+        if len(own) == 2:
+            raise ValueError(f"offsets gives tokens to the first batch axis, and {matrix} of shape {own} has none")
+        entries, got = (index or own)[0], shapes[parsed.offsets]
+        if got != (entries + 1,):
+            raise ValueError(f"offsets has shape {got}; for {entries} entries it must have {entries + 1} bounds")
+
+
+def _check_store(parsed: Parsed, got: Shape, shape: Shape) -> None:
+    wanted = shape[:2] if parsed.has_tokens and parsed.offsets is None else shape[:1]
+    if got != wanted:
+        meaning = "a slot for each token" if parsed.has_tokens else "that of index"
+        raise ValueError(f"store has shape {got}; it must have {meaning}, {wanted}")
 
 
 def argument_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Iterator[tuple[Parameter, Shape]]:

@@ -49,7 +49,27 @@ def step_arguments(
     out: Any = None,
     backend: str | None = None,
 ) -> Call:
-    recipe, operands = "step", [S, x, y, alpha, 1.0 if decay is None else decay, None]
+    recipe, operands = plain_operands("step", S, x, y, alpha, decay, probe, query, skip, gate, index, store, out)
+    return flattened(recipe, operands), backend, operands
+
+
+def plain_operands(
+    recipe: str,
+    S: Any,
+    x: Any,
+    y: Any,
+    alpha: Any,
+    decay: Any,
+    probe: Any,
+    query: Any,
+    skip: Any,
+    gate: Any,
+    index: Any,
+    store: Any,
+    out: Any,
+) -> tuple[str, list[Any]]:
+    """The recipe with a part for each argument that was given, and the operands. Lazy values are still whole."""
+    operands = [S, x, y, alpha, 1.0 if decay is None else decay, None]
     if probe is not None:
         recipe += " probe"
         operands.append(probe)
@@ -74,15 +94,20 @@ def step_arguments(
         _check_store(store, index)
         recipe += " store"
         operands.append(store)
+    return recipe, operands
+
+
+def flattened(recipe: str, operands: list[Any]) -> str:
+    """As `flatten`, but quick for a call with no lazy value."""
     for operand in operands:
         if isinstance(operand, Node):
-            return flatten(recipe, operands), backend, operands
-    return recipe, backend, operands
+            return flatten(recipe, operands)
+    return recipe
 
 
 def _check_store(store: Any, index: Any) -> None:
     if isinstance(store, PythonNumber):
-        raise TypeError(f"store must be None to write in place, False, or a vector of slots; not {store}")
+        raise TypeError(f"store must be None to write in place, False, or an array of slots; not {store}")
     if index is None:
         raise ValueError("store names slots of a pool, so it needs index too; pass the slots to read as index")
 
@@ -118,14 +143,20 @@ class Step(Operation):
         return state
 
     def formula(self, parts: Parts) -> str:
-        state, x = "S[index]" if "index" in parts else "S", "(x - T @ probe)" if "probe" in parts else "x"
-        lines = [f"T = decay*{state}", f"T += alpha * {x} yᵀ"]
+        state = "S[index]" if "index" in parts else "S"
+        lines = [f"T = decay*{state}", self.update_in_words(parts)]
         if "unstored" not in parts:
             lines.append(f"{'S[store]' if 'store' in parts else state} = T")
         if "query" in parts:
-            result = "T @ query" + " + skip" * ("skip" in parts)
-            lines.append(f"return ({result}) * gate" if "gate" in parts else f"return {result}")
+            lines.append(f"return {self.result_in_words(parts)}")
         return "; ".join(lines)
+
+    def update_in_words(self, parts: Parts) -> str:
+        return f"T += alpha * {'(x - T @ probe)' if 'probe' in parts else 'x'} yᵀ"
+
+    def result_in_words(self, parts: Parts) -> str:
+        result = "T @ query" + " + skip" * ("skip" in parts)
+        return f"({result}) * gate" if "gate" in parts else result
 
     def kept_by_plans(self, parts: Parts) -> dict[str, Any]:
         return {"store": False} if "unstored" in parts else {}

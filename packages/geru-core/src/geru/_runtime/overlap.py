@@ -46,7 +46,7 @@ class Watch:
 
     def __init__(self, problem: Problem) -> None:
         self.parameters = parameters = parse(problem.recipe).parameters
-        self.is_indexed = parse(problem.recipe).index is not None
+        self.is_indexed = parse(problem.recipe).is_indexed
         self.arrays = {k: operand for k, operand in enumerate(problem.operands) if operand and 0 not in operand.shape}
         # In place, A is watched as `out`. Meta tensors have no memory, and all claim the address 0.
         watched = [k for k in self.arrays if (k != A or "out" in problem.features) and problem.device.kind != "meta"]

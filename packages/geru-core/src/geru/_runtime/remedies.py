@@ -11,6 +11,7 @@ from geru._base.locks import preparing
 PACKAGES = {
     "cupy": ("geru-cupy[cu12]",),
     "cute": ("geru-torch", "geru-cute"),
+    "numba": ("geru-numba",),
     "torch": ("geru-torch",),
     "triton": ("geru-torch", "geru-triton"),
 }

@@ -85,6 +85,7 @@ class Resizer:
         if (
             not (choice.compiled.resize and choice.holds_for_any_size)
             or may_warn
+            or kind.parsed.has_tokens
             or 0 in (*problem.shape, *problem.a.shape)
         ):
             return None
@@ -103,7 +104,7 @@ class Resizer:
         if not self._is_alike_otherwise(operands):
             return None
         matrix, index = tuple(operands[A].shape), kind.parsed.index
-        shape = kind.parsed.shape_of(matrix, None if index is None else operands[index].shape)
+        shape = matrix if index is None else (*operands[index].shape, *matrix[1:])
         self._shapes = self._shapes or _Shapes(kind)
         shapes = self._shapes.of(operands, shape, matrix)
         if shapes is None or (self._bucket and tuned.sizes_in_bucket(kind.problem, shape) != self._bucket):

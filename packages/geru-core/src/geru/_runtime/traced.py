@@ -12,7 +12,7 @@ from geru._base.positions import OUT, A, X
 from geru._base.types import arithmetic_of
 from geru._ops import rules
 from geru._ops.operation import Fresh, Role
-from geru._ops.recipe import lined_up, parse
+from geru._ops.recipe import lined_up, parse, shape_of_call
 from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Config
 from geru._runtime.validate import lends_its_type, wrong_kind
@@ -22,10 +22,10 @@ def _roles_of(recipe: str) -> tuple[Role, ...]:
     return parse(recipe).roles
 
 
-def _facts_of(recipe: str) -> tuple[tuple[int, ...], int | None, bool]:
-    """The positions of the outputs and of the index, and whether `x` is lazy."""
+def _facts_of(recipe: str) -> tuple[tuple[int, ...], bool, tuple[Any, ...]]:
+    """The positions of the outputs, whether `x` is lazy, and what `shape_of_call` needs besides the shapes."""
     parsed = parse(recipe)
-    return parsed.written, parsed.index, X in parsed.lazy.leaves
+    return parsed.written, X in parsed.lazy.leaves, (parsed.index, parsed.counting_tokens, parsed.offsets is not None)
 
 
 # Dynamo must call these instead of tracing the parser. See `registry.library_of`.
@@ -61,6 +61,11 @@ class Recipe:
         return parse(self.text).operation.conjugates
 
     @property
+    def has_tokens(self) -> bool:
+        """Whether it is a scan. The first of the call's axes then counts tokens, and the matrix has no such axis."""
+        return parse(self.text).has_tokens
+
+    @property
     def sums_rows(self) -> bool:
         """Whether any result depends on a whole row."""
         return any(parameter.sums_rows for parameter in parse(self.text).parameters)
@@ -81,7 +86,7 @@ def route_to(backend: str, config: Config) -> str:
 
 def trace(adapter: Adapter, recipe: str, operands: list[Any], route: str | None, misfit: str = "") -> Any:
     """Hand the call to the library, or raise what is wrong with it: a plan's `misfit` too. Returns its last output."""
-    matrix, roles, (outputs, index, x_is_lazy) = operands[A], _roles_of(recipe), _facts_of(recipe)
+    matrix, roles, (outputs, x_is_lazy, of_shape) = operands[A], _roles_of(recipe), _facts_of(recipe)
     error, complaint = ValueError, misfit
     for k, value in enumerate(operands):
         is_absent = isinstance(value, Fresh) or (k == OUT and value is None)
@@ -98,7 +103,8 @@ def trace(adapter: Adapter, recipe: str, operands: list[Any], route: str | None,
     if not written:  # a graph would drop a call that has no effect
         return matrix
     if isinstance(operands[written[-1]], Fresh):
-        shape = matrix.shape[:-1] if index is None else (*operands[index].shape, *matrix.shape[1:-1])
+        shapes = [value.shape if isinstance(value, adapter.array_type) else () for value in operands]  # type: ignore[attr-defined]
+        shape = shape_of_call(shapes, *of_shape)[:-1]
         lender = lends_its_type(x_is_lazy, adapter.is_complex(matrix))
         if lender is None:
             like = adapter.empty_of_type(matrix, (), arithmetic_of(adapter.traced_layout(matrix)[2]))

@@ -63,7 +63,7 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
         "batches": len(shape) > 2,
         "out": not in_place,
         "array-scalars": ALPHA in infos or BETA in infos,
-        "mixed-types": len({operand.dtype for k, operand in operands.items() if k not in parsed.slots}) > 1,
+        "mixed-types": len({operand.dtype for k, operand in operands.items() if k not in parsed.indices}) > 1,
         "lazy-bits": any(operand.conj or operand.neg for operand in operands.values()),
         "autograd": any(info.tracked for info in infos.values()) and not adapters[library].differentiates(recipe),
         "full-decay": any(p.may_be_full and rules.is_full(own) for p, own in rules.argument_shapes(parsed, shapes)),

@@ -7,10 +7,10 @@ from typing import Any
 
 from geru._base.positions import BETA, OUT, A, X
 from geru._base.types import ITEMSIZES
-from geru._math.lowering import SEVERAL, Stored
+from geru._math.lowering import SEVERAL
 from geru._math.program import after_product, only_product
-from geru._ops.problem import Operand, Problem
-from geru._ops.recipe import lower, parse, stored
+from geru._ops.problem import Operand, Problem, as_stored
+from geru._ops.recipe import lower, parse
 from geru._protocol.backend import Config, Launch
 from geru._protocol.target import Target
 from geru._schedule.elementwise import BEST, Walks
@@ -32,10 +32,7 @@ BAND_BYTES = 16 << 20
 
 def schedule_of(problem: Problem, target: Target) -> Schedule:
     parsed, operands = parse(problem.recipe), problem.operands
-    described = tuple(
-        stored(parameter, o.dtype, o.shape, o.conj, o.neg) if o else Stored(None)
-        for parameter, o in zip(parsed.parameters, operands, strict=True)
-    )
+    described = as_stored(problem)
     program = lower(problem.recipe, described)
     real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
     # A beta of zero on the host saves reading `a`. One in memory is not worth waiting for.

@@ -1,7 +1,8 @@
 """Gated DeltaNet and KDA. They differ only in their decay.
 
 With B sequences, H key heads and HV = H·G value heads, the step has the batch shape (B, H, G). A key is then shared
-by its G value heads through broadcasting.
+by its G value heads through broadcasting. Several tokens make it a scan, with an axis of tokens before B or, if they
+are packed, in its place.
 """
 
 import functools
@@ -15,7 +16,7 @@ from torch import Tensor
 import geru
 from geru import lazy
 from geru.plugin import call_on_views
-from geru_torch.decode._shapes import check_axes, check_shape
+from geru_torch.decode._shapes import check_axes, check_shape, count_sequences
 
 
 def gated_delta_rule_(
@@ -38,15 +39,15 @@ def gated_delta_rule_(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """fla's `fused_recurrent_gated_delta_rule` for one token. Unlike that, it updates `initial_state` in place.
+    """fla's `fused_recurrent_gated_delta_rule`. Unlike that, it updates `initial_state` in place.
 
     It returns the output, which is like `v`; and with `output_final_state`, `initial_state` itself, or else None.
 
     Args:
-        q, k: `(B, 1, H, K)`.
-        v: `(B, 1, HV, V)`, where HV is a multiple of H.
-        g, gk, gv: Logarithms of decays: `(B, 1, HV)`, `(B, 1, HV, K)` and `(B, 1, HV, V)`.
-        beta: `(B, 1, HV)`. By default 1.
+        q, k: `(B, T, H, K)`.
+        v: `(B, T, HV, V)`, where HV is a multiple of H.
+        g, gk, gv: Logarithms of decays: `(B, T, HV)`, `(B, T, HV, K)` and `(B, T, HV, V)`.
+        beta: `(B, T, HV)`. By default 1.
         scale: A factor for `q`. By default `K ** -0.5`.
         initial_state: `(B, HV, K, V)`, or with `state_v_first` `(B, HV, V, K)`. None starts a new one in float32.
         use_qk_l2norm_in_kernel: Whether to normalise `q` and `k`.
@@ -54,7 +55,7 @@ def gated_delta_rule_(
             other two are `(HV,)`.
         use_beta_sigmoid_in_kernel, allow_neg_eigval: With the first, `beta` stands for its sigmoid; with both, for
             twice that.
-        cu_seqlens: Must be None.
+        cu_seqlens: The bounds of packed sequences. B is then 1, and `initial_state` has an entry for each sequence.
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = None
@@ -84,12 +85,12 @@ def kda_(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """fla's `fused_recurrent_kda` for one token. Unlike that, it updates `initial_state` in place.
+    """fla's `fused_recurrent_kda`. Unlike that, it updates `initial_state` in place.
 
     It is `gated_delta_rule_` with a decay for each element of the key.
 
     Args:
-        g: `(B, 1, HV, K)`, the logarithm of the decay.
+        g: `(B, T, HV, K)`, the logarithm of the decay.
         use_gate_in_kernel, A_log, dt_bias: With the first, `g` stands for `-exp(A_log) * softplus(g + dt_bias)`.
             `A_log` is `(HV,)`. `dt_bias` is `(HV * K,)`, `(HV, K)` or `(HV,)`.
         lower_bound: With this too, `g` stands for `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`, and `A_log`
@@ -117,50 +118,51 @@ def _run(
     options: tuple[Any, ...],
     cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    if cu_seqlens is not None:
-        raise ValueError("cu_seqlens is not supported; pass one token for each of B sequences, as (B, 1, ...)")
-    if state is None or not isinstance(v, Tensor):
-        B, _, HV, K, V = _sizes(k, v)
+    if state is None or not isinstance(v, Tensor) or v.ndim != 4:
+        sequences, _, _, _, HV, K, V = _sizes(k, v, cu_seqlens)
         state_v_first = options[3]
-        state = v.new_zeros((B, HV, V, K) if state_v_first else (B, HV, K, V), dtype=torch.float32)
+        state = v.new_zeros((sequences, HV, V, K) if state_v_first else (sequences, HV, K, V), dtype=torch.float32)
     out, scale = v.new_empty(v.shape), None if scale is None else float(scale)
-    call_on_views(geru.step, arguments, (out, state, q, k, v, beta, *gates), ((scale, *options),))
+    op = geru.step if cu_seqlens is None and v.shape[1] == 1 else geru.scan
+    call_on_views(op, arguments, (out, state, q, k, v, beta, cu_seqlens, *gates), ((scale, *options),))
     return out, state
 
 
-def _sizes(k: Tensor, v: Tensor) -> tuple[int, int, int, int, int]:
-    check_axes("k", k, 4, meaning="(B, 1, H, K)")
-    check_axes("v", v, 4, meaning="(B, 1, HV, V)")
+def _sizes(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
+    """How many sequences there are, and then B, T, H, HV, K and V."""
+    check_axes("k", k, 4, meaning="(B, T, H, K)")
+    check_axes("v", v, 4, meaning="(B, T, HV, V)")
     (B, T, H, K), (HV, V) = k.shape, v.shape[2:]
-    if T != 1:
-        raise ValueError(f"k has shape {tuple(k.shape)}, which is {T} tokens; pass one token a call, as (B, 1, H, K)")
+    if cu_seqlens is not None and B != 1:
+        raise ValueError(f"k has shape {tuple(k.shape)}; with cu_seqlens the tokens are packed, as (1, T, H, K)")
     if H == 0 or HV % H:
         raise ValueError(f"v has {HV} heads and k has {H}; the first must be a multiple of the second")
-    return B, H, HV, K, V
+    return B if cu_seqlens is None else count_sequences(cu_seqlens), B, T, H, HV, K, V
 
 
 class _Layer:
-    """The arguments of the step, but for its decay."""
+    """The arguments of the step or the scan, but for its decay."""
 
-    def __init__(
-        self, out: Tensor, state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None, options: tuple[Any, ...]
-    ) -> None:
+    def __init__(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+        out, state, q, k, v, beta, cu_seqlens = tensors
         scale, normalises, has_sigmoid, allows_negative, state_v_first = options[:5]
-        self.B, self.H, self.HV, self.K, self.V = B, H, HV, K, V = _sizes(k, v)
-        check_axes("q", q, 4, meaning="(B, 1, H, K)")
-        check_shape("q", q, "(B, 1, H, K)", (B, 1, H, K))
-        check_shape("v", v, "(B, 1, HV, V)", (B, 1, HV, V))
-        check_shape("beta", beta, "(B, 1, HV)", (B, 1, HV))
+        sequences, *sizes = _sizes(k, v, cu_seqlens)
+        self.B, self.T, self.H, self.HV, self.K, self.V = B, T, H, HV, K, V = sizes
+        self._is_packed = cu_seqlens is not None
+        check_axes("q", q, 4, meaning="(B, T, H, K)")
+        check_shape("q", q, "(B, T, H, K)", (B, T, H, K))
+        check_shape("v", v, "(B, T, HV, V)", (B, T, HV, V))
+        check_shape("beta", beta, "(B, T, HV)", (B, T, HV))
         if state_v_first:
-            check_shape("initial_state", state, "(B, HV, V, K)", (B, HV, V, K))
+            check_shape("initial_state", state, "(B, HV, V, K)", (sequences, HV, V, K))
         else:
-            check_shape("initial_state", state, "(B, HV, K, V)", (B, HV, K, V))
+            check_shape("initial_state", state, "(B, HV, K, V)", (sequences, HV, K, V))
         if allows_negative and not has_sigmoid:
             raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True")
         if has_sigmoid and beta is None:
             raise ValueError("use_beta_sigmoid_in_kernel=True needs beta")
 
-        key, query = lazy(k[:, 0, :, None]), lazy(q[:, 0, :, None])
+        key, query = lazy(self._by_token(k).unsqueeze(-2)), lazy(self._by_token(q).unsqueeze(-2))
         if normalises:
             key, query = key.l2norm(), query.l2norm()
         alpha: Any = 1.0 if beta is None else self.by_head(beta)
@@ -175,11 +177,17 @@ class _Layer:
             "probe": key,
             "query": query * (K**-0.5 if scale is None else scale),
             "out": self.by_head(out),
-        }
+        } | ({"offsets": cu_seqlens} if self._is_packed else {})
+
+    def _by_token(self, tensor: Tensor) -> Tensor:
+        """From `(B, T, ...)` to the `(B, ...)` of a step, or to the `(T, B, ...)` or `(T, ...)` of a scan."""
+        if self._is_packed:
+            return tensor[0]
+        return tensor[:, 0] if self.T == 1 else tensor.transpose(0, 1)
 
     def by_head(self, tensor: Tensor) -> Tensor:
-        """From `(B, 1, HV, ...)` to `(B, H, G, ...)`."""
-        return tensor[:, 0].unflatten(1, (self.H, self.HV // self.H))
+        """The same for `(B, T, HV, ...)`, with HV cut into `(H, G)`."""
+        return self._by_token(tensor.unflatten(2, (self.H, self.HV // self.H)))
 
     def weight(self, tensor: Tensor, *rest: int) -> Tensor:
         """From `(HV, ...)`, or that flattened, to `(H, G, ...)`."""
@@ -187,11 +195,11 @@ class _Layer:
 
 
 def _gated(*given: Any) -> dict[str, Any]:
-    out, state, q, k, v, beta, g, gk, gv, A_log, dt_bias, options = given
-    layer, decays = _Layer(out, state, q, k, v, beta, options), []
-    check_shape("g", g, "(B, 1, HV)", (layer.B, 1, layer.HV))
-    check_shape("gk", gk, "(B, 1, HV, K)", (layer.B, 1, layer.HV, layer.K))
-    check_shape("gv", gv, "(B, 1, HV, V)", (layer.B, 1, layer.HV, layer.V))
+    g, gk, gv, A_log, dt_bias, options = given[-6:]
+    layer, decays = _Layer(given[:-6], options), []
+    check_shape("g", g, "(B, T, HV)", (layer.B, layer.T, layer.HV))
+    check_shape("gk", gk, "(B, T, HV, K)", (layer.B, layer.T, layer.HV, layer.K))
+    check_shape("gv", gv, "(B, T, HV, V)", (layer.B, layer.T, layer.HV, layer.V))
     check_shape("A_log", A_log, "(HV,)", (layer.HV,))
     check_shape("dt_bias", dt_bias, "(HV,)", (layer.HV,))
     if g is not None:
@@ -209,11 +217,11 @@ def _gated(*given: Any) -> dict[str, Any]:
 
 
 def _kda(*given: Any) -> dict[str, Any]:
-    out, state, q, k, v, beta, g, A_log, dt_bias, options = given
-    layer, lower_bound = _Layer(out, state, q, k, v, beta, options), options[-1]
+    g, A_log, dt_bias, options = given[-4:]
+    layer, lower_bound = _Layer(given[:-4], options), options[-1]
     HV, K = layer.HV, layer.K
-    check_axes("g", g, 4, meaning="(B, 1, HV, K)")
-    check_shape("g", g, "(B, 1, HV, K)", (layer.B, 1, HV, K))
+    check_axes("g", g, 4, meaning="(B, T, HV, K)")
+    check_shape("g", g, "(B, T, HV, K)", (layer.B, layer.T, HV, K))
     check_shape("A_log", A_log, "(HV,)", (HV,), (1, 1, HV, 1))
     check_shape("dt_bias", dt_bias, "(HV * K,)", (HV * K,), (HV, K), (HV,))
     logarithm = lazy(layer.by_head(g))

@@ -8,7 +8,7 @@ from torch import Tensor
 import geru
 from geru import lazy
 from geru.plugin import call_on_views
-from geru_torch.decode._shapes import check_axes, check_shape, check_tensor
+from geru_torch.decode._shapes import check_axes, check_shape, check_tensor, count_sequences
 
 
 def selective_state_update_(
@@ -23,6 +23,7 @@ def selective_state_update_(
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """mamba_ssm's `selective_state_update`. It updates `state` in place, and returns the output, which is like `x`.
 
@@ -40,18 +41,19 @@ def selective_state_update_(
         D, dt_bias: `(heads, dim)`.
         dt_softplus: Whether to take that softplus.
         state_batch_indices: `(batch,)`, the slots of the pool. An entry outside it touches no state, and outputs zeros.
+        cu_seqlens: The `batch + 1` bounds of packed sequences. The first axis of `x`, `dt`, `z`, `B` and `C` then
+            counts the tokens of all of them.
     """
     check_axes("x", x, 2, 3, meaning="(batch, dim) or (batch, heads, dim)")
     out = x.new_empty(x.shape)
-    call_on_views(
-        geru.step, _arguments, (out, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices), (dt_softplus,)
-    )
+    tensors = out, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, cu_seqlens
+    call_on_views(geru.step if cu_seqlens is None else geru.scan, _arguments, tensors, (dt_softplus,))
     return out
 
 
 def _arguments(*given: Any) -> dict[str, Any]:
-    out, state, x, dt, A, B, C, D, z, dt_bias, index, has_softplus = given
-    groups = _checked_groups(state, x, dt, A, B, C, D, z, dt_bias, index)
+    out, state, x, dt, A, B, C, D, z, dt_bias, index, cu_seqlens, has_softplus = given
+    groups = _checked_groups(state, x, dt, A, B, C, D, z, dt_bias, index, cu_seqlens)
 
     def by_group(tensor: Tensor, axis: int) -> Tensor:
         """With the axis of heads cut in two, so that the heads of a group share `B` and `C` through broadcasting."""
@@ -74,25 +76,26 @@ def _arguments(*given: Any) -> dict[str, Any]:
         "gate": None if z is None else lazy(by_group(z, 1)).silu(),
         "index": index,
         "out": by_group(out, 1),
-    }
+    } | ({} if cu_seqlens is None else {"offsets": cu_seqlens})
 
 
 def _checked_groups(*given: Any) -> int:
-    state, x, dt, A, B, C, D, z, dt_bias, index = given
+    state, x, dt, A, B, C, D, z, dt_bias, index, cu_seqlens = given
     for name, tensor in {"state": state, "dt": dt, "A": A, "C": C}.items():
         check_tensor(name, tensor)
     heads = "heads, " if x.ndim == 3 else ""
     check_axes("state", state, x.ndim + 1, meaning=f"(batch, {heads}dim, dstate)")
     check_axes("B", B, 2, 3, meaning="(batch, dstate) or (batch, groups, dstate)")
     (batch, *own), dstate, groups = x.shape, state.shape[-1], B.shape[1] if B.ndim == x.ndim == 3 else 1
-    slots = batch if index is None else state.shape[0]
+    sequences = batch if cu_seqlens is None else count_sequences(cu_seqlens)
+    slots = sequences if index is None else state.shape[0]
     check_shape("state", state, f"(batch, {heads}dim, dstate)", (slots, *own, dstate))
     check_shape("A", A, f"({heads}dim, dstate)", (*own, dstate))
     check_shape(
         "B", B, "(batch, dstate) or (batch, groups, dstate)", (batch, dstate), *[(batch, groups, dstate)] * bool(heads)
     )
     check_shape("C", C, "that of B", tuple(B.shape))
-    check_shape("state_batch_indices", index, "(batch,)", (batch,))
+    check_shape("state_batch_indices", index, "(batch,)", (sequences,))
     for name, tensor in {"dt": dt, "z": z}.items():
         check_shape(name, tensor, "that of x", tuple(x.shape))
     for name, tensor in {"D": D, "dt_bias": dt_bias}.items():

@@ -22,3 +22,10 @@ def check_shape(name: str, tensor: Any, meaning: str, *shapes: tuple[int, ...]) 
         check_tensor(name, tensor)
         if not any(tuple(tensor.shape) == shape for shape in shapes):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {meaning}, which is {shapes[0]}")
+
+
+def count_sequences(cu_seqlens: Any) -> int:
+    check_axes("cu_seqlens", cu_seqlens, 1, meaning="a vector of bounds")
+    if cu_seqlens.shape[0] == 0:
+        raise ValueError("cu_seqlens is empty; it must have one more bound than there are sequences")
+    return cu_seqlens.shape[0] - 1

@@ -1,0 +1,93 @@
+"""A program for whole arrays, where a sum along each row is one more primitive, as Python functions."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from geru._math.program import Program
+from geru._math.tape import LEAVES, Formula, Tape, Value, apply
+
+Table = Mapping[str, Callable[..., Any]]
+#: `function(read, norms, totals)` gives the results of a formula. `read(position)` gives an operand.
+Function = Callable[[Callable[[int], Any], Sequence[Any], Sequence[Any]], list[Any]]
+
+
+class ArrayProgram(NamedTuple):
+    """Each is a `Formula`, or its `Function`. The new matrix, if there is one, is the first result of the last two."""
+
+    #: For rows that are cut into parts: the totals of one part, pass by pass, and then the values of the row outputs.
+    norms: Any
+    probe: Any
+    finish: Any
+    main: Any
+    #: For whole rows: the values of the row outputs. The passes are one, so what they share is worked out once.
+    whole: Any
+
+
+class _Recorder:
+    def __init__(self, has_row_dot: bool) -> None:
+        self.tape, self._has_row_dot = Tape("", frozenset()), has_row_dot
+
+    def replay(self, formula: Formula, norms: Sequence[Value] = (), totals: Sequence[Value] = ()) -> list[Value]:
+        """Norms and totals that are not given stay as leaves."""
+        table: dict[str, Any] = {name: functools.partial(apply, name) for name, *_ in formula.instructions}
+        table |= {name: functools.partial(self.tape.record, name) for name in LEAVES}
+        table |= {name: given.__getitem__ for name, given in [("norm", norms), ("total", totals)] if given}
+        return formula.evaluate(table)
+
+    def totals(self, factors: Sequence[Value], reductions: Sequence[str]) -> list[Value]:
+        return [self._total(*each) for each in zip(reductions, factors[::2], factors[1::2], strict=True)]
+
+    def _total(self, how: str, value: Value, factor: Value) -> Value:
+        if factor.number == self.tape.record("const", 1.0).number:
+            return apply(f"row_{how}", value)
+        return apply("row_dot", value, factor) if self._has_row_dot else apply("row_sum", value * factor)
+
+
+@functools.lru_cache(maxsize=256)
+def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram:
+    recorder = _Recorder(has_row_dot)
+    formula, replay, totals = recorder.tape.formula, recorder.replay, recorder.totals
+    matrices = len(program.main.results) - 2 * len(program.reductions)
+
+    def main(norms: Sequence[Value] = (), probed: Sequence[Value] = ()) -> tuple[list[Value], list[Value]]:
+        results = replay(program.main, norms, probed)
+        return results[:matrices], totals(results[matrices:], program.reductions)
+
+    norms = totals(replay(program.norms), program.norm_reductions)
+    matrix, reduced = main(norms, totals(replay(program.probe, norms), program.probe_reductions))
+    return ArrayProgram(
+        norms=formula(norms),
+        probe=formula(totals(replay(program.probe), program.probe_reductions)),
+        main=formula(value for values in main() for value in values),
+        finish=program.finish,
+        whole=formula([*matrix, *replay(program.finish, totals=reduced)]),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(formula: Formula) -> CodeType:
+    """One line for each instruction. An array is dropped after its last use, so few are alive at once."""
+    last_uses = {k: n for n, (name, *used) in enumerate(formula.instructions) if name not in LEAVES for k in used}
+    dropped = defaultdict(list)
+    for k in last_uses.keys() - set(formula.results):
+        dropped[last_uses[k]].append(f"v{k}")
+    leaves = {"input": "read({})", "norm": "norms[{}]", "total": "totals[{}]", "const": "const_(float('{}'))"}
+    lines = ["def function(read, norms, totals):"]
+    for n, (name, *arguments) in enumerate(formula.instructions):
+        named = ", ".join(f"v{k}" for k in arguments)
+        lines.append(f"    v{n} = {leaves[name].format(*arguments) if name in LEAVES else f'{name}_({named})'}")
+        lines += [f"    del {variable}" for variable in dropped[n]]
+    lines.append(f"    return [{', '.join(f'v{k}' for k in formula.results)}]")
+    return compile("\n".join(lines), "<geru formula>", "exec")
+
+
+def array_functions(program: Program, table: Table) -> ArrayProgram:
+    def function(formula: Formula) -> Function:
+        exec(_code(formula), names)
+        return names.pop("function")
+
+    names: dict[str, Any] = {f"{name}_": primitive for name, primitive in table.items()}
+    return ArrayProgram(*map(function, _formulas(program, "row_dot" in table)))

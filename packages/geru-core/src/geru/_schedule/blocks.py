@@ -1,0 +1,84 @@
+"""Cutting a call into blocks of bounded size, for backends that are made of array operations."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from geru._base.positions import OUT, A, X, Y
+from geru._ops.recipe import Parsed, parse
+
+#: A slice for each of the call's axes; or None for all of the call.
+Cuts = tuple[slice, ...] | None
+
+_NEW_AXES: dict[str, Any] = {"rows": (..., None), "columns": (..., None, slice(None)), "batch": (..., None, None)}
+#: A block of a product is at most this long on any axis, so that it uses each element of a factor many times.
+_PRODUCT_EDGE = 1024
+
+
+def is_array(value: Any) -> bool:
+    return not isinstance(value, (float, complex, int))
+
+
+class Blocks:
+    """Views of the operands that broadcast against each other, for one block at a time."""
+
+    def __init__(self, parsed: Parsed, operands: Sequence[Any], strides: Sequence[int], limit: int | None) -> None:
+        """`strides` are those of the matrix that is written. A `limit` of None makes one block."""
+        self.parsed, self._strides, self._limit = parsed, strides, limit
+        self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
+        self._lined_up = [
+            value[_NEW_AXES[role.spans]] if role.spans in _NEW_AXES and is_array(value) else value
+            for role, value in zip(parsed.roles, operands, strict=True)
+        ]
+        for k in parsed.indices:
+            trailing = len(self.shape) - parsed.parameters[k].first_axis - operands[k].ndim
+            self._lined_up[k] = operands[k][(..., *[None] * trailing)]
+
+    def bands(self) -> Iterator[list[Cuts]]:
+        """The blocks, grouped so that each group holds whole rows. In a scan each holds whole rows and all tokens."""
+        shape, limit, has_tokens = self.shape, self._limit, self.parsed.has_tokens
+        if limit is None:  # it runs even if it is empty, so that autograd links the outputs to the inputs
+            yield [None]
+        elif 0 in shape[:-1]:
+            return
+        elif math.prod(shape[has_tokens:]) <= limit and not self.parsed.has_factors:
+            yield [None]
+        else:
+            *others, columns = self._cuts(limit)
+            for rows in itertools.product(*others):
+                yield [(*rows, cut) for cut in columns]
+
+    def _cuts(self, limit: int) -> list[list[slice]]:
+        """The finest axes stay whole, so each block is as contiguous as it can be."""
+        shape, rank = self.shape, len(self.shape)
+        cuts, axes = [[slice(None)]] * rank, range(-rank, 0)
+        if self.parsed.has_tokens:
+            axes, limit = axes[1:-1], limit // max(1, shape[-1])
+        for axis in sorted(axes, key=lambda axis: abs(self._strides[axis])):
+            is_capped = self.parsed.has_factors and axis >= -2
+            step = max(1, min(shape[axis], limit, _PRODUCT_EDGE if is_capped else limit))
+            cuts[axis] = [slice(k, k + step) for k in range(0, max(1, shape[axis]), step)]
+            limit //= step
+        return cuts
+
+    def view(self, position: int, cuts: Cuts) -> Any:
+        value = self._lined_up[position]
+        if cuts is None or not is_array(value) or value.ndim == 0:
+            return value
+        if self.parsed.has_factors and position in (X, Y):
+            cuts = (*cuts[:-2], cuts[-2 if position == X else -1], slice(None))
+        own = [slice(None) if size == 1 else cut for cut, size in zip(cuts[-value.ndim :], value.shape, strict=True)]
+        if self.parsed.is_indexed and position in (A, OUT):
+            own[0] = slice(None)  # the block's slots may be anywhere in the pool
+        return value[tuple(own)]
+
+
+def blocks(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int) -> Iterator[list[Any]]:
+    """For each block of at most `limit` elements, a view of every operand that broadcasts to it.
+
+    `operands` are those of a launch, and `strides` those of its `out`.
+    """
+    cut_up = Blocks(parse(recipe), operands, strides, limit)
+    for cuts in itertools.chain.from_iterable(cut_up.bands()):
+        yield [cut_up.view(position, cuts) for position in range(len(operands))]
