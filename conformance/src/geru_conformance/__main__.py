@@ -17,7 +17,7 @@ from geru_conformance._report import Report
 from geru_conformance._rig import SETTINGS
 
 #: These may refuse nothing in the spec, but for some calls that autograd records.
-OWN_BACKENDS = ("cupy", "cute", "numpy", "torch", "triton")
+OWN_BACKENDS = ("cupy", "cute", "numba", "numpy", "torch", "triton")
 #: The exit status when the backend cannot run on this machine, so that nothing was tested.
 UNAVAILABLE = 77
 

@@ -1,0 +1,109 @@
+"""The loops over blocks, tokens and slots, for every call. `_words.py` describes the arrays `job`, `table` and `frame`.
+
+Only a process that finds no compiled driver on disk imports this, and so Numba.
+"""
+
+from typing import Any
+
+import numba
+
+from geru_numba import _words as w
+from geru_numba._pointers import WORDS, call_tile, fetch_and_add, integer_at, words_at
+
+#: Nothing here allocates or raises, so the compiled code needs nothing of Numba's when it runs.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
+
+
+def jitable(function: Any) -> Any:
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+@jitable
+def run(frame: Any, table: int, stage: int) -> None:
+    """Each pass of a stage, at the coordinates in hand."""
+    at = words_at(table, 0)[stage]
+    while words_at(table, at)[w.CODE]:
+        head = words_at(table, at)
+        at += w.PASS_WORDS
+        arrays = words_at(table, at)
+        for k in range(head[w.ARRAY_COUNT]):
+            array = words_at(table, at)
+            address = frame[array[w.ORIGIN]] + array[w.OFFSET]
+            for axis in range(w.COORDINATES):
+                address += frame[axis] * array[axis]
+            frame[w.ADDRESSES + k] = address
+            at += w.ARRAY_WORDS
+        addresses = words_at(frame[w.SELF], w.ADDRESSES)
+        call_tile(head[w.CODE], frame[head[w.OUTER_BOUND]], frame[head[w.INNER_BOUND]], addresses, arrays)
+
+
+@jitable
+def run_stages(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
+    """Each goes along the block's rows a chunk at a time, which bounds the buffers. Some stages have no columns."""
+    first = frame[w.COLUMN]
+    end = min(first + job[w.LENGTHS + w.COLUMN], job[w.COLUMNS])
+    for stage in range(first_stage, last_stage + 1):
+        if stage == w.START or stage >= w.FINISH:
+            run(frame, job[w.TABLE], stage)
+            continue
+        while frame[w.COLUMN] < end:
+            frame[w.COLUMN_COUNT] = min(job[w.CHUNK], end - frame[w.COLUMN])
+            frame[w.DEPTH] = 0
+            while stage == w.MAIN and frame[w.DEPTH] < job[w.DEEP]:
+                run(frame, job[w.TABLE], w.PRODUCT if frame[w.DEPTH] else w.FIRST_PRODUCT)
+                frame[w.DEPTH] += w.TERMS
+            run(frame, job[w.TABLE], stage)
+            frame[w.COLUMN] += job[w.CHUNK]
+        frame[w.COLUMN] = first
+
+
+@jitable
+def integer(job: Any, frame: Any, which: int, entry: int, otherwise: int) -> int:
+    """From the index, the store or the offsets, if the call has that."""
+    array = words_at(job[w.TABLE], which)
+    if array[0] == 0:
+        return otherwise
+    return integer_at(frame[array[0]] + entry * array[2] + frame[w.TOKEN] * array[3], array[1])
+
+
+@jitable
+def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
+    """A block of one entry. Packed tokens after all entries, and those before them, count as two entries of padding."""
+    entry, entries, tokens = frame[w.ENTRY], job[w.ENTRIES], job[w.TOKENS]
+    first = 0 if entry > entries else max(0, integer(job, frame, w.OFFSETS, entry, 0))
+    next_bound = 0 if entry > entries else entry + 1
+    end = tokens if entry == entries else min(tokens, integer(job, frame, w.OFFSETS, next_bound, tokens))
+    slot = integer(job, frame, w.INDEX, entry, entry) if entry < entries else -1
+    frame[w.READ_SLOT] = slot
+    for token in range(first, end):
+        frame[w.TOKEN] = token
+        if not 0 <= slot < job[w.SLOTS]:
+            run(frame, job[w.TABLE], w.ZEROS)
+            continue
+        run_stages(job, frame, w.LOAD_STATE if token == first else first_stage, last_stage)
+        frame[w.WRITE_SLOT] = integer(job, frame, w.STORE, entry, slot if token == end - 1 else -1)
+        if 0 <= frame[w.WRITE_SLOT] < job[w.SLOTS]:
+            run_stages(job, frame, w.SAVE_STATE, w.SAVE_STATE)
+
+
+def compile_driver(has_entries: bool) -> Any:
+    """Every thread of a call runs this. They take a few blocks at a time, so a slow or late thread holds up none."""
+    run_block = run_tokens if has_entries else run_stages
+
+    def driver(job: Any, frame: Any) -> None:
+        frame[w.ONE], frame[w.TAKEN_ALONE] = 1, 0
+        while True:
+            first = fetch_and_add(frame[w.TAKEN], job[w.GRAIN])
+            if first >= job[w.BLOCKS]:
+                return
+            for block in range(first, min(first + job[w.GRAIN], job[w.BLOCKS])):
+                rest = block
+                for axis in range(w.BLOCK_AXES):
+                    frame[axis], count = 0, job[w.COUNTS + axis]
+                    if count > 1:
+                        frame[axis] = rest % count * job[w.LENGTHS + axis]
+                        rest //= count
+                frame[w.ROW_COUNT] = min(job[w.LENGTHS + w.ROW], job[w.ROWS] - frame[w.ROW])
+                run_block(job, frame, job[w.FIRST_STAGE], job[w.LAST_STAGE])
+
+    return numba.cfunc(numba.void(WORDS, WORDS), **_OPTIONS)(driver)

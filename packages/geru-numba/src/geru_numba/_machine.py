@@ -1,0 +1,87 @@
+"""From LLVM's text to code that can be called, kept on disk in between."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from geru.plugin import cached
+
+#: By key, the address of the code that is loaded. Core compiles in one thread at a time.
+_loaded: dict[str, int] = {}
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    """Its name and its features. As in Numba, `NUMBA_CPU_NAME=generic` gives code for any of its family."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    return name, os.environ.get("NUMBA_CPU_FEATURES", features)
+
+
+def converts_float16() -> bool:
+    """Whether the processor has instructions for that."""
+    return "+f16c" in _processor()[1].split(",") or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+
+
+@functools.cache
+def fingerprint() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    versions = " ".join(f"{name} {importlib.metadata.version(name)}" for name in ("numba", "llvmlite"))
+    return f"{versions} {_processor()[0]} {hashlib.sha256(sources + _processor()[1].encode()).hexdigest()[:16]}"
+
+
+@functools.cache
+def _compiler() -> Any:
+    name, features = _processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(name, features, opt=2, reloc="pic", codemodel="jitdefault", jit=True)
+
+
+@functools.cache
+def _engine() -> Any:
+    _processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.create_target_machine(jit=True))
+
+
+def load(key: str, write: Callable[[], tuple[str, str]], has_helpers: bool = False) -> int:
+    """The address of a function. If it is not on disk, `write` gives a module's text and the function's name in it."""
+    if key not in _loaded:
+        symbol = f"geru_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+        code = cached(f"{fingerprint()} {llvm.get_process_triple()} {key}", lambda: _compile(*write(), symbol, has_helpers))
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _engine().finalize_object()
+        _loaded[key] = _engine().get_function_address(symbol)
+    return _loaded[key]
+
+
+def _compile(text: str, name: str, symbol: str, has_helpers: bool) -> bytes:
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = _compiler().triple, str(_compiler().target_data)
+    module.get_function(name).name = symbol
+    if has_helpers:
+        _keep_only(symbol, module)
+    return _compiler().emit_object(module)
+
+
+def _keep_only(symbol: str, module: Any) -> None:
+    """Once Numba's functions are private, LLVM sees that none can fail, and drops the code that would report it."""
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != symbol:
+            value.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(_compiler(), llvm.create_pipeline_tuning_options()))
+    # Loading code that needs a missing symbol would end the process.
+    if needed := [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]:
+        raise RuntimeError(f"the compiled driver needs {', '.join(needed)}")

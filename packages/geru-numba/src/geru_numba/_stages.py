@@ -1,0 +1,114 @@
+"""From core's program to the passes of each stage that the driver runs."""
+
+from collections.abc import Iterator, Sequence
+
+from geru.plugin import Problem, Recipe
+from geru.toolkit import Formula, Program, program_of
+from geru_numba import _words as w
+from geru_numba._layout import OUT, A, Layout, X, Y
+from geru_numba._passes import COLUMNS, ROWS, Array, Pass, Passes, Value, Write, applied, constant, read, values_of
+
+#: The outer and the inner length of a block whose product takes several passes, and so is summed in a buffer.
+PRODUCT_BLOCK = 96, 256
+
+
+def _parts(array: Array) -> list[Value]:
+    return [read(array, part) for part in range(1 + array.dtype.startswith("complex"))]
+
+
+class Stages:
+    def __init__(self, problem: Problem, layout: Layout) -> None:
+        self._problem, self._layout, self.program = problem, layout, program_of(problem)
+        self._real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
+        self._passes = Passes(self._real, layout.inner, layout.has_length)
+        #: Whether a block of the state waits in a buffer, since where it goes is known only after each token.
+        self.keeps_state = layout.has_tokens or w.STORE in layout.integers
+        #: The terms of a product that are summed in a buffer before the main pass adds the rest.
+        self.deep = max(0, (layout.depth or 0) - 1) // w.TERMS * w.TERMS
+
+    @property
+    def frame_bytes(self) -> int:
+        return self._passes.frame_bytes
+
+    def passes(self, block_rows: int) -> dict[int, list[Pass]]:
+        """Only if it keeps the state do they depend on the size: on that of a row, and on the rows of a block."""
+        program, passes, layout, roles = self.program, self._passes, self._layout, self._problem.roles
+        stages: dict[int, list[Pass]] = {}
+        matrix, target = layout.array(A), layout.array(OUT)
+        if self.keeps_state:
+            state = self._state(block_rows)
+            stages[w.LOAD_STATE] = passes.over_block([Write(state, "store", _parts(matrix))])
+            saved = Write(layout.array(OUT, w.WRITE_SLOT), "store", _parts(state))
+            stages[w.SAVE_STATE] = passes.over_block([saved] * roles[OUT].written)
+            matrix = target = state
+
+        norms = [passes.vector(None) for _ in program.norm_reductions]
+        probed = [passes.vector(ROWS) for _ in program.probe_reductions]
+        reduced = [passes.vector(ROWS) for _ in program.reductions]
+        starts = zip((*norms, *probed, *reduced), ("sum",) * len(norms + probed) + program.reductions, strict=True)
+        stages[w.START] = [
+            own
+            for total, how in starts
+            for own in passes.along(ROWS if total.steps[ROWS] else None, [Write(total, "store", [constant(Program.identity(how))])])
+        ]
+
+        def values(formula: Formula, totals: Sequence[Value] = ()) -> Iterator[Value]:
+            def of_input(position: int, part: int) -> Value:
+                return read(matrix if position == A else layout.array(position), part)
+
+            return iter(values_of(formula, {"input": of_input, "norm": lambda k: read(norms[k]), "total": totals.__getitem__}))
+
+        def terms(totals: list[Array], reductions: Sequence[str], factors: Iterator[Value]) -> list[Write]:
+            return [Write(*each, [next(factors), next(factors)]) for each in zip(totals, reductions, strict=True)]
+
+        def stores(arrays: list[Array], results: Iterator[Value]) -> list[Write]:
+            return [Write(array, "store", [next(results) for _ in _parts(array)]) for array in arrays]
+
+        stages[w.NORMS] = passes.along(COLUMNS, terms(norms, program.norm_reductions, values(program.norms)))
+        stages[w.PROBE] = passes.over_block(terms(probed, program.probe_reductions, values(program.probe)))
+        main = values(program.main, self._product(stages) if (layout.depth or 0) > 1 else list(map(read, probed)))
+        matrices = stores([target] * (roles[OUT].written or layout.has_tokens), main)
+        stages[w.MAIN] = passes.over_block(matrices + terms(reduced, program.reductions, main))
+
+        outputs = [layout.array(k) for k, role in enumerate(roles) if role.written and k != OUT]
+        stages[w.FINISH] = passes.along(ROWS, stores(outputs, values(program.finish, list(map(read, reduced)))))
+        zeros = [Write(array, "store", [constant(0.0)] * len(_parts(array))) for array in outputs]
+        stages[w.ZEROS] = passes.along(ROWS, zeros * layout.has_entries)
+        return stages
+
+    def _state(self, block_rows: int) -> Array:
+        """A buffer for a block of whole rows, laid out as the state is."""
+        columns = max(1, self._problem.shape[-1])
+        steps = (1, block_rows) if self._layout.inner == ROWS else (columns, 1)
+        state = self._passes.buffer(self._problem.arithmetic, steps, block_rows * columns)
+        return state._replace(strides=tuple(state.steps[COLUMNS] * (k == w.COLUMN) for k in range(w.COORDINATES)))
+
+    def _product(self, stages: dict[int, list[Pass]]) -> list[Value]:
+        """The parts of an element of the product. This adds the stages that sum all but its last few terms."""
+        last = (self._layout.depth or 0) - self.deep
+        if not self.deep:
+            return self._with_terms([], last)
+        outer, inner = PRODUCT_BLOCK
+        steps = (1, inner) if self._layout.inner == ROWS else (inner, 1)
+        sums = [self._passes.buffer(self._real, steps, outer * inner) for _ in _parts(self._layout.array(A))]
+        for stage, start in {w.FIRST_PRODUCT: [], w.PRODUCT: list(map(read, sums))}.items():
+            each = zip(sums, self._with_terms(start, w.TERMS), strict=True)
+            stages[stage] = self._passes.over_block([Write(array, "store", [value]) for array, value in each])
+        return self._with_terms(list(map(read, sums)), last)
+
+    def _with_terms(self, start: list[Value], count: int) -> list[Value]:
+        """Those sums, or else zeros, plus that many terms from the depth in hand."""
+        sums = start or [constant(0.0) for _ in _parts(self._layout.array(A))]
+        for k in range(count):
+            x, y = self._factor(X, k, False), self._factor(Y, k, Recipe(self._problem.recipe).conjugates)
+            for p, of_x in enumerate(x):
+                for q, of_y in enumerate(y):  # i times i is -1
+                    first = applied("neg", of_x) if p + q == 2 and self._layout.inner == COLUMNS else of_x
+                    second = applied("neg", of_y) if p + q == 2 and self._layout.inner == ROWS else of_y
+                    sums[(p + q) % 2] = applied("fma", first, second, sums[(p + q) % 2])
+        return sums
+
+    def _factor(self, position: int, k: int, is_conjugated: bool) -> list[Value]:
+        array, operand = self._layout.array(position), (self._problem.x if position == X else self._problem.y)
+        real, *imaginary = _parts(array._replace(offset=k * array.strides[w.DEPTH]))
+        return [real, *(applied("neg", part) if is_conjugated != operand.conj else part for part in imaginary)]

@@ -1,0 +1,230 @@
+"""The code of one pass: a formula inside two loops, of which the inner one runs on vectors.
+
+    for i in range(outer):
+        work out what is the same all along the inner loop
+        for j in range(0, inner, width):  # then narrower vectors, and single elements, for the rest
+            load, evaluate, and store or accumulate
+
+No width depends on the processor or on an address, so neither does the order of a sum.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from llvmlite import ir
+
+from geru.toolkit import Formula, Program
+from geru_numba import _words as w
+from geru_numba._stored import PARTS, decoded, encoded
+from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector, filled
+
+#: The bytes of arithmetic values in a step of the inner loop. The first is two registers of AVX-512 or four of AVX2,
+#: which hides the latency of a sum.
+_VECTOR_BYTES = (128, 32)
+#: The loop in which a value is worked out.
+_ONCE, _OUTER, _INNER = range(3)
+_LINE_BYTES = 64
+
+
+class Access(NamedTuple):
+    """How a pass goes through one array."""
+
+    dtype: str
+    moves_in_outer_loop: bool
+    in_inner_loop: Literal["still", "packed", "strided"]
+    #: Whether the loads ask for what the next step of the outer loop will read.
+    prefetches: bool = False
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.dtype.startswith("complex") else 1
+
+
+class Output(NamedTuple):
+    """It takes a result for each part of an element; or to reduce, the two factors of a term."""
+
+    array: int
+    how: str
+
+
+class Tile(NamedTuple):
+    """All that the code of a pass depends on. The formula's inputs are numbered as the arrays are."""
+
+    real: str
+    formula: Formula
+    arrays: tuple[Access, ...]
+    outputs: tuple[Output, ...]
+
+
+def write_tile(tile: Tile) -> tuple[str, str]:
+    """A module's text, and the name in it of `void tile(outer, inner, addresses, arrays)`."""
+    module, words = ir.Module(), INT64.as_pointer()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64, INT64, words, words]), "tile")
+    function.attributes.add("nounwind")
+    _Writer(tile, function).write()
+    return str(module), function.name
+
+
+class _Writer:
+    def __init__(self, tile: Tile, function: Any) -> None:
+        self._tile, self._builder = tile, ir.IRBuilder(function.append_basic_block())
+        self._primitives = Primitives(self._builder, tile.real)
+        self._table, self._real = self._primitives.table(), FLOATS[tile.real]
+        self._outer, self._inner, addresses, arrays = function.args
+        self._starts, self._outer_strides, self._inner_strides = [], [], []
+        for k in range(len(tile.arrays)):
+            self._starts.append(self._builder.inttoptr(self._word(addresses, k), INT8.as_pointer()))
+            self._outer_strides.append(self._word(arrays, k * w.ARRAY_WORDS + w.OUTER_STRIDE))
+            self._inner_strides.append(self._word(arrays, k * w.ARRAY_WORDS + w.INNER_STRIDE))
+        #: Where each array is at this step of the outer loop.
+        self._rows = self._starts
+        self._levels: list[int] = []
+        for name, *arguments in tile.formula.instructions:
+            self._levels.append(self._level_of(name, arguments))
+        #: By instruction, the values of the two outer levels, as vectors of one element.
+        self._scalars: dict[int, Vector] = {}
+        results = iter(tile.formula.results)
+        counts = (tile.arrays[output.array].parts if output.how == "store" else 2 for output in tile.outputs)
+        self._outputs = [(o, [next(results) for _ in range(n)]) for o, n in zip(tile.outputs, counts, strict=True)]
+
+    def _word(self, words: Any, position: int) -> Any:
+        return self._builder.load(self._builder.gep(words, [INT64(position)]))
+
+    def _level_of(self, name: str, arguments: list[Any]) -> int:
+        if name != "input":
+            return _ONCE if name == "const" else max(self._levels[k] for k in arguments)
+        access = self._tile.arrays[arguments[0]]
+        return _INNER if access.in_inner_loop != "still" else _OUTER if access.moves_in_outer_loop else _ONCE
+
+    def write(self) -> None:
+        self._scalars |= self._evaluate(_ONCE, INT64(0), 1)
+        self._loop(INT64(0), self._outer, 1, [], self._outer_step)
+        self._builder.ret_void()
+
+    def _loop(self, start: Any, end: Any, width: int, carried: list[Vector], body: Callable[..., Any]) -> list[Any]:
+        """Run `carried = body(position, *carried)` while a whole step fits. Returns the next position, and those."""
+        b, before = self._builder, self._builder.block
+        test, inside, after = (b.append_basic_block() for _ in range(3))
+        b.branch(test)
+        b.position_at_end(test)
+        phis = [b.phi(value.type) for value in (start, *carried)]
+        following = b.add(phis[0], INT64(width))
+        b.cbranch(b.icmp_signed("<=", following, end), inside, after)
+        b.position_at_end(inside)
+        for phi, first, later in zip(phis, (start, *carried), (following, *body(*phis)), strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(later, b.block)
+        b.branch(test)
+        b.position_at_end(after)
+        return phis
+
+    def _outer_step(self, i: Any) -> list[Vector]:
+        b, arrays = self._builder, self._tile.arrays
+        self._rows = [b.gep(p, [b.mul(i, stride)]) for p, stride in zip(self._starts, self._outer_strides, strict=True)]
+        self._scalars |= self._evaluate(_OUTER, INT64(0), 1)
+        # An output that stands still in the inner loop is a total, which stays in registers until that loop ends.
+        held = [output for output in self._tile.outputs if arrays[output.array].in_inner_loop == "still"]
+        totals, j = [self._load(output.array, INT64(0), 1)[0] for output in held], INT64(0)
+        for width in self._widths():
+            starts = [ir.Constant(ir.VectorType(self._real, width), [Program.identity(o.how)] * width) for o in held]
+            j, *partial = self._loop(j, self._inner, width, starts, functools.partial(self._inner_step, width))
+            totals = [self._folded(o.how, *pair) for o, *pair in zip(held, totals, partial, strict=True)]
+        for output, total in zip(held, totals, strict=True):
+            self._store(output.array, INT64(0), [total])
+        return []
+
+    def _widths(self) -> list[int]:
+        """Strided elements move one by one, and a long vector of them would only make long code."""
+        arrays = self._tile.arrays
+        element_bytes = (8 if self._tile.real == "float64" else 4) * max(access.parts for access in arrays)
+        is_strided = any(access.in_inner_loop == "strided" for access in arrays)
+        return [*(size // element_bytes for size in _VECTOR_BYTES[is_strided:]), 1]
+
+    def _inner_step(self, width: int, j: Any, *partial: Vector) -> list[Vector]:
+        values, carried, totals = self._evaluate(_INNER, j, width), iter(partial), []
+        for (array, how), results in self._outputs:
+            given = [self._at_width(values, k, width) for k in results]
+            if how == "store":
+                self._store(array, j, given)
+            elif self._tile.arrays[array].in_inner_loop == "still":
+                totals.append(self._with_term(how, next(carried), *given))
+            else:
+                self._store(array, j, [self._with_term(how, self._load(array, j, width)[0], *given)])
+        return totals
+
+    def _evaluate(self, level: int, j: Any, width: int) -> dict[int, Vector]:
+        """The instructions of one level."""
+        values: dict[int, Vector] = {}
+        load = functools.cache(lambda array: self._load(array, j, width))
+        for k, (name, *arguments) in enumerate(self._tile.formula.instructions):
+            if self._levels[k] != level:
+                continue
+            if name == "input":
+                values[k] = load(arguments[0])[arguments[1]]
+            elif name == "const":
+                values[k] = ir.Constant(ir.VectorType(self._real, 1), arguments)
+            else:
+                values[k] = self._table[name](*(self._at_width(values, n, width) for n in arguments))
+        return values
+
+    def _at_width(self, values: dict[int, Vector], k: int, width: int) -> Vector:
+        if k in values:
+            return values[k]
+        return self._scalars[k] if width == 1 else self._primitives.picked(self._scalars[k], [0] * width)
+
+    def _with_term(self, how: str, total: Vector, value: Vector, factor: Vector) -> Vector:
+        return self._primitives.fma(value, factor, total) if how == "sum" else self._table[how](total, value)
+
+    def _folded(self, how: str, total: Vector, partial: Vector) -> Vector:
+        """With all the elements of a vector, which are combined half with half."""
+        combine, picked = self._table["add" if how == "sum" else how], self._primitives.picked
+        while (count := partial.type.count) > 1:
+            partial = combine(picked(partial, range(count // 2)), picked(partial, range(count // 2, count)))
+        return combine(total, partial)
+
+    def _pointers(self, array: int, j: Any, width: int) -> list[Any]:
+        """To one vector of all the parts in memory; or if strided, to each part."""
+        b, access = self._builder, self._tile.arrays[array]
+        part = PARTS[access.dtype]
+        if access.in_inner_loop == "strided":
+            offsets = (b.mul(b.add(j, INT64(k)), self._inner_strides[array]) for k in range(width))
+            elements = [b.bitcast(b.gep(self._rows[array], [offset]), part.as_pointer()) for offset in offsets]
+            return [b.gep(element, [INT64(k)]) for element in elements for k in range(access.parts)]
+        first = b.gep(b.bitcast(self._rows[array], part.as_pointer()), [b.mul(j, INT64(access.parts))])
+        return [b.bitcast(first, ir.VectorType(part, width * access.parts).as_pointer())]
+
+    def _load(self, array: int, j: Any, width: int) -> list[Vector]:
+        """A vector for each part."""
+        b, access, pointers = self._builder, self._tile.arrays[array], self._pointers(array, j, width)
+        if access.in_inner_loop == "strided":
+            stored = ir.Constant(ir.VectorType(PARTS[access.dtype], len(pointers)), None)
+            for k, pointer in enumerate(pointers):
+                stored = b.insert_element(stored, b.load(pointer, align=1), INT32(k))
+        else:
+            stored = b.load(pointers[0], align=1)
+        if access.prefetches and width > 1:
+            self._prefetch(array, pointers[0], stored.type)
+        v = decoded(self._primitives, stored, access.dtype, self._tile.real)
+        return [v] if access.parts == 1 else [self._primitives.picked(v, range(k, 2 * width, 2)) for k in range(2)]
+
+    def _prefetch(self, array: int, pointer: Any, vector: Any) -> None:
+        b, byte_pointer = self._builder, INT8.as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
+        prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        ahead = b.gep(b.bitcast(pointer, byte_pointer), [self._inner_strides[array]])
+        size = vector.count * {"float": 4, "double": 8, "i16": 2}[str(vector.element)]
+        for offset in range(0, size, _LINE_BYTES):
+            b.call(prefetch, [b.gep(ahead, [INT64(offset)]), INT32(0), INT32(LOCALITY), INT32(1)])
+
+    def _store(self, array: int, j: Any, parts: Sequence[Vector]) -> None:
+        b, access, width = self._builder, self._tile.arrays[array], parts[0].type.count
+        v = parts[0]
+        if access.parts == 2:
+            v = self._primitives.picked(v, [k + part * width for k in range(width) for part in range(2)], parts[1])
+        stored = encoded(self._primitives, v, access.dtype)
+        for k, pointer in enumerate(self._pointers(array, j, width)):
+            b.store(b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored, pointer, align=1)
+
+import os
+LOCALITY = int(os.environ.get("LOC", 3))

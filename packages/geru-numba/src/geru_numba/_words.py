@@ -1,0 +1,38 @@
+"""Where Python and the compiled driver find things. They share arrays of 64-bit words, and these are the positions."""
+
+# A frame is one thread's memory. It begins with the coordinates of the work in hand.
+# The first six number the blocks: a column, a row and four batch axes, of which ENTRY is the caller's first.
+COLUMN, ROW, ENTRY, BLOCK_AXES = 0, 1, 5, 6
+DEPTH, TOKEN, READ_SLOT, WRITE_SLOT, COORDINATES = range(BLOCK_AXES, BLOCK_AXES + 5)
+# How far the loops of a pass may run.
+ROW_COUNT, COLUMN_COUNT, ONE = range(COORDINATES, COORDINATES + 3)
+#: The count of blocks taken, for a thread that works alone.
+TAKEN_ALONE = ONE + 1
+# What a launch writes: the frame's own address, that of the count of blocks taken, the length of a row, and then the
+# operands. An array is its address, and a number one or two float64.
+SELF, TAKEN, LENGTH, OPERANDS = range(TAKEN_ALONE + 1, TAKEN_ALONE + 5)
+#: The addresses for the pass in hand.
+ADDRESSES = 512
+#: Where the buffers begin, in bytes.
+BUFFERS = 8192
+
+# A job holds the sizes of one call. For each of the axes of the blocks it has their count, and then their length.
+COUNTS, LENGTHS = 0, BLOCK_AXES
+BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, DEEP, TOKENS, ENTRIES, SLOTS, TABLE = range(2 * BLOCK_AXES, 2 * BLOCK_AXES + 10)
+FIRST_STAGE, LAST_STAGE, JOB_WORDS = range(TABLE + 1, TABLE + 4)
+
+# A table holds what all the sizes of a call share. It begins with the position in it of each stage's passes.
+SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, FIRST_PRODUCT, PRODUCT, STAGES = range(11)
+# Then come the three arrays of integers. Each has the word of the frame with its address, or 0 if the call lacks it;
+# the size of an element; and its strides along the entries and the tokens.
+INDEX, STORE, OFFSETS = range(STAGES, STAGES + 12, 4)
+
+# A pass has the address of its code, the words of the frame that bound its two loops, and its count of arrays.
+# After the last pass of a stage comes a 0.
+CODE, OUTER_BOUND, INNER_BOUND, ARRAY_COUNT, PASS_WORDS = range(5)
+# The arrays follow it. Each has its stride along each coordinate, the word of the frame with the address that those
+# start from, an offset from that, and its strides in the two loops. All are in bytes.
+ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, ARRAY_WORDS = range(COORDINATES, COORDINATES + 5)
+
+#: How many terms of a product one pass adds. Their factors from the outer loop stay in registers.
+TERMS = 8
