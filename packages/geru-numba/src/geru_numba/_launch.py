@@ -46,13 +46,21 @@ def _table(layout: Layout, stages: dict[int, list[Pass]]) -> "array[int]":
         for tile, arrays, outer, inner in stages.get(stage, ()):
             words += load(repr(tile), functools.partial(write_tile, tile)), _BOUNDS[outer], _BOUNDS[inner], len(arrays)
             for own, access in zip(arrays, tile.arrays, strict=True):
-                words += *own.strides, own.origin, own.offset, *(0 if k is None else own.steps[k] for k in (outer, inner))
+                words += (
+                    *own.strides,
+                    own.origin,
+                    own.offset,
+                    *(0 if k is None else own.steps[k] for k in (outer, inner)),
+                )
                 if access.prefetches:
                     words[-1] = int(os.environ.get("AHEAD", 0)) or own.steps[outer]
         words.append(0)
     return array("q", words)
 
+
 import os
+
+
 class _Call:
     """All that the sizes of one kind of call share."""
 
@@ -61,9 +69,15 @@ class _Call:
         self._layout = layout = Layout(problem)
         self._stages = stages = Stages(problem, layout)
         program = stages.program
-        self._has_whole_rows = bool(stages.keeps_state or program.reductions or program.probe.results or program.norms.results)
+        self._has_whole_rows = bool(
+            stages.keeps_state or program.reductions or program.probe.results or program.norms.results
+        )
         self._rereads = bool(stages.keeps_state or program.probe.results)
-        full = [layout.array(k) for k, operand in enumerate(problem.operands) if operand and k not in layout.integers.values()]
+        full = [
+            layout.array(k)
+            for k, operand in enumerate(problem.operands)
+            if operand and k not in layout.integers.values()
+        ]
         self._is_crossed = any(0 < abs(a.steps[1 - layout.inner]) < abs(a.steps[layout.inner]) for a in full)
         self.passes = stages.passes(self.block(problem.shape)[0])
         self._table, self._driver = _table(layout, self.passes), _driver(layout.has_entries)

@@ -123,7 +123,9 @@ class Passes:
             return work > _CHEAP_OUTER + len(arrays)
         return work > _CHEAP_INNER or any(a.dtype != self._real or a.steps[axis] != a.itemsize for a in arrays)
 
-    def _pass(self, writes: Sequence[Write], outer: int | None, inner: int | None, buffered: dict[Value, Value]) -> Pass:
+    def _pass(
+        self, writes: Sequence[Write], outer: int | None, inner: int | None, buffered: dict[Value, Value]
+    ) -> Pass:
         results = [value for write in writes for value in write.values]
         numbers: dict[Value, int] = {}
         arrays: dict[Array, int] = {}
@@ -175,5 +177,7 @@ def _shared_along(axis: int, results: Sequence[Value]) -> Iterator[Value]:
         elif value.axes == {axis}:
             yield value
 
+
 import os
+
 PREFETCH = bool(int(os.environ.get("PF", 0)))

@@ -49,14 +49,18 @@ class Stages:
         stages[w.START] = [
             own
             for total, how in starts
-            for own in passes.along(ROWS if total.steps[ROWS] else None, [Write(total, "store", [constant(Program.identity(how))])])
+            for own in passes.along(
+                ROWS if total.steps[ROWS] else None, [Write(total, "store", [constant(Program.identity(how))])]
+            )
         ]
 
         def values(formula: Formula, totals: Sequence[Value] = ()) -> Iterator[Value]:
             def of_input(position: int, part: int) -> Value:
                 return read(matrix if position == A else layout.array(position), part)
 
-            return iter(values_of(formula, {"input": of_input, "norm": lambda k: read(norms[k]), "total": totals.__getitem__}))
+            return iter(
+                values_of(formula, {"input": of_input, "norm": lambda k: read(norms[k]), "total": totals.__getitem__})
+            )
 
         def terms(totals: list[Array], reductions: Sequence[str], factors: Iterator[Value]) -> list[Write]:
             return [Write(*each, [next(factors), next(factors)]) for each in zip(totals, reductions, strict=True)]

@@ -224,7 +224,11 @@ class _Writer:
             v = self._primitives.picked(v, [k + part * width for k in range(width) for part in range(2)], parts[1])
         stored = encoded(self._primitives, v, access.dtype)
         for k, pointer in enumerate(self._pointers(array, j, width)):
-            b.store(b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored, pointer, align=1)
+            b.store(
+                b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored, pointer, align=1
+            )
+
 
 import os
+
 LOCALITY = int(os.environ.get("LOC", 3))

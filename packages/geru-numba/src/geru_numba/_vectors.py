@@ -99,7 +99,10 @@ class Primitives:
         v, shift = self.min(self.max(v, filled(v, -limit)), filled(v, limit)), filled(v, 1.5 * 2**self._mantissa)
         shifted = b.fadd(v, shift)  # which has no room for a fraction, so its last bits are n
         series = [math.log(2) ** k / math.factorial(k) for k in range(14 if self._is_double else 8)]
-        result, n = self._polynomial(series, b.fsub(v, b.fsub(shifted, shift))), b.sub(self._bits(shifted), self._bits(shift))
+        result, n = (
+            self._polynomial(series, b.fsub(v, b.fsub(shifted, shift))),
+            b.sub(self._bits(shifted), self._bits(shift)),
+        )
         half = b.ashr(n, filled(n, 1))
         for exponent in (half, b.sub(n, half)):  # two factors reach the subnormal numbers and Inf
             power = b.shl(b.add(exponent, filled(n, self._bias)), filled(n, self._mantissa))
@@ -109,7 +112,10 @@ class Primitives:
     def erf(self, v: Vector) -> Vector:
         """`1 - exp(-v²) p(u)`. Its error is a few eps of 1, not of a small result. That is all that gelu needs."""
         b, (limit, degree) = self.builder, (6.0, 19) if self._is_double else (4.0, 8)
-        size, (slope, offset, coefficients) = self.min(self.intrinsic("fabs", v), filled(v, limit)), _erfc_fit(limit, degree)
+        size, (slope, offset, coefficients) = (
+            self.min(self.intrinsic("fabs", v), filled(v, limit)),
+            _erfc_fit(limit, degree),
+        )
         u = self.fma(self.rcp(b.fadd(size, filled(v, 2))), filled(v, slope), filled(v, offset))
         bell = self.exp2(b.fmul(b.fmul(size, size), filled(v, -math.log2(math.e))))
         return self.intrinsic("copysign", self.fma(b.fneg(bell), self._polynomial(coefficients, u), filled(v, 1)), v)

@@ -1,0 +1,111 @@
+"""geru on a CPU against BLAS, torch and plain NumPy, at equal numbers of threads."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import llvmlite.binding
+import numpy as np
+from tqdm import tqdm
+
+import geru
+from asv_bench import cpu_report
+from asv_bench.cpu_peers import peers_of
+from asv_bench.suite import cpu
+from asv_bench.suite.cpu_cases import ALPHA, CPU_CASES, CpuCase
+
+ROUNDS = 7
+SAMPLE_SECONDS = 0.03
+#: After a call, a library's threads spin for up to about this long, on the cores that the next library needs.
+SETTLING_SECONDS = 0.12
+
+
+def contestants(case: CpuCase, arrays: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+    return {backend: case.call(arrays, backend) for backend in ("numba", "numpy")} | peers_of(case, arrays)
+
+
+def check(case: CpuCase, arrays: dict[str, Any], calls: dict[str, Callable[[], Any]]) -> None:
+    """The change to the matrix, loosely: some peers round intermediates to 16 bits."""
+    matrix, *vectors = list(arrays.values())[:3]
+    matrix[...] = 0 if case.op in ("geru", "rank_k") else matrix
+    start, expected = (
+        matrix.copy(),
+        getattr(geru.reference, case.op)(matrix, *vectors, ALPHA, **dict(list(arrays.items())[3:])),
+    )
+    expected = (expected[0] if isinstance(expected, tuple) else expected)[::97]
+    for name, call in calls.items():
+        matrix[...] = start
+        call()
+        error = np.linalg.norm(matrix[::97].astype(expected.dtype) - expected) / np.linalg.norm(expected)
+        if not error < (2e-2 if matrix.itemsize == 2 else 1e-5):
+            raise ValueError(f"{case.name}: {name} is wrong, with a relative error of {error:.3g}")
+
+
+def sample(call: Callable[[], Any]) -> float:
+    """The mean of as many calls as fill the time, after one that wakes the threads."""
+    start = time.perf_counter()
+    call()
+    count = max(1, int(SAMPLE_SECONDS / (time.perf_counter() - start)))
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def measure(threads: int, only: str) -> list[dict[str, Any]]:
+    results = []
+    for case in tqdm([case for case in CPU_CASES if only in case.name], f"{threads} threads", mininterval=5):
+        calls = contestants(case, arrays := case.arrays())
+        check(case, arrays, calls)
+        samples: dict[str, list[float]] = {name: [] for name in calls}
+        for _ in range(ROUNDS):
+            for name, call in calls.items():
+                samples[name].append(sample(call))
+                time.sleep(SETTLING_SECONDS * (threads > 1 and case.group != "small"))
+        seconds = {name: median(times) for name, times in samples.items()}
+        results.append({"case": case.name, "group": case.group, "seconds": seconds})
+    return results
+
+
+def in_a_new_process(threads: int, only: str) -> list[dict[str, Any]]:
+    """Each library reads its number of threads when it is loaded."""
+    for library in ("OMP", "OPENBLAS", "MKL", "NUMBA"):
+        os.environ[f"{library}_NUM_THREADS"] = str(threads)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(measure, threads, only).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nox -s compare-cpu --", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/compare-cpu"), help="the folder for the results")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names contain this")
+    parser.add_argument("--threads", type=int, nargs="+", help="default: 1, and one for each processor")
+    options = parser.parse_args()
+    if not any(options.only in case.name for case in CPU_CASES):
+        parser.error(f"no case's name contains {options.only!r}")
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # either could keep BLAS from its best kernels
+        os.environ.pop(name, None)
+
+    results: dict[str, Any] = {
+        "processor": llvmlite.binding.get_host_cpu_name(),
+        "versions": {name: importlib.metadata.version(name) for name in ("numba", "numpy", "scipy", "torch")},
+        "threads": {n: in_a_new_process(n, options.only) for n in options.threads or sorted({1, os.cpu_count() or 1})},
+    }
+    if not options.only:
+        results["startup"] = {kind: median(times) for kind, times in cpu.first_calls().items()}
+        results["memory"] = {backend: cpu.extra_memory(backend) for backend in ("numba", "numpy")}
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "cpu.json").write_text(json.dumps(results, indent=1) + "\n")
+    print("\n\n".join(cpu_report.tables(results).values()))
+
+
+if __name__ == "__main__":
+    main()
