@@ -2,7 +2,7 @@
 
 from geru.plugin import Problem, Recipe
 from geru_numba import _words as w
-from geru_numba._passes import COLUMNS, ROWS, Array
+from geru_numba._values import COLUMNS, ROWS, Array
 
 #: The positions of the operands that every call has.
 A, X, Y, ALPHA, BETA, OUT = range(6)
@@ -49,7 +49,7 @@ class Layout:
         return [0 if axis is None else operand.strides[axis] * operand.itemsize for axis in own]
 
     def array(self, position: int, slot: int = w.READ_SLOT) -> Array:
-        """The operand there, or past the last one the length of a row. `slot` is the coordinate that picks in a pool."""
+        """The operand there, or past the last the length of a row. `slot` is the coordinate that picks in a pool."""
         problem = self._problem
         if position == len(problem.operands):
             return Array("float64", 8, w.SELF, 8 * w.LENGTH)

@@ -1,64 +1,18 @@
 """From values to the passes that compute them. What a loop would work out again and again goes into a buffer first."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from geru.toolkit import Formula
 from geru_numba import _words as w
 from geru_numba._tiles import Access, Output, Tile
+from geru_numba._values import COLUMNS, ROWS, Array, Value, in_order, read
 
-#: The two axes of a block. Either may be the inner loop.
-ROWS, COLUMNS = 0, 1
 #: The most rows that a block, and the most columns that a chunk, may have if the call has buffers.
-BUFFER_LENGTH = 2048
+BUFFER_LENGTH = 8192
 #: Up to this many instructions are cheaper to repeat than to buffer: on vectors, and in the outer loop.
 _CHEAP_INNER, _CHEAP_OUTER = 2, 12
 ITEMSIZES = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
-
-
-class Array(NamedTuple):
-    """An operand or a buffer. Its strides are in bytes."""
-
-    dtype: str
-    itemsize: int
-    #: The word of the frame that has the address which `offset` and `strides` start from.
-    origin: int
-    offset: int = 0
-    #: Along each of the frame's coordinates.
-    strides: tuple[int, ...] = (0,) * w.COORDINATES
-    #: From one row of a block to the next, and from one column to the next.
-    steps: tuple[int, int] = (0, 0)
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """An instruction, and those that it uses."""
-
-    name: str
-    uses: tuple["Value", ...] = ()
-    #: For an "input", an array and one of its parts. For a "const", the number.
-    data: tuple[Any, ...] = ()
-    #: The axes along which it varies.
-    axes: frozenset[int] = field(default=frozenset())
-
-
-def read(array: Array, part: int = 0) -> Value:
-    return Value("input", data=(array, part), axes=frozenset(axis for axis in (ROWS, COLUMNS) if array.steps[axis]))
-
-
-def constant(number: float) -> Value:
-    return Value("const", data=(number,))
-
-
-def applied(name: str, *uses: Value) -> Value:
-    return Value(name, uses, axes=frozenset().union(*(value.axes for value in uses)))
-
-
-def values_of(formula: Formula, leaves: Mapping[str, Callable[..., Value]]) -> list[Value]:
-    table: dict[str, Any] = {name: functools.partial(applied, name) for name, *_ in formula.instructions}
-    return formula.evaluate({**table, "const": constant, **leaves})
 
 
 class Write(NamedTuple):
@@ -116,7 +70,7 @@ class Passes:
         return [*passes, self._pass(writes, 1 - inner, inner, buffered)]
 
     def _is_worth_buffering(self, axis: int, shared: list[Value]) -> bool:
-        repeated = [value for value in _in_order(shared, {}) if value.axes]
+        repeated = [value for value in in_order(shared, {}) if value.axes]
         arrays = [value.data[0] for value in repeated if value.name == "input"]
         work = len(repeated) - len(arrays)
         if axis != self._inner:
@@ -130,7 +84,7 @@ class Passes:
         numbers: dict[Value, int] = {}
         arrays: dict[Array, int] = {}
         instructions: list[tuple[Any, ...]] = []
-        for value in _in_order(results, buffered):
+        for value in in_order(results, buffered):
             numbers[value], own = len(instructions), buffered.get(value, value)
             if own.name == "input":
                 instructions.append(("input", arrays.setdefault(own.data[0], len(arrays)), own.data[1]))
@@ -149,26 +103,13 @@ def _access(array: Array, outer: int | None, inner: int | None, is_stored: bool)
     step, moves = 0 if inner is None else array.steps[inner], outer is not None and array.steps[outer] != 0
     if step == array.itemsize or (is_stored and not step):
         is_matrix = moves and array.origin != w.SELF and not is_stored
-        return Access(array.dtype, moves, "packed", prefetches=is_matrix and PREFETCH)
+        return Access(array.dtype, moves, "packed", prefetches=is_matrix)
     return Access(array.dtype, moves, "strided" if step else "still")
-
-
-def _in_order(results: Sequence[Value], leaves: Mapping[Value, Value]) -> list[Value]:
-    """Every value that they need, each after those that it uses. Nothing under `leaves` is visited."""
-    found: dict[Value, None] = {}
-    stack = list(reversed(results))
-    while stack:
-        value = stack[-1]
-        waiting = [] if value in leaves else [used for used in value.uses if used not in found]
-        stack += reversed(waiting)
-        if not waiting:
-            found[stack.pop()] = None
-    return list(found)
 
 
 def _shared_along(axis: int, results: Sequence[Value]) -> Iterator[Value]:
     """The values that vary along this axis alone, and that the elements of the block use."""
-    elements = [value for value in _in_order(results, {}) if len(value.axes) == 2]
+    elements = [value for value in in_order(results, {}) if len(value.axes) == 2]
     stack = [*results, *(used for value in elements for used in value.uses)]
     while stack:
         value = stack.pop()
@@ -176,8 +117,3 @@ def _shared_along(axis: int, results: Sequence[Value]) -> Iterator[Value]:
             stack += value.uses
         elif value.axes == {axis}:
             yield value
-
-
-import os
-
-PREFETCH = bool(int(os.environ.get("PF", 0)))

@@ -1,12 +1,14 @@
 """From core's program to the passes of each stage that the driver runs."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from geru.plugin import Problem, Recipe
 from geru.toolkit import Formula, Program, program_of
 from geru_numba import _words as w
-from geru_numba._layout import OUT, A, Layout, X, Y
-from geru_numba._passes import COLUMNS, ROWS, Array, Pass, Passes, Value, Write, applied, constant, read, values_of
+from geru_numba._layout import ALPHA, BETA, OUT, A, Layout, X, Y
+from geru_numba._passes import Pass, Passes, Write
+from geru_numba._values import COLUMNS, ROWS, Array, Value, applied, constant, read, values_of
 
 #: The outer and the inner length of a block whose product takes several passes, and so is summed in a buffer.
 PRODUCT_BLOCK = 96, 256
@@ -17,7 +19,9 @@ def _parts(array: Array) -> list[Value]:
 
 
 class Stages:
-    def __init__(self, problem: Problem, layout: Layout) -> None:
+    def __init__(self, problem: Problem, layout: Layout, is_plain: bool = False) -> None:
+        """Plain stages serve only a `beta` of 1 and an `alpha` whose real part is not 0, and so have less to do."""
+        self._is_plain = is_plain
         self._problem, self._layout, self.program = problem, layout, program_of(problem)
         self._real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
         self._passes = Passes(self._real, layout.inner, layout.has_length)
@@ -46,21 +50,20 @@ class Stages:
         probed = [passes.vector(ROWS) for _ in program.probe_reductions]
         reduced = [passes.vector(ROWS) for _ in program.reductions]
         starts = zip((*norms, *probed, *reduced), ("sum",) * len(norms + probed) + program.reductions, strict=True)
-        stages[w.START] = [
-            own
-            for total, how in starts
-            for own in passes.along(
-                ROWS if total.steps[ROWS] else None, [Write(total, "store", [constant(Program.identity(how))])]
-            )
-        ]
+        stages[w.START] = []
+        for total, how in starts:
+            start = Write(total, "store", [constant(Program.identity(how))])
+            stages[w.START] += passes.along(ROWS if total.steps[ROWS] else None, [start])
 
         def values(formula: Formula, totals: Sequence[Value] = ()) -> Iterator[Value]:
             def of_input(position: int, part: int) -> Value:
-                return read(matrix if position == A else layout.array(position), part)
+                if self._is_plain and position == BETA:
+                    return constant(0.0 if part else 1.0)
+                value = read(matrix if position == A else layout.array(position), part)
+                return dataclasses.replace(value, is_never_zero=self._is_plain and (position, part) == (ALPHA, 0))
 
-            return iter(
-                values_of(formula, {"input": of_input, "norm": lambda k: read(norms[k]), "total": totals.__getitem__})
-            )
+            leaves = {"input": of_input, "norm": lambda k: read(norms[k]), "total": totals.__getitem__}
+            return iter(values_of(formula, leaves))
 
         def terms(totals: list[Array], reductions: Sequence[str], factors: Iterator[Value]) -> list[Write]:
             return [Write(*each, [next(factors), next(factors)]) for each in zip(totals, reductions, strict=True)]

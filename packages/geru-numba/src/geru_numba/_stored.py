@@ -65,9 +65,8 @@ def encoded(primitives: Primitives, v: Vector, dtype: str) -> Vector:
         return b.bitcast(b.fptrunc(v, of(v, ir.HalfType())), of(v, part))
     bits = b.bitcast(v, of(v, INT32))
     rounded = _shortened(b, bits, 16) if dtype == "bfloat16" else _to_narrow(primitives, v, _NARROW[dtype], part.width)
-    return b.trunc(
-        b.select(b.fcmp_unordered("uno", v, v), filled(bits, (1 << part.width - 1) - 1), rounded), of(v, part)
-    )
+    nan = filled(bits, (1 << part.width - 1) - 1)
+    return b.trunc(b.select(b.fcmp_unordered("uno", v, v), nan, rounded), of(v, part))
 
 
 def _shortened(b: Any, bits: Vector, count: int) -> Vector:

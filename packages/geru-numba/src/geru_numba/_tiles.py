@@ -17,14 +17,15 @@ from llvmlite import ir
 from geru.toolkit import Formula, Program
 from geru_numba import _words as w
 from geru_numba._stored import PARTS, decoded, encoded
-from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector, filled
+from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 
 #: The bytes of arithmetic values in a step of the inner loop. The first is two registers of AVX-512 or four of AVX2,
 #: which hides the latency of a sum.
-_VECTOR_BYTES = (128, 32)
+_VECTOR_BYTES = (128, 32, 16)
 #: The loop in which a value is worked out.
 _ONCE, _OUTER, _INNER = range(3)
 _LINE_BYTES = 64
+_READ_DATA_INTO_FIRST_LEVEL = 0, 3, 1
 
 
 class Access(NamedTuple):
@@ -33,7 +34,7 @@ class Access(NamedTuple):
     dtype: str
     moves_in_outer_loop: bool
     in_inner_loop: Literal["still", "packed", "strided"]
-    #: Whether the loads ask for what the next step of the outer loop will read.
+    #: Whether the loads also ask the cache for what later ones will read.
     prefetches: bool = False
 
     @property
@@ -72,11 +73,12 @@ class _Writer:
         self._primitives = Primitives(self._builder, tile.real)
         self._table, self._real = self._primitives.table(), FLOATS[tile.real]
         self._outer, self._inner, addresses, arrays = function.args
-        self._starts, self._outer_strides, self._inner_strides = [], [], []
+        self._starts, self._outer_strides, self._inner_strides, self._aheads = [], [], [], []
         for k in range(len(tile.arrays)):
             self._starts.append(self._builder.inttoptr(self._word(addresses, k), INT8.as_pointer()))
             self._outer_strides.append(self._word(arrays, k * w.ARRAY_WORDS + w.OUTER_STRIDE))
             self._inner_strides.append(self._word(arrays, k * w.ARRAY_WORDS + w.INNER_STRIDE))
+            self._aheads.append(self._word(arrays, k * w.ARRAY_WORDS + w.AHEAD))
         #: Where each array is at this step of the outer loop.
         self._rows = self._starts
         self._levels: list[int] = []
@@ -84,6 +86,10 @@ class _Writer:
             self._levels.append(self._level_of(name, arguments))
         #: By instruction, the values of the two outer levels, as vectors of one element.
         self._scalars: dict[int, Vector] = {}
+        #: The same, as wide as the inner loop in hand.
+        self._spread: dict[int, Vector] = {}
+        #: An output that stands still in the inner loop is a total, which stays in registers until that loop ends.
+        self._held = [output for output in tile.outputs if tile.arrays[output.array].in_inner_loop == "still"]
         results = iter(tile.formula.results)
         counts = (tile.arrays[output.array].parts if output.how == "store" else 2 for output in tile.outputs)
         self._outputs = [(o, [next(results) for _ in range(n)]) for o, n in zip(tile.outputs, counts, strict=True)]
@@ -98,48 +104,61 @@ class _Writer:
         return _INNER if access.in_inner_loop != "still" else _OUTER if access.moves_in_outer_loop else _ONCE
 
     def write(self) -> None:
+        b = self._builder
         self._scalars |= self._evaluate(_ONCE, INT64(0), 1)
-        self._loop(INT64(0), self._outer, 1, [], self._outer_step)
-        self._builder.ret_void()
+        with b.if_then(b.icmp_signed(">", self._outer, INT64(0))):
+            self._loop(INT64(0), self._outer, 1, [], self._outer_step)
+        b.ret_void()
 
     def _loop(self, start: Any, end: Any, width: int, carried: list[Vector], body: Callable[..., Any]) -> list[Any]:
-        """Run `carried = body(position, *carried)` while a whole step fits. Returns the next position, and those."""
-        b, before = self._builder, self._builder.block
-        test, inside, after = (b.append_basic_block() for _ in range(3))
-        b.branch(test)
-        b.position_at_end(test)
-        phis = [b.phi(value.type) for value in (start, *carried)]
-        following = b.add(phis[0], INT64(width))
-        b.cbranch(b.icmp_signed("<=", following, end), inside, after)
+        """Run `carried = body(position, *carried)` once, and again while a step fits. Returns the next of both."""
+        b, before, inside, after = self._builder, self._builder.block, *self._new_blocks(2)
+        last = b.sub(end, INT64(width))
+        b.branch(inside)
         b.position_at_end(inside)
-        for phi, first, later in zip(phis, (start, *carried), (following, *body(*phis)), strict=True):
+        phis = [b.phi(value.type) for value in (start, *carried)]
+        following = [b.add(phis[0], INT64(width)), *body(*phis)]
+        for phi, first, later in zip(phis, (start, *carried), following, strict=True):
             phi.add_incoming(first, before)
             phi.add_incoming(later, b.block)
-        b.branch(test)
+        b.cbranch(b.icmp_signed("<=", following[0], last), inside, after)
         b.position_at_end(after)
-        return phis
+        return following
+
+    def _new_blocks(self, count: int) -> list[Any]:
+        return [self._builder.append_basic_block() for _ in range(count)]
 
     def _outer_step(self, i: Any) -> list[Vector]:
-        b, arrays = self._builder, self._tile.arrays
+        b = self._builder
         self._rows = [b.gep(p, [b.mul(i, stride)]) for p, stride in zip(self._starts, self._outer_strides, strict=True)]
         self._scalars |= self._evaluate(_OUTER, INT64(0), 1)
-        # An output that stands still in the inner loop is a total, which stays in registers until that loop ends.
-        held = [output for output in self._tile.outputs if arrays[output.array].in_inner_loop == "still"]
-        totals, j = [self._load(output.array, INT64(0), 1)[0] for output in held], INT64(0)
+        j, totals = INT64(0), [self._load(output.array, INT64(0), 1)[0] for output in self._held]
         for width in self._widths():
-            starts = [ir.Constant(ir.VectorType(self._real, width), [Program.identity(o.how)] * width) for o in held]
-            j, *partial = self._loop(j, self._inner, width, starts, functools.partial(self._inner_step, width))
-            totals = [self._folded(o.how, *pair) for o, *pair in zip(held, totals, partial, strict=True)]
-        for output, total in zip(held, totals, strict=True):
+            before, earlier = b.block, (j, *totals)
+            with b.if_then(b.icmp_signed("<=", b.add(j, INT64(width)), self._inner)):
+                later, inside = self._inner_loop(width, j, totals), b.block
+            j, *totals = phis = [b.phi(value.type) for value in earlier]
+            for phi, skipped, ran in zip(phis, earlier, later, strict=True):
+                phi.add_incoming(skipped, before)
+                phi.add_incoming(ran, inside)
+        for output, total in zip(self._held, totals, strict=True):
             self._store(output.array, INT64(0), [total])
         return []
+
+    def _inner_loop(self, width: int, j: Any, totals: list[Vector]) -> list[Any]:
+        """Returns the next position, and the totals."""
+        self._spread = {k: self._primitives.picked(v, [0] * width) for k, v in self._scalars.items()}
+        vector = ir.VectorType(self._real, width)
+        starts = [ir.Constant(vector, [Program.identity(output.how)] * width) for output in self._held]
+        j, *partial = self._loop(j, self._inner, width, starts, functools.partial(self._inner_step, width))
+        return [j, *(self._folded(o.how, *pair) for o, *pair in zip(self._held, totals, partial, strict=True))]
 
     def _widths(self) -> list[int]:
         """Strided elements move one by one, and a long vector of them would only make long code."""
         arrays = self._tile.arrays
         element_bytes = (8 if self._tile.real == "float64" else 4) * max(access.parts for access in arrays)
         is_strided = any(access.in_inner_loop == "strided" for access in arrays)
-        return [*(size // element_bytes for size in _VECTOR_BYTES[is_strided:]), 1]
+        return sorted({1, *(size // element_bytes for size in _VECTOR_BYTES[is_strided:])}, reverse=True)
 
     def _inner_step(self, width: int, j: Any, *partial: Vector) -> list[Vector]:
         values, carried, totals = self._evaluate(_INNER, j, width), iter(partial), []
@@ -171,7 +190,7 @@ class _Writer:
     def _at_width(self, values: dict[int, Vector], k: int, width: int) -> Vector:
         if k in values:
             return values[k]
-        return self._scalars[k] if width == 1 else self._primitives.picked(self._scalars[k], [0] * width)
+        return self._scalars[k] if width == 1 else self._spread[k]
 
     def _with_term(self, how: str, total: Vector, value: Vector, factor: Vector) -> Vector:
         return self._primitives.fma(value, factor, total) if how == "sum" else self._table[how](total, value)
@@ -212,10 +231,10 @@ class _Writer:
         b, byte_pointer = self._builder, INT8.as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
         prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-        ahead = b.gep(b.bitcast(pointer, byte_pointer), [self._inner_strides[array]])
+        ahead = b.gep(b.bitcast(pointer, byte_pointer), [self._aheads[array]])
         size = vector.count * {"float": 4, "double": 8, "i16": 2}[str(vector.element)]
         for offset in range(0, size, _LINE_BYTES):
-            b.call(prefetch, [b.gep(ahead, [INT64(offset)]), INT32(0), INT32(LOCALITY), INT32(1)])
+            b.call(prefetch, [b.gep(ahead, [INT64(offset)]), *map(INT32, _READ_DATA_INTO_FIRST_LEVEL)])
 
     def _store(self, array: int, j: Any, parts: Sequence[Vector]) -> None:
         b, access, width = self._builder, self._tile.arrays[array], parts[0].type.count
@@ -224,11 +243,5 @@ class _Writer:
             v = self._primitives.picked(v, [k + part * width for k in range(width) for part in range(2)], parts[1])
         stored = encoded(self._primitives, v, access.dtype)
         for k, pointer in enumerate(self._pointers(array, j, width)):
-            b.store(
-                b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored, pointer, align=1
-            )
-
-
-import os
-
-LOCALITY = int(os.environ.get("LOC", 3))
+            own = b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored
+            b.store(own, pointer, align=1)

@@ -43,10 +43,10 @@ class Primitives:
             "fma": self.fma,
             "min": self.min,
             "max": self.max,
-            "le": functools.partial(b.fcmp_ordered, "<="),
-            "eq": functools.partial(b.fcmp_ordered, "=="),
+            "le": functools.partial(self._condition, "<="),
+            "eq": functools.partial(self._condition, "=="),
             "and": b.and_,
-            "where": b.select,
+            "where": self._where,
             "rcp": self.rcp,
             "rsqrt": lambda v: self.rcp(self.intrinsic("sqrt", v)),
             "exp2": self.exp2,
@@ -64,6 +64,15 @@ class Primitives:
         signature = ir.FunctionType(kind, [kind] * len(arguments))
         full_name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
         return self.builder.call(self.builder.module.declare_intrinsic(full_name, fnty=signature), arguments)
+
+    def _condition(self, comparison: str, p: Vector, q: Vector) -> Vector:
+        """Integers of all ones or all zeros. LLVM would build a vector of single bits anew in every step of a loop."""
+        return self.builder.sext(self.builder.fcmp_ordered(comparison, p, q), of(p, self._integer))
+
+    def _where(self, condition: Vector, p: Vector, q: Vector) -> Vector:
+        b = self.builder
+        chosen = b.or_(b.and_(condition, self._bits(p)), b.and_(b.not_(condition), self._bits(q)))
+        return b.bitcast(chosen, p.type)
 
     def fma(self, p: Vector, q: Vector, r: Vector) -> Vector:
         return self.intrinsic("fma", p, q, r)
@@ -99,10 +108,8 @@ class Primitives:
         v, shift = self.min(self.max(v, filled(v, -limit)), filled(v, limit)), filled(v, 1.5 * 2**self._mantissa)
         shifted = b.fadd(v, shift)  # which has no room for a fraction, so its last bits are n
         series = [math.log(2) ** k / math.factorial(k) for k in range(14 if self._is_double else 8)]
-        result, n = (
-            self._polynomial(series, b.fsub(v, b.fsub(shifted, shift))),
-            b.sub(self._bits(shifted), self._bits(shift)),
-        )
+        result = self._polynomial(series, b.fsub(v, b.fsub(shifted, shift)))
+        n = b.sub(self._bits(shifted), self._bits(shift))
         half = b.ashr(n, filled(n, 1))
         for exponent in (half, b.sub(n, half)):  # two factors reach the subnormal numbers and Inf
             power = b.shl(b.add(exponent, filled(n, self._bias)), filled(n, self._mantissa))
@@ -112,10 +119,8 @@ class Primitives:
     def erf(self, v: Vector) -> Vector:
         """`1 - exp(-v²) p(u)`. Its error is a few eps of 1, not of a small result. That is all that gelu needs."""
         b, (limit, degree) = self.builder, (6.0, 19) if self._is_double else (4.0, 8)
-        size, (slope, offset, coefficients) = (
-            self.min(self.intrinsic("fabs", v), filled(v, limit)),
-            _erfc_fit(limit, degree),
-        )
+        size = self.min(self.intrinsic("fabs", v), filled(v, limit))
+        slope, offset, coefficients = _erfc_fit(limit, degree)
         u = self.fma(self.rcp(b.fadd(size, filled(v, 2))), filled(v, slope), filled(v, offset))
         bell = self.exp2(b.fmul(b.fmul(size, size), filled(v, -math.log2(math.e))))
         return self.intrinsic("copysign", self.fma(b.fneg(bell), self._polynomial(coefficients, u), filled(v, 1)), v)

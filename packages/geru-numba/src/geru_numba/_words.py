@@ -31,8 +31,8 @@ INDEX, STORE, OFFSETS = range(STAGES, STAGES + 12, 4)
 # After the last pass of a stage comes a 0.
 CODE, OUTER_BOUND, INNER_BOUND, ARRAY_COUNT, PASS_WORDS = range(5)
 # The arrays follow it. Each has its stride along each coordinate, the word of the frame with the address that those
-# start from, an offset from that, and its strides in the two loops. All are in bytes.
-ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, ARRAY_WORDS = range(COORDINATES, COORDINATES + 5)
+# start from, an offset from that, its strides in the two loops, and how far ahead to prefetch. All are in bytes.
+ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, AHEAD, ARRAY_WORDS = range(COORDINATES, COORDINATES + 6)
 
 #: How many terms of a product one pass adds. Their factors from the outer loop stay in registers.
 TERMS = 8
