@@ -11,11 +11,11 @@ from geru_numba import _words as w
 from geru_numba._pointers import WORDS, call_tile, fetch_and_add, integer_at, words_at
 
 #: Nothing here allocates or raises, so the compiled code needs nothing of Numba's when it runs.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
 
 
 def jitable(function: Any) -> Any:
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 @jitable
@@ -86,24 +86,30 @@ def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
             run_stages(job, frame, w.SAVE_STATE, w.SAVE_STATE)
 
 
+@jitable
+def go_to_block(job: Any, frame: Any, block: int) -> None:
+    for axis in range(w.BLOCK_AXES):
+        frame[axis], count = 0, job[w.COUNTS + axis]
+        if count > 1:
+            frame[axis] = block % count * job[w.LENGTHS + axis]
+            block //= count
+    frame[w.ROW_COUNT] = min(job[w.LENGTHS + w.ROW], job[w.ROWS] - frame[w.ROW])
+
+
 def compile_driver(has_entries: bool) -> Any:
-    """Every thread of a call runs this. They take a few blocks at a time, so a slow or late thread holds up none."""
     run_block = run_tokens if has_entries else run_stages
 
     def driver(job: Any, frame: Any) -> None:
-        frame[w.ONE], frame[w.TAKEN_ALONE] = 1, 0
+        """Each thread does its own share, which its cache may still hold, and then helps those that are late."""
+        frame[w.ONE], owner = 1, frame[w.SELF]
         while True:
-            first = fetch_and_add(frame[w.TAKEN], job[w.GRAIN])
-            if first >= job[w.BLOCKS]:
-                return
-            for block in range(first, min(first + job[w.GRAIN], job[w.BLOCKS])):
-                rest = block
-                for axis in range(w.BLOCK_AXES):
-                    frame[axis], count = 0, job[w.COUNTS + axis]
-                    if count > 1:
-                        frame[axis] = rest % count * job[w.LENGTHS + axis]
-                        rest //= count
-                frame[w.ROW_COUNT] = min(job[w.LENGTHS + w.ROW], job[w.ROWS] - frame[w.ROW])
+            first, end = fetch_and_add(owner + 8 * w.UNTAKEN, job[w.GRAIN]), words_at(owner, 0)[w.END]
+            for block in range(first, min(first + job[w.GRAIN], end)):
+                go_to_block(job, frame, block)
                 run_block(job, frame, job[w.FIRST_STAGE], job[w.LAST_STAGE])
+            if first + job[w.GRAIN] >= end:
+                owner = words_at(owner, 0)[w.NEXT]
+                if owner == frame[w.SELF]:
+                    return
 
-    return numba.cfunc(numba.void(WORDS, WORDS), **_OPTIONS)(driver)
+    return numba.cfunc(numba.void(WORDS, WORDS), **OPTIONS)(driver)

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import struct
-import sys
 from array import array
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +12,12 @@ from typing import Any
 from geru.plugin import Compiled, Launch, Problem
 from geru_numba import _words as w
 from geru_numba._blocks import Blocks
+from geru_numba._frames import give_back, take_frame
 from geru_numba._layout import ALPHA, BETA, Layout
 from geru_numba._machine import load
 from geru_numba._passes import Pass
 from geru_numba._stages import Stages
-from geru_numba._threads import Frame, allowed_threads, give_back, run_in_threads, take_frame
+from geru_numba._threads import MOST_THREADS, allowed_threads, team, team_code
 from geru_numba._tiles import write_tile
 from geru_numba._values import COLUMNS, ROWS
 
@@ -32,8 +32,8 @@ _TINY = 2.0**-126
 
 
 @functools.cache
-def _driver(has_entries: bool) -> Callable[[int, int], None]:
-    """ctypes lets other threads run Python meanwhile."""
+def _driver(has_entries: bool) -> tuple[int, Callable[[int, int], None]]:
+    """Its address, and a function through which ctypes lets other threads run Python meanwhile."""
 
     def write() -> tuple[str, str]:
         from geru_numba._driver import compile_driver
@@ -42,7 +42,7 @@ def _driver(has_entries: bool) -> Callable[[int, int], None]:
         return function.inspect_llvm(), function.native_name
 
     address = load(f"driver {has_entries}", write, has_helpers=True)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
+    return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
 
 
 def _table(layout: Layout, stages: dict[int, list[Pass]], is_narrow: bool) -> "array[int]":
@@ -78,7 +78,7 @@ class _Call:
         used = [stage for stage in range(w.START, w.FINISH + 1) if self.passes[stage]] or [w.MAIN]
         self._first_and_last_stage = used[0], used[-1]
         number = "dd" if problem.a.is_complex else "d"
-        self._pack = struct.Struct("QQd" + "".join("Q" if o else number for o in problem.operands)).pack_into
+        self._pack = struct.Struct("QQqqd" + "".join("Q" if o else number for o in problem.operands)).pack_into
 
     def _job(self, shape: tuple[int, ...], slots: int, table: "array[int]") -> "array[int]":
         layout, job = self._layout, array("q", [0]) * w.JOB_WORDS
@@ -91,7 +91,8 @@ class _Call:
         for axis, length in enumerate(lengths):
             job[w.COUNTS + axis], job[w.LENGTHS + axis] = -(-(sizes[axis] if axis else columns) // length), length
         job[w.BLOCKS] = math.prod(job[w.COUNTS : w.COUNTS + w.BLOCK_AXES])
-        job[w.GRAIN] = max(1, self._blocks.elements // (lengths[w.COLUMN] * rows))
+        # Threads that work side by side in memory take cache lines from each other, so each takes a long run of blocks.
+        job[w.GRAIN] = max(1, self._blocks.elements // (lengths[w.COLUMN] * rows), job[w.BLOCKS] // (8 * MOST_THREADS))
         job[w.ROWS], job[w.COLUMNS], job[w.CHUNK], job[w.DEEP] = sizes[w.ROW], sizes[w.COLUMN], chunk, self.stages.deep
         job[w.TOKENS], job[w.ENTRIES] = sizes[w.TOKEN], sizes[w.ENTRY] - 2 * layout.is_packed
         job[w.SLOTS], job[w.TABLE] = slots if len(self._problem.a.shape) > 2 else 1, table.buffer_info()[0]
@@ -99,27 +100,34 @@ class _Call:
         return job
 
     def launch(self, shape: tuple[int, ...], slots: int) -> Launch:
-        problem, driver, pack, frame_bytes = self._problem, self._driver, self._pack, self._frame_bytes
+        problem, pack, frame_bytes = self._problem, self._pack, self._frame_bytes
+        driver_address, driver = self._driver
         jobs = [self._job(shape, slots, table) for table in (self._table, self._plain_table) if table]
         general, plain = jobs[0].buffer_info()[0], jobs[-1].buffer_info()[0]
         start, length, is_complex = 8 * w.SELF, shape[-1], problem.a.is_complex
         work_bytes = math.prod(shape) * problem.a.itemsize * (1 + self.stages.deep // w.TERMS)
-        useful = min(jobs[0][w.BLOCKS], work_bytes // _BYTES_FOR_A_THREAD)
+        blocks = jobs[0][w.BLOCKS]
+        useful = min(blocks, work_bytes // _BYTES_FOR_A_THREAD)
+        if useful > 1:
+            team_code()  # so that a launch never compiles
         numbers = [k for k, operand in enumerate(problem.operands) if not operand]
 
         def launch(stream: int, *operands: Any, _keeps_alive: Any = (self, jobs)) -> None:
             address = plain if operands[BETA] == 1 and abs(operands[ALPHA].real) > _TINY else general
             if is_complex:
                 operands = _in_parts(operands, numbers)
-            if useful > 1 and (threads := min(useful, _threads_for(problem.library))) > 1:
-
-                def work(frame: Frame, taken: int) -> None:
-                    pack(frame.memory, start, frame.address, taken, length, *operands)
-                    driver(address, frame.address)
-
-                return run_in_threads(threads, frame_bytes, work)
+            if useful > 1 and (threads := min(useful, allowed_threads(problem.library))) > 1:
+                frames = [take_frame(frame_bytes) for _ in range(threads)]
+                for k, frame in enumerate(frames):
+                    share = blocks * k // threads, blocks * (k + 1) // threads
+                    pack(frame.memory, start, frame.address, frames[k - 1].address, *share, length, *operands)
+                if not team.run(driver_address, address, frames):
+                    driver(address, frames[0].address)
+                for frame in frames:
+                    give_back(frame, frame_bytes)
+                return
             frame = take_frame(frame_bytes)
-            pack(frame.memory, start, frame.address, frame.address + 8 * w.TAKEN_ALONE, length, *operands)
+            pack(frame.memory, start, frame.address, frame.address, 0, blocks, length, *operands)
             driver(address, frame.address)
             give_back(frame, frame_bytes)
 
@@ -131,10 +139,6 @@ def _in_parts(operands: tuple[Any, ...], numbers: list[int]) -> Any:
     for k in reversed(numbers):
         parts[k : k + 1] = operands[k].real, operands[k].imag
     return parts
-
-
-def _threads_for(library: str) -> int:
-    return min(allowed_threads(), sys.modules["torch"].get_num_threads()) if library == "torch" else allowed_threads()
 
 
 def compiled(problem: Problem, block_bytes: int) -> Compiled:

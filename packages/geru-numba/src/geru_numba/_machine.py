@@ -56,9 +56,8 @@ def load(key: str, write: Callable[[], tuple[str, str]], has_helpers: bool = Fal
     """The address of a function. If it is not on disk, `write` gives a module's text and the function's name in it."""
     if key not in _loaded:
         symbol = f"geru_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-        code = cached(
-            f"{fingerprint()} {llvm.get_process_triple()} {key}", lambda: _compile(*write(), symbol, has_helpers)
-        )
+        full_key = f"{fingerprint()} {llvm.get_process_triple()} {key}"
+        code = cached(full_key, lambda: _compile(*write(), symbol, has_helpers))
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         _loaded[key] = _engine().get_function_address(symbol)

@@ -1,4 +1,4 @@
-"""What the driver needs beyond Python: memory by its address, an atomic counter, and calling a tile."""
+"""What the driver needs beyond Python: memory by its address, atomic words, and calling code by its address."""
 
 from typing import Any
 
@@ -48,10 +48,32 @@ def fetch_and_add(typing: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def call_tile(typing: Any, code: Any, outer: Any, inner: Any, addresses: Any, arrays: Any) -> Any:
-    def write(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        code, *arguments = given
-        function = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(_pointer(builder, code, function), arguments)
+def exchange(typing: Any, address: Any, value: Any) -> Any:
+    """Replace the word at an address, atomically, and return what it was."""
+    return types.int64(types.int64, types.int64), lambda _, builder, __, given: builder.atomic_rmw(
+        "xchg", _pointer(builder, given[0]), given[1], "acq_rel"
+    )
 
-    return types.none(types.int64, types.int64, types.int64, WORDS, WORDS), write
+
+@intrinsic
+def read_shared(typing: Any, address: Any) -> Any:
+    """A word that other threads write."""
+    return types.int64(types.int64), lambda _, builder, __, given: builder.load_atomic(
+        _pointer(builder, given[0]), "acquire", 8
+    )
+
+
+def _call(context: Any, builder: Any, signature: Any, given: Any) -> None:
+    code, *arguments = given
+    function = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(_pointer(builder, code, function), arguments)
+
+
+@intrinsic
+def call_tile(typing: Any, code: Any, outer: Any, inner: Any, addresses: Any, arrays: Any) -> Any:
+    return types.none(types.int64, types.int64, types.int64, WORDS, WORDS), _call
+
+
+@intrinsic
+def call_driver(typing: Any, code: Any, job: Any, frame: Any) -> Any:
+    return types.none(types.int64, types.int64, types.int64), _call

@@ -1,48 +1,27 @@
-"""Running the driver: the memory that each thread works in, and how many threads there are."""
+"""How many threads a call may have, and the Python side of its helpers. `_team.py` is what they run."""
 
 import contextlib
 import ctypes
+import functools
 import os
-from collections.abc import Callable
+import sys
+import threading
+from array import array
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
+from geru_numba import _words as w
+from geru_numba._frames import Frame
+from geru_numba._machine import load
 
-_FRAME_BYTES = 1 << 20
-
-
-class Frame:
-    """One thread's memory for one call. Only the pages that are used take up any."""
-
-    __slots__ = ("address", "memory")
-
-    def __init__(self, size: int) -> None:
-        memory = np.empty(size + 64, np.uint8)
-        self.memory = memory[-memory.ctypes.data % 64 :]
-        self.address = self.memory.ctypes.data
+MOST_THREADS = os.cpu_count() or 1
 
 
-#: Frames of the usual size that no call is using.
-_spare: list[Frame] = []
-
-
-def take_frame(size: int) -> Frame:
-    if size <= _FRAME_BYTES:
-        try:
-            return _spare.pop()
-        except IndexError:
-            pass
-    return Frame(max(size, _FRAME_BYTES))
-
-
-def give_back(frame: Frame, size: int) -> None:
-    if size <= _FRAME_BYTES:
-        _spare.append(frame)
-
-
-def allowed_threads() -> int:
+def allowed_threads(library: str) -> int:
     """The processors that this process may use, or fewer if a setting says so."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MOST_THREADS
+    if library == "torch":
+        count = min(count, sys.modules["torch"].get_num_threads())
     for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
         setting = os.environ.get(name, "").partition(",")[0].strip()
         if setting.isdecimal() and int(setting) > 0:
@@ -50,33 +29,44 @@ def allowed_threads() -> int:
     return count
 
 
-def _new_pool() -> None:
-    """A pool starts its threads when they are first needed. After a fork, the child has none of the old ones."""
-    global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), "geru")
+@functools.cache
+def team_code() -> Callable[[int, int], None]:
+    def write() -> tuple[str, str]:
+        from geru_numba._team import compile_team
+
+        function = compile_team()
+        return function.inspect_llvm(), function.native_name
+
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(load("team", write, has_helpers=True))
 
 
-_pool: ThreadPoolExecutor
-_new_pool()
+class _Team:
+    """One call at a time has the helpers. Another meanwhile works alone, as their processors are busy anyway."""
+
+    def __init__(self) -> None:
+        self._pool, self._lock = ThreadPoolExecutor(MOST_THREADS, "geru"), threading.Lock()
+        self._board = array("q", [0]) * (w.FRAMES + MOST_THREADS)
+        self._helpers: list[Future[None]] = []
+
+    def run(self, driver: int, job: int, frames: Sequence[Frame]) -> bool:
+        """With a thread for each frame. False if the team is taken."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            board, address, wanted = self._board, self._board.buffer_info()[0], len(frames) - 1
+            board[w.DRIVER], board[w.JOB] = driver, job
+            for k, frame in enumerate(frames[:MOST_THREADS], w.FRAMES):
+                board[k] = frame.address
+            self._helpers = [helper for helper in self._helpers if not helper.done()]
+            with contextlib.suppress(RuntimeError):  # no thread can start, as while Python exits; this one does all
+                while len(self._helpers) < wanted:
+                    self._helpers.append(self._pool.submit(team_code(), address, 0))
+            team_code()(address, min(len(frames), MOST_THREADS))
+            return True
+        finally:
+            self._lock.release()
+
+
+team = _Team()
 if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_new_pool)
-
-
-def run_in_threads(count: int, frame_bytes: int, work: Callable[[Frame, int], None]) -> None:
-    """Run `work(frame, taken)` here and in up to `count - 1` other threads. `taken` is the address of a shared 0."""
-    taken, frames = ctypes.c_int64(), [take_frame(frame_bytes) for _ in range(count)]
-
-    def share(frame: Frame) -> None:
-        work(frame, ctypes.addressof(taken))
-
-    helpers: list[Future[None]] = []
-    try:
-        with contextlib.suppress(RuntimeError):  # no thread can start, as while Python exits; this one then does all
-            helpers.extend(_pool.submit(share, frame) for frame in frames[1:])
-    finally:
-        share(frames[0])
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-    for frame in frames:
-        give_back(frame, frame_bytes)
+    os.register_at_fork(after_in_child=team.__init__)  # type: ignore[misc]  # a child has none of the threads

@@ -6,11 +6,10 @@ COLUMN, ROW, ENTRY, BLOCK_AXES = 0, 1, 5, 6
 DEPTH, TOKEN, READ_SLOT, WRITE_SLOT, COORDINATES = range(BLOCK_AXES, BLOCK_AXES + 5)
 # How far the loops of a pass may run.
 ROW_COUNT, COLUMN_COUNT, ONE = range(COORDINATES, COORDINATES + 3)
-#: The count of blocks taken, for a thread that works alone.
-TAKEN_ALONE = ONE + 1
-# What a launch writes: the frame's own address, that of the count of blocks taken, the length of a row, and then the
+# What a launch writes. First come the frame's own address, and that of the next one in a ring of the call's frames.
+# Then its share of the blocks: the first that is not yet taken, and their end. Then the length of a row, and the
 # operands. An array is its address, and a number one or two float64.
-SELF, TAKEN, LENGTH, OPERANDS = range(TAKEN_ALONE + 1, TAKEN_ALONE + 5)
+SELF, NEXT, UNTAKEN, END, LENGTH, OPERANDS = range(ONE + 1, ONE + 7)
 #: The addresses for the pass in hand.
 ADDRESSES = 512
 #: Where the buffers begin, in bytes.
@@ -33,6 +32,10 @@ CODE, OUTER_BOUND, INNER_BOUND, ARRAY_COUNT, PASS_WORDS = range(5)
 # The arrays follow it. Each has its stride along each coordinate, the word of the frame with the address that those
 # start from, an offset from that, its strides in the two loops, and how far ahead to prefetch. All are in bytes.
 ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, AHEAD, ARRAY_WORDS = range(COORDINATES, COORDINATES + 6)
+
+# The board of a team has the seats still free, the count of helpers that have finished, the addresses of the driver and
+# of the job, and then that of a frame for each seat. Seat 0 is the caller's.
+SEATS, FINISHED, DRIVER, JOB, FRAMES = range(5)
 
 #: How many terms of a product one pass adds. Their factors from the outer loop stay in registers.
 TERMS = 8

@@ -11,6 +11,9 @@ from geru._numpy import primitives
 from geru.plugin import Backend, Compiled, Config, Problem
 from geru.toolkit import blocks, sweeper
 
+#: NumPy copies a broadcast operand through its buffer, unless the rows are longer than that.
+_BUFFER_LENGTH = 512
+
 
 class NumpyBackend(Backend):
     api_version = 1
@@ -23,7 +26,7 @@ class NumpyBackend(Backend):
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         # A block and its temporaries should stay in the core's own cache.
-        return [{"block": elements} for elements in (1 << 16, 1 << 14, 1 << 17)]
+        return [{"block": elements} for elements in (1 << 17, 1 << 14, 1 << 16)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         limit = int(config["block"])
@@ -34,6 +37,8 @@ class NumpyBackend(Backend):
 
         @np.errstate(all="ignore")
         def launch(stream: int, *operands: Any) -> None:
+            if operands[0].size > limit:
+                np.setbufsize(_BUFFER_LENGTH)  # until `errstate` ends
             # A subclass, such as np.matrix, may give the operators another meaning.
             work(*[np.asarray(value) if isinstance(value, np.ndarray) else value for value in operands])
 

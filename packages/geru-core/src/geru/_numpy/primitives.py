@@ -12,7 +12,7 @@ def scaled(beta: Any, a: Any) -> Any:
     if beta.ndim == 0:
         return a if beta == 1 else np.zeros_like(a) if beta == 0 else beta * a
     product = beta * a
-    if not beta.all():
+    if np.count_nonzero(beta) < beta.size:  # which is much quicker than `all` for a few elements
         np.copyto(product, 0, where=beta == 0)
     if product.dtype.kind == "c" and (beta == 1).any():  # a complex 1 times Inf would make a NaN
         np.copyto(product, a, where=beta == 1)
@@ -26,7 +26,7 @@ def outer(x: Any, y: Any, like: Any) -> Any:
 
 def add_outer(old: Any, alpha: Any, x: Any, y: Any) -> Any:
     term = outer(alpha * x, y, like=old)
-    if not alpha.all():
+    if np.count_nonzero(alpha) < alpha.size:
         # Adding a negative zero changes nothing, not even the sign of a zero.
         np.copyto(term, -np.zeros((), term.dtype), where=alpha == 0)
     return np.add(old, term, out=term)
@@ -47,6 +47,8 @@ def scatter(pool: Any, slots: Any, valid: Any, value: Any) -> None:
 
 
 def row_dot(p: Any, q: Any) -> Any:
+    if p.ndim > 1 and q.ndim > 1 and q.shape[-2:] == (1, p.shape[-1]):
+        return p @ q.swapaxes(-1, -2)
     return np.einsum("...j,...j->...", p, q)[..., None]
 
 

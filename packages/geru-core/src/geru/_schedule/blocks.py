@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from geru._base.positions import OUT, A, X, Y
@@ -14,6 +15,7 @@ Cuts = tuple[slice, ...] | None
 _NEW_AXES: dict[str, Any] = {"rows": (..., None), "columns": (..., None, slice(None)), "batch": (..., None, None)}
 #: A block of a product is at most this long on any axis, so that it uses each element of a factor many times.
 _PRODUCT_EDGE = 1024
+_WHOLE = slice(None)
 
 
 def is_array(value: Any) -> bool:
@@ -27,6 +29,7 @@ class Blocks:
         """`strides` are those of the matrix that is written. A `limit` of None makes one block."""
         self.parsed, self._strides, self._limit = parsed, strides, limit
         self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
+        self._pickers: dict[int, Callable[[tuple[slice, ...]], Any]] = {}
         self._lined_up = [
             value[_NEW_AXES[role.spans]] if role.spans in _NEW_AXES and is_array(value) else value
             for role, value in zip(parsed.roles, operands, strict=True)
@@ -52,7 +55,7 @@ class Blocks:
     def _cuts(self, limit: int) -> list[list[slice]]:
         """The finest axes stay whole, so each block is as contiguous as it can be."""
         shape, rank = self.shape, len(self.shape)
-        cuts, axes = [[slice(None)]] * rank, range(-rank, 0)
+        cuts, axes = [[_WHOLE]] * rank, range(-rank, 0)
         if self.parsed.has_tokens:
             axes, limit = axes[1:-1], limit // max(1, shape[-1])
         for axis in sorted(axes, key=lambda axis: abs(self._strides[axis])):
@@ -66,12 +69,20 @@ class Blocks:
         value = self._lined_up[position]
         if cuts is None or not is_array(value) or value.ndim == 0:
             return value
+        if position not in self._pickers:
+            self._pickers[position] = self._picker(position)
+        return value[self._pickers[position]((*cuts, _WHOLE))]
+
+    def _picker(self, position: int) -> Callable[[tuple[slice, ...]], Any]:
+        """It picks an array's slices from those of the call's axes. One more follows those, for what is never cut."""
+        shape, whole = self._lined_up[position].shape, len(self.shape)
+        axes = list(range(whole))
         if self.parsed.has_factors and position in (X, Y):
-            cuts = (*cuts[:-2], cuts[-2 if position == X else -1], slice(None))
-        own = [slice(None) if size == 1 else cut for cut, size in zip(cuts[-value.ndim :], value.shape, strict=True)]
+            axes = [*axes[:-2], axes[-2 if position == X else -1], whole]
+        own = [whole if size == 1 else axis for axis, size in zip(axes[-len(shape) :], shape, strict=True)]
         if self.parsed.is_indexed and position in (A, OUT):
-            own[0] = slice(None)  # the block's slots may be anywhere in the pool
-        return value[tuple(own)]
+            own[0] = whole  # the block's slots may be anywhere in the pool
+        return operator.itemgetter(*own)
 
 
 def blocks(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int) -> Iterator[list[Any]]:
