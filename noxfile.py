@@ -29,7 +29,7 @@ def needs_gpu(session: nox.Session) -> None:
 @nox.session
 def demo(session: nox.Session) -> None:
     """Run the update, on the GPU if there is one, and print the backend, the error and the speed."""
-    provide(session, "geru-cute" if cuda_version() else "geru-core")
+    provide(session, "geru-cute" if cuda_version() else "geru-numba")
     python(session, "-m", "geru", "run", *session.posargs)
 
 
@@ -78,6 +78,7 @@ def add_conformance(backend: str) -> None:
         if backend in KERNEL_BACKENDS:
             needs_gpu(session)
             packages += ["geru-torch", "geru-cupy"]  # both kinds of arrays
+        packages += ["geru-torch"] * (backend == "numba")
         provide(session, "geru-conformance", *packages)
         python(session, "-m", "geru_conformance", backend, *session.posargs)
 
@@ -85,7 +86,7 @@ def add_conformance(backend: str) -> None:
     nox.session(name=f"conformance-{backend}")(conformance)
 
 
-for name in (*KERNEL_BACKENDS, "torch", "numpy"):
+for name in (*KERNEL_BACKENDS, "numba", "torch", "numpy"):
     add_conformance(name)
 
 
@@ -94,7 +95,7 @@ def fuzz(session: nox.Session) -> None:
     """Check random calls on every backend that can run here. After `--` come names, then options such as `--fuzz N`."""
     provide(session, *PACKAGES)
     named = list(itertools.takewhile(lambda word: not word.startswith("-"), session.posargs))
-    for backend in named or ["numpy", "torch", *(KERNEL_BACKENDS if cuda_version() else ())]:
+    for backend in named or ["numpy", "torch", "numba", *(KERNEL_BACKENDS if cuda_version() else ())]:
         python(session, "-m", "geru_conformance", backend, "--fuzz=500", *session.posargs[len(named) :])
 
 
@@ -114,6 +115,13 @@ def compare(session: nox.Session) -> None:
     needs_gpu(session)
     provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0", TRANSFORMERS)
     python(session, "-m", "asv_bench.compare", *session.posargs)
+
+
+@nox.session(name="compare-cpu")
+def compare_cpu(session: nox.Session) -> None:
+    """Time the numba and numpy backends against BLAS, torch and plain NumPy, and write tables and JSON."""
+    provide(session, "geru-numba", "geru-torch", "scipy", "tqdm", "matplotlib")
+    python(session, "-m", "asv_bench.compare_cpu", *session.posargs)
 
 
 @nox.session(name="gpu-tests")

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
+from arrays import Array
 
 
-def captured(step: Callable[[], object], *state: Tensor) -> Callable[[], object]:
+def captured(step: Callable[[], object], *state: Array) -> Callable[[], object]:
     """`step` as a CUDA graph, or as it is on a CPU. `state` is what it changes, which the warm-up must not."""
-    if not state[0].is_cuda:
+    if str(state[0].device) == "cpu":
         return step
+    import torch
+
     saved = [tensor.clone() for tensor in state]
     step()
     for tensor, values in zip(state, saved, strict=True):

@@ -1,19 +1,21 @@
 """Unblocked LU with partial pivoting: each column is one rank-1 update of the trailing matrix."""
 
-import torch
-from torch import Tensor
+import numpy as np
+from arrays import Array, library_of
 
 import geru
 
 
-def lu(A: Tensor) -> Tensor:
+def lu(A: Array) -> Array:
     """Overwrite a square or tall `A` with U, and below the diagonal with L. Returns the order of the rows."""
-    order = torch.arange(len(A), device=A.device)
+    xp = library_of(A)
+    rows, order = (xp.arange(len(A), device=A.device) for _ in range(2))
     for k in range(min(len(A) - 1, A.shape[1])):
         column = A[k:, k]
-        size = column.real.abs() + column.imag.abs() if A.is_complex() else column.abs()  # as LAPACK has it
-        pair = torch.stack([order.new_full((), k), k + size.argmax()])
-        A[pair], order[pair] = A[pair.flip(0)], order[pair.flip(0)]
+        size = abs(column.real) + abs(column - column.real)  # as LAPACK has it
+        pivot = k + size.argmax()  # which stays on the device
+        pair, swapped = xp.stack([rows[k], pivot]), xp.stack([pivot, rows[k]])
+        A[pair], order[pair] = A[swapped], order[swapped]
         A[k + 1 :, k] /= A[k, k]
         # These three views interleave in memory but share no element, so geru copies none of them.
         geru.geru(A[k + 1 :, k + 1 :], A[k + 1 :, k], A[k, k + 1 :], -1.0)
@@ -21,10 +23,9 @@ def lu(A: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    for dtype in (torch.float64, torch.complex128):
-        original = torch.randn(256, 256, dtype=dtype, device=device)
-        factors = original.clone()
-        rows = lu(factors)
-        product = (factors.tril(-1) + torch.eye(256, device=device)) @ factors.triu()
-        print(f"{dtype} on {device}: largest error of L U is {(product - original[rows]).abs().max():.1e}")
+    real, imaginary = np.random.default_rng(0).standard_normal((2, 256, 256))
+    for original in (real, real + 1j * imaginary):
+        factors = original.copy()
+        order = lu(factors)
+        product = (np.tril(factors, -1) + np.eye(256)) @ np.triu(factors)
+        print(f"{original.dtype}: the largest error of L U is {abs(product - original[order]).max():.1e}")

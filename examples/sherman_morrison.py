@@ -1,12 +1,12 @@
 """Replacing one row of a complex matrix, and updating its inverse in one pass, as quantum Monte Carlo does."""
 
-import torch
-from torch import Tensor
+import numpy as np
+from arrays import Array, library_of
 
 import geru
 
 
-def replace_row(inverse: Tensor, k: int, row: Tensor) -> Tensor:
+def replace_row(inverse: Array, k: int, row: Array) -> Array:
     """Make `inverse` that of the matrix with `row` as its row `k`. Returns the ratio of the determinants.
 
     With c as column k of the inverse, the new inverse is `inverse - c (row @ inverse - e_k) / (row @ c)`.
@@ -14,17 +14,16 @@ def replace_row(inverse: Tensor, k: int, row: Tensor) -> Tensor:
     """
     column = inverse[:, k]  # a view of what gets overwritten, so geru reads it first
     ratio = (row * column).sum()
-    unit = torch.zeros_like(row)
+    unit = library_of(row).zeros_like(row)
     unit[k] = 1
     geru.step(inverse.mT, unit, column, 1 / ratio, probe=row)
     return ratio
 
 
 if __name__ == "__main__":
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    matrix = torch.randn(200, 200, dtype=torch.complex128, device=device)
-    running = matrix.inverse()
+    real, imaginary = np.random.default_rng(0).standard_normal((2, 2, 200, 200))
+    first, last = real + 1j * imaginary
+    running = np.linalg.inv(first)
     for number in range(200):
-        matrix[number] = torch.randn_like(matrix[number])
-        replace_row(running, number, matrix[number])
-    print(f"after 200 rows on {device}: largest error is {(running - matrix.inverse()).abs().max():.1e}")
+        replace_row(running, number, last[number])
+    print(f"after 200 rows, the largest error is {abs(running - np.linalg.inv(last)).max():.1e}")

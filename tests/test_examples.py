@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,6 +16,17 @@ from speculative import Verifier
 
 import geru
 from geru._runtime.registry import adapter_named
+from tests.plugins import python
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"), [("lu", 1e-11), ("blocked_lu", 1e-11), ("least_squares", 1e-3), ("sherman_morrison", 1e-7)]
+)
+def test_those_that_need_no_gpu_run_without_torch(name, bound):
+    script = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_module({name!r}, run_name='__main__')"
+    done = python(Path("examples").resolve(), "-B", "-c", script)
+    assert done.returncode == 0, done.stderr
+    assert max(float(line.split()[-1]) for line in done.stdout.splitlines()) < bound
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])

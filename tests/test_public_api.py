@@ -137,7 +137,7 @@ def test_every_public_field_is_in_its_docstring_and_every_method_has_one():
 
 
 def test_no_other_module_looks_public():
-    for package in ("geru", "geru_torch", "geru_triton", "geru_cute", "geru_cupy"):
+    for package in ("geru", "geru_torch", "geru_triton", "geru_cute", "geru_cupy", "geru_numba"):
         names = {f"{package}.{m.name}" for m in pkgutil.iter_modules(importlib.import_module(package).__path__)}
         assert {name for name in names if "._" not in name} <= {*MODULES, "geru_torch.operators"}
 

@@ -50,8 +50,8 @@ def draw_layouts(path: Path) -> None:
 
 
 def take_in_new_results() -> None:
-    """Whatever the GPU sessions left in build/ replaces the figures on record."""
-    for source in (Path("build/compare/compare.json"), Path("build/ladders.json")):
+    """Whatever the sessions left in build/ replaces the figures on record."""
+    for source in (Path("build/compare/compare.json"), Path("build/compare-cpu/cpu.json"), Path("build/ladders.json")):
         if source.exists():
             (DOCS / "data" / source.name).write_text(source.read_text())
     digest = DOCS / "data" / "conformance.json"

@@ -14,10 +14,10 @@ from typing import Any
 import geru
 import geru.plugin
 import geru.toolkit
-from asv_bench import report
+from asv_bench import cpu_report, report
 from geru_torch import decode
 
-__all__ = ["api", "code", "features", "figures", "headline", "ladder", "plugin_api"]
+__all__ = ["api", "code", "cpu_figures", "cpu_headline", "features", "figures", "headline", "ladder", "plugin_api"]
 
 DATA = Path("docs/data")
 FEATURES = {
@@ -29,6 +29,7 @@ FEATURES = {
     "Rank k": ["rank-k"],
     "Epilogues": ["epilogue", "reduce", "quantize"],
     "Recurrent step": ["step", "index", "skip-and-gate", "store"],
+    "Several tokens": ["scan"],
     "Lazy operands": ["lazy"],
     "Same bits in any batch": ["batch-invariance"],
     "Streams and CUDA graphs": ["streams"],
@@ -69,9 +70,19 @@ def headline(*names: str) -> None:
 
 
 @_paragraph()
+def cpu_figures(name: str) -> None:
+    print(cpu_report.tables(_data("cpu"))[name])
+
+
+@_paragraph()
+def cpu_headline(*names: str) -> None:
+    print(cpu_report.table(_data("cpu"), names))
+
+
+@_paragraph()
 def features() -> None:
     found = _data("conformance")
-    runs = {name: found[name] for name in ("cute", "cupy", "triton", "torch", "numpy") if name in found}
+    runs = {name: found[name] for name in ("cute", "cupy", "triton", "numba", "torch", "numpy") if name in found}
 
     def cell(run: Any, clauses: list[str]) -> str:
         n = sum((Counter(run["clauses"].get(clause, {})) for clause in clauses), Counter[str]())
@@ -138,7 +149,7 @@ def plugin_api() -> None:
 
 @_paragraph()
 def api() -> None:
-    calls = ["geru", "gerc", "ger", "syr", "her", "rank_k", "step"]
+    calls = ["geru", "gerc", "ger", "syr", "her", "rank_k", "step", "scan"]
     first = [*calls, "lazy", "Lazy", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         _entry_with_members(geru, name)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 
+from geru import Unsupported
 from geru.plugin import Backend, Compiled, Config, Problem
 
 
@@ -23,6 +24,10 @@ class NumbaBackend(Backend):
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         """How many bytes of the matrix a block has, which a core's own cache should hold."""
+        from geru_numba._machine import has_fma
+
+        if not has_fma():
+            raise Unsupported("the processor has no fused multiply and add")
         return [{"block": size} for size in (1 << 17, 1 << 15, 1 << 19)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:

@@ -12,8 +12,8 @@ class Frame:
 
     def __init__(self, size: int) -> None:
         memory = np.empty(size + 64, np.uint8)
-        self.memory = memory[-memory.ctypes.data % 64 :]
-        self.address = self.memory.ctypes.data
+        aligned = memory[-memory.ctypes.data % 64 :]
+        self.memory, self.address = aligned.data, aligned.ctypes.data
 
 
 #: Frames of the usual size that no call is using.

@@ -18,12 +18,17 @@ _loaded: dict[str, int] = {}
 
 @functools.cache
 def _processor() -> tuple[str, str]:
-    """Its name and its features. As in Numba, `NUMBA_CPU_NAME=generic` gives code for any of its family."""
+    """Its name and its features. Numba's settings for both hold here too."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
     return name, os.environ.get("NUMBA_CPU_FEATURES", features)
+
+
+def has_fma() -> bool:
+    """Without that instruction, each element would call the C library. Only old x86 processors lack it."""
+    return "+fma" in _processor()[1].split(",") or not llvm.get_process_triple().startswith("x86")
 
 
 def converts_float16() -> bool:

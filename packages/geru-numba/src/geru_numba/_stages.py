@@ -62,8 +62,7 @@ class Stages:
                 value = read(matrix if position == A else layout.array(position), part)
                 return dataclasses.replace(value, is_never_zero=self._is_plain and (position, part) == (ALPHA, 0))
 
-            leaves = {"input": of_input, "norm": lambda k: read(norms[k]), "total": totals.__getitem__}
-            return iter(values_of(formula, leaves))
+            return iter(values_of(formula, input=of_input, norm=lambda k: read(norms[k]), total=totals.__getitem__))
 
         def terms(totals: list[Array], reductions: Sequence[str], factors: Iterator[Value]) -> list[Write]:
             return [Write(*each, [next(factors), next(factors)]) for each in zip(totals, reductions, strict=True)]

@@ -53,21 +53,23 @@ def constant(number: float) -> Value:
 
 def applied(name: str, *uses: Value) -> Value:
     """Without the instruction, if its result is known to the last bit."""
-    match name, *uses:
-        case "eq", Value("const", data=(p,)), Value("const", data=(q,)):
-            return _TRUE if p == q else _FALSE
-        case "eq", Value(is_never_zero=True), Value("const", data=(0,)):
+    match name, uses:
+        case "eq", (Value("const") as p, Value("const") as q):
+            return _TRUE if p.data == q.data else _FALSE
+        case "eq", (Value(is_never_zero=True), Value("const", data=(0,))):
             return _FALSE
-        case ("and", Value("false"), _) | ("and", _, Value("false")):
+        case "and", (Value("false"), _) | (_, Value("false")):
             return _FALSE
-        case ("and", Value("true"), other) | ("and", other, Value("true")) | ("mul", Value("const", data=(1,)), other):
-            return other
-        case ("where", Value("true"), chosen, _) | ("where", Value("false"), _, chosen):
-            return chosen
+        case ("and", (_, Value("true"))):
+            return uses[0]
+        case ("and", (Value("true"), _)) | ("mul", (Value("const", data=(1,)), _)) | ("where", (Value("true"), _, _)):
+            return uses[1]
+        case "where", (Value("false"), _, _):
+            return uses[2]
     return Value(name, uses, axes=frozenset().union(*(value.axes for value in uses)))
 
 
-def values_of(formula: Formula, leaves: Mapping[str, Callable[..., Value]]) -> list[Value]:
+def values_of(formula: Formula, **leaves: Callable[..., Value]) -> list[Value]:
     table: dict[str, Any] = {name: functools.partial(applied, name) for name, *_ in formula.instructions}
     return formula.evaluate({**table, "const": constant, **leaves})
 

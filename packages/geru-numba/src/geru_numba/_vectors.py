@@ -134,7 +134,7 @@ def _erfc_fit(limit: float, degree: int) -> tuple[float, float, list[float]]:
     slope = 2 / (1 / 2 - 1 / (limit + 2))
     offset = 1 - slope / 2
 
-    def wanted(points: Any) -> list[float]:
+    def wanted(points: Any) -> Any:
         return [math.erfc(v) * math.exp(v * v) for v in slope / (points - offset) - 2]
 
     return slope, offset, chebyshev.cheb2poly(chebyshev.chebinterpolate(wanted, degree)).tolist()
