@@ -15,6 +15,11 @@ from tests.plugins import install, python
 TUNE = "import geru, numpy as np; geru.tune(np.zeros((200, 300)), np.ones(200), np.ones(300), progress=False)"
 
 
+@pytest.fixture(autouse=True)
+def core_alone(own_caches, monkeypatch):
+    monkeypatch.setenv("GERU_BACKEND", "numpy")
+
+
 def operands(m=200, n=300):
     return np.zeros((m, n)), np.ones(m), np.ones(n)
 
@@ -37,7 +42,7 @@ def write_format_1(name="any-name", **changes):
 def test_a_stored_result_serves_its_bucket_alone():
     write_format_1()
     assert geru.plan(*operands(130, 400)).config == {"block": 16384}
-    assert geru.plan(*operands(130, 600)).config == {"block": 65536}
+    assert geru.plan(*operands(130, 600)).config == {"block": 1 << 17}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +61,7 @@ def test_a_stored_result_serves_its_bucket_alone():
 )
 def test_a_foreign_result_is_ignored(change):
     write_format_1(**change)
-    assert geru.plan(*operands()).config == {"block": 65536}
+    assert geru.plan(*operands()).config == {"block": 1 << 17}
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"format": 1', b"\xff\xfe\x00", b"[]", b"[" * 100_000], ids=len)
@@ -73,11 +78,11 @@ def test_tuning_reaches_calls_that_were_already_warm(monkeypatch):
     for _ in range(3):
         geru.geru(*operands())
     race = tune._race
-    rigged = lambda *a: [(choice, 1 / choice.config["block"]) for choice, _ in race(*a)]  # noqa: E731
+    rigged = lambda *a: [(choice, choice.config["block"]) for choice, _ in race(*a)]  # noqa: E731
     monkeypatch.setattr(tune, "_race", rigged)
-    assert geru.tune(*operands(), progress=False).config == {"block": 131072}
+    assert geru.tune(*operands(), progress=False).config == {"block": 16384}
     geru.geru(*operands())
-    assert [p.kind.choice.config for p in dispatch.shared_calls.prepared.values()] == [{"block": 131072}]
+    assert [p.kind.choice.config for p in dispatch.shared_calls.prepared.values()] == [{"block": 16384}]
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
@@ -119,17 +124,18 @@ def test_the_cache_of_calls_is_bounded(monkeypatch):
     ids=["tuned alone", "faster", "a tie"],
 )
 def test_a_backend_goes_first_only_by_beating_another(tmp_path, seconds, chosen):
-    source = "from geru._numpy.backend import NumpyBackend\nclass Second(NumpyBackend):\n    priority = 0\n"
+    source = "from geru._numpy.backend import NumpyBackend\nclass Second(NumpyBackend):\n    priority = 99\n"
     install(tmp_path, "second", source, second="Second")
     for name, time in seconds.items():
         version = geru.backends()["numpy"].version if name == "numpy" else "1.2"
         write_format_1(name, backend=name, fingerprint=f"{version} numpy {np.__version__}", seconds_per_element=time)
     script = """
-import geru, numpy as np
+import geru, geru._numpy.backend, numpy as np
+geru._numpy.backend.NumpyBackend.priority = 100
 operands = np.zeros((200, 300)), np.ones(200), np.ones(300)
 print(geru.plan(*operands).backend, geru.plan(*operands, backend="second").config["block"])
 """
-    assert python(tmp_path, "-c", script).stdout == f"{chosen} 16384\n"
+    assert python(tmp_path, "-c", script, GERU_BACKEND="").stdout == f"{chosen} 16384\n"
 
 
 def test_tuning_a_view_of_much_memory_takes_about_as_much_again():

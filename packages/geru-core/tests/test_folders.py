@@ -14,7 +14,7 @@ from geru.plugin import cached
 
 
 def tune():
-    return geru.tune(np.zeros((8, 8)), np.ones(8), np.ones(8), progress=False)
+    return geru.tune(np.zeros((8, 8)), np.ones(8), np.ones(8), progress=False, backend="numpy")
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

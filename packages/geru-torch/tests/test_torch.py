@@ -48,7 +48,7 @@ def test_inductor_does_not_copy_a_real_matrix():
 
 def test_eager_calls_stay_off_the_custom_op():
     with torch.profiler.profile() as profile:
-        geru.geru(torch.zeros(2, 2), torch.ones(2), torch.ones(2))
+        geru.geru(torch.zeros(2, 2), torch.ones(2), torch.ones(2), backend="torch")
     names = {event.name for event in profile.events()}
     assert "aten::addcmul" in names
     assert not any("geru::" in name for name in names)
