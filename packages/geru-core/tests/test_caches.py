@@ -140,6 +140,7 @@ print(geru.plan(*operands).backend, geru.plan(*operands, backend="second").confi
 
 def test_tuning_a_view_of_much_memory_takes_about_as_much_again():
     data = np.zeros((256, 20_000), np.float32)
+    geru.tune(*operands(2, 2), progress=False)  # so that its imports are not counted
     tracemalloc.start()
     try:
         geru.tune(np.zeros((256, 256), np.float32), data[:, 0], np.ones(256, np.float32), progress=False)
