@@ -47,6 +47,19 @@ def layer(state, **options):
     return [variant for variant, _ in launches(geru.step, state, x, key, L(array(*batch)).sigmoid(), **rest)]
 
 
+def scan(state, is_packed=False, dtype="bfloat16", **options):
+    """Five tokens of the gated delta rule."""
+    (entries, *heads, m, n), L = state.shape, geru.lazy
+    batch = (5, *heads) if is_packed else (5, entries, *heads)
+    x, key, query = (array(*batch, size, dtype=dtype) for size in (m, n, n))
+    key, query = (key, query) if state.dtype.kind == "c" else (L(key).l2norm(), L(query).l2norm())
+    rest = {"decay": array(*batch, 1, 1), "probe": key, "query": query}
+    if is_packed:
+        slots = {"index": array(entries, dtype="int32"), "store": array(5, dtype="int64")}
+        rest |= slots | {"offsets": array(entries + 1, dtype="int32")}
+    return [variant for variant, _ in launches(geru.scan, state, x, key, 0.5, **rest | options)]
+
+
 def fused(a, dtype):
     chain = geru.Epilogue().bias(array(a.shape[1], dtype=a.dtype)).gelu("tanh")
     return update(a, epilogue=chain.reduce("max", array(len(a))).quantize(0.25), out=array(*a.shape, dtype=dtype))
@@ -71,6 +84,7 @@ WIDE = {
     "step": step(array(4, 8, 128, 128)),
     "transposed step": step(array(4, 8, 128, 128, dtype="bfloat16").mT),
     "layer": layer(array(4, 8, 128, 128)),
+    "packed scan": scan(array(4, 8, 128, 128), is_packed=True, dtype="float32"),
 }
 OTHERS = {
     "long unstored layer": layer(array(2, 1500, 20, dtype="float64").mT, store=False),
@@ -79,6 +93,7 @@ OTHERS = {
     "hermitian": [v for v, _ in launches(geru.her, array(99, 99, dtype="complex64"), array(99, dtype="complex64"))],
     "complex step": step(array(2, 8, 1000, dtype="complex64")),
     "long complex step": step(array(2, 5, 2001, dtype="complex128")),
+    "long complex scan": scan(array(2, 1500, 20, dtype="complex64").mT, skip=0.5j),
     "every step": every_step(array(3, 1 << 16)),
     "every step in float64": every_step(array(2048, 36, dtype="float64").T),
 }

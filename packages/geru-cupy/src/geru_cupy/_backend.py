@@ -23,8 +23,9 @@ def _import_cupy() -> ModuleType:
 class CupyBackend(KernelBackend):
     api_version = 1
     priority = 30
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
-    supported_walks = KernelBackend.supported_walks | {"product"}
+    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+    features |= {"rank-k", "scan"}
+    supported_walks = KernelBackend.supported_walks | {"product", "tokens"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from geru.toolkit import Factor, Formula, Product, Program, Variant, overlaps_launches
+from geru.toolkit import Factor, Formula, Product, Program, Tokens, Variant, overlaps_launches
 
 _TYPES = {
     "float8_e4m3fn": "E4M3",
@@ -35,7 +35,7 @@ def _constants(v: Variant) -> str:
     lines = [
         f"// The variant: {v}.".replace("×", "x"),
         f"using Real = {_TYPES[v.real]};",
-        f"using Offset = {'long long' if v.walk in ('lines', 'product') else 'int'};",
+        f"using Offset = {'int' if v.walk in ('tiles', 'flat') else 'long long'};",
         f"using Size = {'long long' if v.long else 'int'};",
         *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
         *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped", "even")),
@@ -82,6 +82,18 @@ def _product(product: Product) -> str:
         f"#define FACTOR_OF_COLUMNS {facts(0, product.of_columns)}",
         f"#define FACTOR_OF_ROWS {facts(1, product.of_rows)}",
     ]
+    return "\n".join(lines) + "\n"
+
+
+def _tokens(tokens: Tokens, is_in_scratch: bool) -> str:
+    """A state in registers has a number as the operands do, so that the formulas can name it."""
+    lines = [f"#define IN_SCRATCH {is_in_scratch:d}"]
+    lines += [] if is_in_scratch else [f"using Operand{tokens.state} = Number<{tokens.state}>;"]
+    aliases = {"state": "State", "target": "Target", "index": "SlotsToRead", "store": "SlotsToWrite"}
+    for field, alias in (aliases | {"offsets": "Offsets"}).items():
+        position = getattr(tokens, field)
+        lines.append(f"#define HAS_{field.upper()} {position is not None:d}")
+        lines += [] if position is None else [f"using {alias} = Operand{position};"]
     return "\n".join(lines) + "\n"
 
 
@@ -145,11 +157,14 @@ def source(variant: Variant, architecture: str) -> str:
     program, real = variant.program, variant.real
     parts = [*map(read, ("primitives", "access", "grid")), _constants(variant)]
     parts += [read("indexing"), read("memory"), _operands(variant)]
+    if variant.tokens:
+        parts.append(_tokens(variant.tokens, variant.looped))
     parts.append(_formula("Main", program.main, program.reductions, real))
-    if variant.walk == "lines":
+    if variant.walk in ("lines", "tokens"):
         parts.append(_formula("Norms", program.norms, program.norm_reductions, real))
         parts.append(_formula("Probe", program.probe, program.probe_reductions, real))
         parts.append(_formula("Finish", program.finish, (), real))
+        parts.append(read("passes"))
     elif variant.product:
         parts.append(_product(variant.product))
     else:

@@ -5,7 +5,8 @@ struct Arguments {
     union { void* address; double number; } values[OPERANDS];
 };
 
-template <int NUMBER> struct Number {
+template <int NUMBER_> struct Number {
+    static constexpr int NUMBER = NUMBER_;
     template <class Patch> struct Fetched {
         Grid<Real> parts[1];
         __device__ Fetched(const Arguments& args, const Patch&)

@@ -10,8 +10,9 @@ from geru.toolkit import Kernel, KernelBackend, Variant
 class CuteBackend(KernelBackend):
     api_version = 1
     priority = 40
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
-    supported_walks = KernelBackend.supported_walks | {"product"}
+    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+    features |= {"rank-k", "scan"}
+    supported_walks = KernelBackend.supported_walks | {"product", "tokens"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 575 (CUDA 12.9) or later"

@@ -15,7 +15,10 @@ from geru_cute._memory import GLOBAL
 from geru_cute._primitives import PART_TYPES
 from geru_cute._product import Products
 from geru_cute._tiles import Tiles
+from geru_cute._tokens import TokenLoop
 from geru_cute._walk import unknown_strides
+
+_WALKS = {"tiles": Tiles, "flat": Flat, "lines": Lines, "product": Products, "tokens": TokenLoop}
 
 
 def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:
@@ -42,7 +45,7 @@ def compile_variant(variant: Variant, architecture: str, options: str = "") -> A
     )
     placeholders = {"geometry": geometry, "stream": cute.runtime.make_fake_stream()}
     placeholders |= {f"operand{k}": placeholder(operand) for k, operand in enumerate(variant.slots)}
-    walk = {"tiles": Tiles, "flat": Flat, "lines": Lines, "product": Products}[variant.walk](variant, architecture)
+    walk = _WALKS[variant.walk](variant, architecture)
 
     def run(geometry: Any, stream: Any, *arguments: Any) -> None:
         walk.launch(arguments, geometry, stream)

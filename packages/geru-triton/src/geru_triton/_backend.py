@@ -15,8 +15,9 @@ class TritonBackend(KernelBackend):
     api_version = 1
     priority = 20
     devices = frozenset({"cuda", "hip"})
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k"}
-    supported_walks = KernelBackend.supported_walks | {"product"}
+    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+    features |= {"rank-k", "scan"}
+    supported_walks = KernelBackend.supported_walks | {"product", "tokens"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"

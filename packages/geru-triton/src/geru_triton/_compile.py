@@ -12,8 +12,9 @@ from geru.toolkit import Variant, overlaps_launches
 from geru_triton._kernels import flat, tiles
 from geru_triton._lines import lines
 from geru_triton._product import product
+from geru_triton._tokens import tokens
 
-WALKS = {"tiles": tiles, "flat": flat, "lines": lines, "product": product}
+WALKS = {"tiles": tiles, "flat": flat, "lines": lines, "product": product, "tokens": tokens}
 REGISTERS_OF_AN_SM = 1 << 16
 # What a pointer points at. See `_memory` for the complex types.
 _STORAGE = {

@@ -1,4 +1,4 @@
-"""The two kernels that sum nothing, and what all four share. `geru.toolkit.Variant` describes their walks."""
+"""The two kernels that sum nothing, and what all share. `geru.toolkit.Variant` describes their walks."""
 
 import triton
 import triton.language as tl

@@ -60,6 +60,12 @@ def _pointers(
 
 
 @triton.jit
+def moved(matrix: tl.tensor, elements: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """A pointer into the matrix, so many elements on. Those of complex128 count float64 values."""
+    return matrix + elements * (2 if operand(V, 0).dtype == "complex128" else 1)
+
+
+@triton.jit
 def fetch(
     arguments: tl.tuple,
     strides: tl.tuple,
@@ -80,12 +86,12 @@ def fetch(
         elif not _is_among(k, V, "finish_inputs" if FINISHING else "inputs"):
             inputs = ((arguments[k],),) + inputs
         else:
-            inputs = (_load(arguments, k, strides[k], patch, operand(V, k), V, WIDE),) + inputs
+            inputs = (load_operand(arguments, k, strides[k], patch, operand(V, k), V, WIDE),) + inputs
     return inputs
 
 
 @triton.jit
-def _load(
+def load_operand(
     arguments: tl.tuple,
     k: tl.constexpr,
     strides: tl.tuple,

@@ -77,10 +77,13 @@ class Lowering:
             value = Pair(value, record("input", position, 1) if "complex" in str(dtype) else record("const", 0.0))
         return self._lazy_bits(value, position)
 
-    def scaled_matrix(self) -> Number:
-        """`beta * A`. Where beta is a number, a kernel skips loading the matrix at zero: see `Slot.scaled_by`."""
+    def scaled_matrix(self, is_carried: bool = False) -> Number:
+        """`beta * A`. Where beta is a number, a kernel skips loading the matrix at zero: see `Slot.scaled_by`.
+
+        It cannot skip one that `is_carried` from token to token.
+        """
         is_number = self.operands[BETA].dtype is None and BETA not in self.lazy_values
-        is_skipped = is_number and self.for_kernel and not self._numbers_in_memory
+        is_skipped = is_number and not is_carried and self.for_kernel and not self._numbers_in_memory
         return (scaled_if_loaded if is_skipped else scaled)(self.read(BETA), self.read(A))
 
     def constant(self, real: float) -> Number:

@@ -77,6 +77,16 @@ def only_finish(program: Program, length_input: int) -> Program:
     return Program(NOTHING, terms, program.reductions, Formula(moved, program.finish.results))
 
 
+def with_input_moved(program: Program, old: int, new: int) -> Program:
+    """It reads the operand at the new position in place of that at the old."""
+
+    def moved(formula: Formula) -> Formula:
+        instructions = (("input", new, i[2]) if i[:2] == ("input", old) else i for i in formula.instructions)
+        return Formula(tuple(instructions), formula.results)
+
+    return replace(program, probe=moved(program.probe), main=moved(program.main))
+
+
 def only_product() -> Program:
     """For a launch that stores a real product as it is."""
     return Program(NOTHING, Formula((("total", 0),), (0,)), (), NOTHING)

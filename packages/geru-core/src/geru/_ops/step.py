@@ -132,7 +132,7 @@ class Step(Operation):
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
         at = {parameter.name: k for k, parameter in enumerate(self.parameters(parts) or ()) if k > OUT}
-        state, x = call.scaled_matrix(), call.read(X)
+        state, x = call.scaled_matrix(is_carried=self.has_tokens), call.read(X)
         if "probe" in parts:
             x = x - call.row_sum(state, call.read(at["probe"]))
         state = add_outer(state, call.read(ALPHA), x, call.read(Y))

@@ -9,7 +9,7 @@ from geru._base.positions import BETA, OUT, A, X
 from geru._base.types import ITEMSIZES
 from geru._math.lowering import SEVERAL
 from geru._math.program import after_product, only_product
-from geru._ops.problem import Operand, Problem, as_stored
+from geru._ops.problem import Problem, as_stored
 from geru._ops.recipe import lower, parse
 from geru._protocol.backend import Config, Launch
 from geru._protocol.target import Target
@@ -18,8 +18,9 @@ from geru._schedule.launches import moved, one_after_another
 from geru._schedule.lines import Lines
 from geru._schedule.pieces import Cutter, Piece, Sizes
 from geru._schedule.product import Products
+from geru._schedule.scans import Scans
 from geru._schedule.schedule import Binder, Schedule
-from geru._schedule.space import VECTOR_BYTES, Space, ceil_div
+from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, dense_like
 from geru._schedule.strips import variations
 from geru._schedule.work import Block, Work
 
@@ -39,6 +40,8 @@ def schedule_of(problem: Problem, target: Target) -> Schedule:
     parts_of_beta = () if problem.beta else (BETA, len(operands) + 1)[: 1 + problem.a.is_complex]
     out = OUT if parsed.writes_matrix else None
     work = Work(real, program, out, parsed.row_outputs, parsed.index, parsed.store, parts_of_beta)
+    if parsed.has_tokens:
+        return _ByTokens(problem, Work(real, program, None, parsed.row_outputs), target)
     if described[X].depth == SEVERAL:
         return (_ProductThenLines if program.reductions else _ByProducts)(problem, work, target)
     by_lines = program.reductions or parsed.operation.batch_invariant
@@ -142,6 +145,32 @@ class _ByLines(Schedule):
         return launch, share * len(outputs)
 
 
+class _ByTokens(Schedule):
+    walks = frozenset({"tokens"})
+
+    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
+        super().__init__(problem, work, target)
+        self._scans, self._operand_count = Scans(self._space, problem, work, target), len(problem.operands)
+
+    def configs(self, shape: Sizes) -> list[Config]:
+        return _configs_of({"tokens": self._scans.best_block(shape)})
+
+    def reason(self, shape: Sizes) -> str:
+        return self._scans.reason(shape)
+
+    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+        if 0 in shape[:-1]:
+            return one_after_another([]), 0
+        launchable, scratch_bytes = self._scans.launch(_block_of(config) if config else self._scans.best_block(shape))
+        kernel, count = bind(*launchable), self._operand_count
+
+        def with_scratch_last(stream: int, *arguments: Any) -> None:
+            """Any imaginary parts come after the workspace, but the program has them straight after the operands."""
+            kernel(stream, *arguments[:count], *arguments[count + 1 :], arguments[count])
+
+        return with_scratch_last if scratch_bytes else kernel, scratch_bytes
+
+
 class _ByProducts(Schedule):
     walks = frozenset({"product"})
 
@@ -195,7 +224,7 @@ class _ProductThenLines(_ByLines):
 
     def _band(self, shape: Sizes, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         """Its launch always takes a workspace. The second kernel finds the product in the place of `X`."""
-        product = _dense_like(self._space.strides[OUT], shape, self.work.real)
+        product = dense_like(self._space.strides[OUT], shape, self.work.real)
         size = ceil_div(max(1, math.prod(shape)) * product.itemsize, VECTOR_BYTES) * VECTOR_BYTES
         multiply = one_after_another([])
         if 0 not in shape:
@@ -212,11 +241,3 @@ class _ProductThenLines(_ByLines):
             finish(stream, a, workspace, y, alpha, beta, out, *extras, *[workspace + size] * bool(partials))
 
         return launch, size + partials
-
-
-def _dense_like(strides: tuple[int, ...], shape: Sizes, dtype: str) -> Operand:
-    """A new array whose axes lie in the same order in memory."""
-    own, count = [0] * len(shape), 1
-    for d in sorted(range(len(shape)), key=lambda d: abs(strides[d])):
-        own[d], count = count * (shape[d] > 1), count * shape[d]
-    return Operand(shape=shape, strides=tuple(own), dtype=dtype)

@@ -158,11 +158,14 @@ class Lines:
         geometry = Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), strides)
         return [Launchable(variant, geometry), *finishing], workspace
 
-    def _variant(self, space: Space, tile: _Tile, even: bool, long: bool, is_segmented: bool) -> Variant:
-        work, rank = self._work, len(space.axes)
+    def _operands(self, space: Space, tile: _Tile) -> list[Slot]:
         operands = space.tiled_slots(tile.vector, tile.packed, ragged=False)
-        for k in work.line_outputs:  # written an element at a time, and always masked
-            operands[k] = Slot(operands[k].dtype, tuple(range(rank)), by_lane=True, by_turn=True)
+        for k in self._work.line_outputs:  # written an element at a time, and always masked
+            operands[k] = Slot(operands[k].dtype, tuple(range(len(space.axes))), by_lane=True, by_turn=True)
+        return operands
+
+    def _variant(self, space: Space, tile: _Tile, even: bool, long: bool, is_segmented: bool) -> Variant:
+        work, rank, operands = self._work, len(space.axes), self._operands(space, tile)
         work = replace(work, program=without_finish(work.program)) if is_segmented else work
         return work.variant(
             operands, walk="lines", rank=rank, reduced=self._reduced, even=even, long=long, **tile._asdict()

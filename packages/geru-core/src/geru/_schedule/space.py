@@ -34,6 +34,14 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def dense_like(strides: tuple[int, ...], shape: tuple[int, ...], dtype: str) -> Operand:
+    """A new array whose axes lie in the same order in memory."""
+    own, count = [0] * len(shape), 1
+    for d in sorted(range(len(shape)), key=lambda d: abs(strides[d])):
+        own[d], count = count * (shape[d] > 1), count * shape[d]
+    return Operand(shape=shape, strides=tuple(own), dtype=dtype)
+
+
 @dataclass(frozen=True)
 class Space:
     axes: tuple[Axis, ...]
@@ -45,7 +53,7 @@ class Space:
     @classmethod
     def of(cls, problem: Problem, added_numbers: int) -> "Space":
         """With the caller's axes, in the caller's order."""
-        rank, operands = len(problem.a.shape), problem.operands + (None,) * added_numbers
+        rank, operands = len(problem.shape), problem.operands + (None,) * added_numbers
         parameters = parse(problem.recipe).parameters
         strides = [lined_up(parameters[k], o.strides, rank, 0) if o else (0,) * rank for k, o in enumerate(operands)]
         return cls(tuple(zip(*strides, strict=True)), operands, (0,) * len(operands))

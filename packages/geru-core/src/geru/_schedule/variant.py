@@ -88,11 +88,35 @@ class Product:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Tokens:
+    """What a scan adds to a kernel. Each field is the position of an operand, or None if the call has none.
+
+    The last axis is that of the tokens, and the one before it that of the entries. The matrices have no stride on
+    either: an entry's slot, times the stride of the pool, moves them.
+
+    Attributes:
+        state: Where the program reads the carried state. If the variant is `looped`, that is scratch memory and also
+            its `out`. Otherwise it is past the last operand, and the kernel keeps the state in registers.
+        target: The matrix that a state is stored to.
+        index: Each entry's slot. Without it, that is the entry's own number.
+        store: The slot to write after each token. Without it, the entry's own is written after its last token.
+        offsets: The bounds of packed entries. Blocks then number the entries from -1 to their count. Those two extra
+            ones are padding, and own the tokens before and after all others.
+    """
+
+    state: int
+    target: int | None
+    index: int | None
+    store: int | None
+    offsets: int | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Variant:
     """The compile-time facts of a kernel. No exact size is among them.
 
     Axes are in the order of memory: axis 0 is called the columns, axis 1 the rows, and the rest the batch.
-    A thread takes `unroll` turns, and in each holds a vector of `vector` elements. There are four walks.
+    A thread takes `unroll` turns, and in each holds a vector of `vector` elements. There are five walks.
 
     "tiles": a block of `across × down` threads covers `across * vector` columns of `down * unroll` rows.
     A vector runs along the columns, and the turns along the rows.
@@ -104,6 +128,8 @@ class Variant:
     "lines": the same tiles, but a block owns whole lines along the axis `reduced`, and so can sum them.
 
     "product": the same tiles, but a block first multiplies its parts of two factors.
+
+    "tokens": as "lines", for each token of an entry in turn. What is said of "lines" holds for it too.
 
     Attributes:
         walk, across, down, unroll, vector: As above.
@@ -131,9 +157,10 @@ class Variant:
         store: The position of a second index, if there is one. It then picks for `out`, which is not written if
             either is outside the pool.
         product: For "product", how the factors are multiplied. `program.main` reads the result as its totals.
+        tokens: For "tokens", how the state is carried. `index` and `store` above are then None.
     """
 
-    walk: Literal["tiles", "flat", "lines", "product"]
+    walk: Literal["tiles", "flat", "lines", "product", "tokens"]
     rank: int
     across: int
     down: int = 1
@@ -155,6 +182,7 @@ class Variant:
     index: int | None = None
     store: int | None = None
     product: Product | None = None
+    tokens: Tokens | None = None
 
     @property
     def threads(self) -> int:
@@ -164,7 +192,7 @@ class Variant:
     @property
     def inputs(self) -> tuple[int, ...]:
         """The positions of the operands that the program reads."""
-        return inputs_of(*formulas_of(self.program))
+        return tuple(k for k in inputs_of(*formulas_of(self.program)) if k < len(self.slots))
 
     @property
     def finish_inputs(self) -> tuple[int, ...]:
@@ -174,7 +202,7 @@ class Variant:
     @property
     def counts(self) -> tuple[int, int]:
         """How many bounds and how many divisors its `Geometry` has."""
-        bounds = {"tiles": 2, "flat": 1, "lines": 5, "product": 7}[self.walk]
+        bounds = {"tiles": 2, "flat": 1, "lines": 5, "product": 7, "tokens": 7}[self.walk]
         return bounds, self.rank + 2 if self.walk == "tiles" else self.rank
 
     def __str__(self) -> str:
@@ -199,6 +227,8 @@ class Geometry:
     In "lines", they turn it into `(tile on the other axis, segment, *batch)`. A few long lines are cut into segments
     to give every multiprocessor work. A line output takes the segment as its coordinate on the reduced axis.
 
+    In "tokens" they do the same. There is one segment, and the coordinate that they give for the token is 0.
+
     In "product", they turn it into `(column tile, strip, *batch)`. A strip is the tiles of one block.
 
     Attributes:
@@ -206,6 +236,7 @@ class Geometry:
         bounds: For "tiles", `(columns, rows)`. For "flat", `(elements,)`. For "lines", `(columns, rows, chunks for
             each block, slots in the pool that the index picks from, stride of that pool)`. For "product", `(columns,
             rows, k, chunks of k, tiles in a strip, stride along k of the factor of the columns, that of the rows)`.
+            For "tokens", those of "lines" and then `(tokens, entries)`.
         divisors: Each is `(size, multiplier, shift)`, always in int32. They take a number apart, finest first, with
             `number // size == number * multiplier >> shift` in 64 bits.
         strides: For each operand, its stride on each axis, in elements.

@@ -14,6 +14,7 @@ from geru._base.locks import preparing
 from geru._base.log import log
 from geru._math.program import primitives_of
 from geru._ops.problem import Device, Problem
+from geru._ops.recipe import parse
 from geru._protocol.backend import Backend, Compiled, Config, Launch
 from geru._protocol.target import Target
 from geru._runtime.registry import adapter_named
@@ -152,7 +153,8 @@ class KernelBackend(Backend):
         launch, workspace = schedule.launch(problem.shape, problem.a.shape[0], config, bind)
         # A subclass that chooses or compiles in a way of its own must see every size.
         is_as_here = type(self).configs is KernelBackend.configs and type(self).compile is KernelBackend.compile
-        resize = _Resizer(schedule, self._kernels, problem.device) if is_as_here else None
+        resizes = is_as_here and not parse(problem.recipe).has_tokens
+        resize = _Resizer(schedule, self._kernels, problem.device) if resizes else None
         return Compiled(launch, source, workspace, summary, resize)
 
     def _kernel(self, variant: Variant, problem: Problem) -> Kernel:
