@@ -11,6 +11,7 @@ _FLOAT = FLOATS["float32"]
 #: The type of each part of an element in memory.
 PARTS = FLOATS | {"complex64": _FLOAT, "complex128": FLOATS["float64"], "float16": INT16, "bfloat16": INT16}
 PARTS |= dict.fromkeys(("int8", "float8_e4m3fn", "float8_e5m2"), INT8)
+BYTES = {name: {_FLOAT: 4, FLOATS["float64"]: 8, INT16: 2, INT8: 1}[part] for name, part in PARTS.items()}
 
 
 class _Narrow(NamedTuple):

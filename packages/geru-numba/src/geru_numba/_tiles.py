@@ -5,7 +5,7 @@
         for j in range(0, inner, width):  # then narrower vectors, and single elements, for the rest
             load, evaluate, and store or accumulate
 
-No width depends on the processor or on an address, so neither does the order of a sum.
+The order of a sum depends on neither the processor nor any address.
 """
 
 import functools
@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from geru.toolkit import Formula, Program
 from geru_numba import _words as w
-from geru_numba._stored import PARTS, decoded, encoded
+from geru_numba._stored import BYTES, PARTS, decoded, encoded
 from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 
 #: The bytes of arithmetic values in a step of the inner loop. The first is two registers of AVX-512 or four of AVX2,
@@ -24,7 +24,7 @@ from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 _VECTOR_BYTES = (128, 32, 16)
 #: The loop in which a value is worked out.
 _ONCE, _OUTER, _INNER = range(3)
-_LINE_BYTES = 64
+_LINE_BYTES, _LONG_ROW = 64, 512
 _READ_DATA_INTO_FIRST_LEVEL = 0, 3, 1
 
 
@@ -133,10 +133,10 @@ class _Writer:
         self._rows = [b.gep(p, [b.mul(i, stride)]) for p, stride in zip(self._starts, self._outer_strides, strict=True)]
         self._scalars |= self._evaluate(_OUTER, INT64(0), 1)
         j, totals = INT64(0), [self._load(output.array, INT64(0), 1)[0] for output in self._held]
-        for width in self._widths():
+        for width, end in self._inner_loops():
             before, earlier = b.block, (j, *totals)
-            with b.if_then(b.icmp_signed("<=", b.add(j, INT64(width)), self._inner)):
-                later, inside = self._inner_loop(width, j, totals), b.block
+            with b.if_then(b.icmp_signed("<=", b.add(j, INT64(width)), end)):
+                later, inside = self._inner_loop(width, j, end, totals), b.block
             j, *totals = phis = [b.phi(value.type) for value in earlier]
             for phi, skipped, ran in zip(phis, earlier, later, strict=True):
                 phi.add_incoming(skipped, before)
@@ -145,13 +145,25 @@ class _Writer:
             self._store(output.array, INT64(0), [total])
         return []
 
-    def _inner_loop(self, width: int, j: Any, totals: list[Vector]) -> list[Any]:
+    def _inner_loop(self, width: int, j: Any, end: Any, totals: list[Vector]) -> list[Any]:
         """Returns the next position, and the totals."""
         self._spread = {k: self._primitives.picked(v, [0] * width) for k, v in self._scalars.items()}
         vector = ir.VectorType(self._real, width)
         starts = [ir.Constant(vector, [Program.identity(output.how)] * width) for output in self._held]
-        j, *partial = self._loop(j, self._inner, width, starts, functools.partial(self._inner_step, width))
+        j, *partial = self._loop(j, end, width, starts, functools.partial(self._inner_step, width))
         return [j, *(self._folded(o.how, *pair) for o, *pair in zip(self._held, totals, partial, strict=True))]
+
+    def _inner_loops(self) -> list[tuple[int, Any]]:
+        """The width and the end of each."""
+        b, widths, written = self._builder, self._widths(), self._tile.outputs[0].array
+        loops, access = [(width, self._inner) for width in widths], self._tile.arrays[written]
+        if self._held or not access.moves_in_outer_loop or access.in_inner_loop != "packed":
+            return loops
+        # With no sum to keep in order, a long row may begin with short steps, until its stores fill whole cache lines.
+        gap = b.and_(b.neg(b.ptrtoint(self._rows[written], INT64)), INT64(_LINE_BYTES - 1))
+        head = b.udiv(gap, INT64(BYTES[access.dtype] * access.parts))
+        is_long = b.icmp_signed(">=", self._inner, INT64(_LONG_ROW))
+        return [(widths[-2] if len(widths) > 3 else 1, b.select(is_long, head, INT64(0))), *loops]
 
     def _widths(self) -> list[int]:
         """Strided elements move one by one, and a long vector of them would only make long code."""
@@ -232,7 +244,7 @@ class _Writer:
         signature = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
         prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         ahead = b.gep(b.bitcast(pointer, byte_pointer), [self._aheads[array]])
-        size = vector.count * {"float": 4, "double": 8, "i16": 2}[str(vector.element)]
+        size = vector.count * BYTES[self._tile.arrays[array].dtype]
         for offset in range(0, size, _LINE_BYTES):
             b.call(prefetch, [b.gep(ahead, [INT64(offset)]), *map(INT32, _READ_DATA_INTO_FIRST_LEVEL)])
 

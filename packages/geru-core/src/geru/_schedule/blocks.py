@@ -29,6 +29,7 @@ class Blocks:
         """`strides` are those of the matrix that is written. A `limit` of None makes one block."""
         self.parsed, self._strides, self._limit = parsed, strides, limit
         self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
+        self.is_column_major = abs(strides[-2]) < abs(strides[-1])
         self._pickers: dict[int, Callable[[tuple[slice, ...]], Any]] = {}
         self._lined_up = [
             value[_NEW_AXES[role.spans]] if role.spans in _NEW_AXES and is_array(value) else value

@@ -89,7 +89,9 @@ class _Block:
         if not self._parsed.has_factors:
             return []
         x, y = self.read(X), self.read(Y)
-        return [self._table["product"](x, self._table["conj"](y) if self._parsed.operation.conjugates else y)]
+        y, product = self._table["conj"](y) if self._parsed.operation.conjugates else y, self._table["product"]
+        # It is laid out like the matrix, or adding the two would walk one of them against the grain.
+        return [product(y, x).mT if self._cut_up.is_column_major else product(x, y)]
 
     def write_matrix(self, results: list[Any]) -> list[Any]:
         """It is the first of the results, if it is written at all. Returns the others."""
