@@ -137,6 +137,23 @@ def product(name, backend, architecture, **options):
     return variant
 
 
+#: The state, the type of the vectors, and whether the tokens are packed.
+WINDOWS = {
+    "float32": (array(4, 8, 128, 128), "bfloat16", False),
+    "odd and column-major": (array(4, 40, 22, dtype="float16").mT, "float16", True),
+}
+WINDOWS_ON_NVIDIA = [("float32", "sm_80"), ("float32", "sm_90"), ("odd and column-major", "sm_120")]
+
+
+def check_windows(name, architecture, backend, ptx_of):
+    state, dtype, is_packed = WINDOWS[name]
+    (variant,) = scan(state, is_packed, dtype, target=backend.describe_target(architecture, "a card"))
+    ptx = ptx_of(variant, architecture)
+    assert variant.walk == "windows"
+    assert re.search(r"mma\.sync\S*bf16", ptx)
+    assert state.itemsize == 2 or re.search(r"st\.global\S*\.v[24]\.", ptx)
+
+
 def check_product(variant, architecture, ptx):
     assert f".target {architecture}" in ptx
     assert not variant.product.tensor_cores or re.search(r"mma(_async)?\.", ptx)

@@ -20,6 +20,8 @@ class Bounded:
 
     value: NDArray[Any]
     error: NDArray[Any]
+    #: Whether Inf and NaN may stand for each other.
+    is_vague: bool = False
 
     def check(self, got: NDArray[Any], name: str) -> None:
         assert got.shape == self.value.shape, f"{name} has shape {got.shape}, not {self.value.shape}"
@@ -31,6 +33,7 @@ class Bounded:
             else:
                 parts = [(wide, self.value)]
                 special = (wide == self.value) | (np.isnan(wide) & np.isnan(self.value))
+                special |= self.is_vague & ~np.isfinite(wide)
             error = np.where(np.isfinite(self.error), self.error, np.inf)
             near = np.all([abs(p - q) <= error + _half_ulp(q, error, got.dtype) for p, q in parts], axis=0)
         wrong = ~np.where(np.isfinite(self.value), near, special)
@@ -102,7 +105,7 @@ class Arithmetic:
 
         def bounded(value: Any, least: Any, most: Any, terms: Any) -> Bounded:
             with np.errstate(all="ignore"):
-                return Bounded(value, terms * eps * most + (most - least if errors else 0) + self.tiny)
+                return Bounded(value, terms * eps * most + (most - least if errors else 0) + self.tiny, on_tensor_cores)
 
         least = on_absolute_values({})
         most = on_absolute_values(errors) if errors else least

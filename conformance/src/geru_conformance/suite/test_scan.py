@@ -187,6 +187,53 @@ def test_one_key_repeated_with_alpha_near_two(rig, layout, dtype):
     assert (np.linalg.norm(out.read() - outputs, axis=2) <= allowed * np.linalg.norm(wide(query), axis=2)).all()
 
 
+@mark.ragged
+@mark.parametrize("layout", ["row", "column", "view"])
+@mark.parametrize(("dtype", "matrix"), [("float32", (21, 40)), ("bfloat16", (70, 256)), ("float16", (16, 32))], ids=str)
+def test_16_bit_vectors_at_sizes_that_suit_tensor_cores(rig, dtype, matrix, layout):
+    S, narrow = rig.random((2, *matrix), dtype, layout), "float16" if dtype == "float32" else dtype
+    for count in (3, 19):
+        rig.scan(S, **tokens(rig, (count, 2), matrix, narrow))
+
+
+@mark.ragged
+@mark.parametrize("part", ["no probe", "no query", "neither", "its own probe", "the key as query", "stepped vectors"])
+def test_each_part_with_16_bit_vectors(rig, part):
+    arguments, other = tokens(rig, (6, 2), (10, 32), "float16"), rig.random((6, 2, 32), "float16", "stepped", scale=0.2)
+    changes = {
+        "no probe": {"probe": None, "skip": 0.5, "gate": arguments["x"]},
+        "no query": {"query": None},
+        "neither": {"probe": None, "query": None},
+        "its own probe": {"probe": -Lazy(other).l2norm()},
+        "the key as query": {"query": arguments["y"]},
+        "stepped vectors": {"y": other, "probe": other, "query": other[0]},
+    }
+    rig.scan(rig.random((2, 10, 32)), **arguments | changes[part])
+
+
+@mark.ragged
+@mark.parametrize("layout", ["row", "column"])
+def test_stores_and_padding_among_many_16_bit_tokens(rig, layout):
+    offsets, index, store = rig.array([2, 2, 23, 26, 28], "int32"), rig.array([0, 1, 9, 2], "int32"), np.full(47, -1)
+    store[[0, 4, 5, 22, 24, 26, 40]] = 0, 3, 4, 1, 5, 2, 0
+    S, arguments = rig.random((6, 8, 32), layout=layout), tokens(rig, (47,), (8, 32), "float16")
+    rig.scan(S, **arguments, offsets=offsets, index=index, store=rig.array(store, "int64"))
+    rig.scan(S, **arguments, offsets=offsets, index=index, store=False)
+
+
+@mark.parametrize("dtype", ["float16", "float32"])
+def test_what_is_not_finite_goes_only_where_it_must(rig, dtype):
+    """Token 1 has a zero alpha, token 2 a bad query, and token 3 a bad value in one row. Token 5 clears the state."""
+    arguments, t = tokens(rig, (7, 1), (8, 32), dtype), np.arange(7)[:, None]
+    for name, at, value in [("y", 1, np.nan), ("x", 1, np.inf), ("query", 2, np.nan), ("x", (3, 0, 4), np.inf)]:
+        arguments[name].host[at] = value
+        arguments[name].memory.push()
+    gates = {"alpha": rig.array(0.5 * (t != 1)), "decay": rig.array(0.9 * (t != 5)[..., None, None])}
+    S = rig.random((1, 8, 32))
+    rig.scan(S, **arguments | gates)
+    assert np.isfinite(S.read()).all()
+
+
 @mark.clause("batch-invariance")
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize(("dtype", "matrix"), [("float16", (64, 128)), ("float32", (7, 45))], ids=str)

@@ -3,8 +3,9 @@
 import importlib.metadata
 import importlib.util
 import sys
+from dataclasses import replace
 
-from geru.toolkit import Kernel, KernelBackend, Variant
+from geru.toolkit import Kernel, KernelBackend, Target, Variant
 
 
 class CuteBackend(KernelBackend):
@@ -12,7 +13,7 @@ class CuteBackend(KernelBackend):
     priority = 40
     features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
     features |= {"rank-k", "scan"}
-    supported_walks = KernelBackend.supported_walks | {"product", "tokens"}
+    supported_walks = KernelBackend.supported_walks | {"product", "tokens", "windows"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 575 (CUDA 12.9) or later"
@@ -27,6 +28,9 @@ class CuteBackend(KernelBackend):
         if sys.platform == "darwin":
             return "the CuTe DSL does not exist for macOS"
         return "the CuTe DSL is not installed: pip install nvidia-cutlass-dsl apache-tvm-ffi"
+
+    def describe_target(self, architecture: str, card: str) -> Target:
+        return replace(super().describe_target(architecture, card), window_warps=4)
 
     def toolchain(self) -> str:
         names = ("nvidia-cutlass-dsl", "apache-tvm-ffi")

@@ -17,8 +17,9 @@ from geru_cute._product import Products
 from geru_cute._tiles import Tiles
 from geru_cute._tokens import TokenLoop
 from geru_cute._walk import unknown_strides
+from geru_cute._windows import Windows
 
-_WALKS = {"tiles": Tiles, "flat": Flat, "lines": Lines, "product": Products, "tokens": TokenLoop}
+_WALKS = {"tiles": Tiles, "flat": Flat, "lines": Lines, "product": Products, "tokens": TokenLoop, "windows": Windows}
 
 
 def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:

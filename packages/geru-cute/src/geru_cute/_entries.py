@@ -40,6 +40,14 @@ class Sequence:
         arguments, divisors, strides = self._given
         return self._walk.matrices(arguments, self._size, [*self._batch, entry, token], divisors, strides)
 
+    def tensors(self) -> list[Any]:
+        """Each operand with the sequence's own tokens as a third axis."""
+        arguments, divisors, strides = self._given
+        shape = (*self._size, *(Int64(count) for count, _, _ in divisors[2:]))
+        each = zip(self._walk.tensors(arguments, shape, strides), self._walk.variant.slots, strict=True)
+        own = (None, None, *self._batch, self._entry, None)
+        return [cute.domain_offset((0, 0, self._first), whole[own]) if slot.dtype else whole for whole, slot in each]
+
     def matrices(self, token: Any) -> list[Any]:
         """Each operand at the sequence's own token of that number."""
         return self._matrices(self._entry, self._first + Int64(token))

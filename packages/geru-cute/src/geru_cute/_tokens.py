@@ -11,7 +11,7 @@ from geru_cute._memory import Coord, Results
 from geru_cute._passes import Band
 from geru_cute._primitives import PART_TYPES
 from geru_cute._tile import Tile
-from geru_cute._walk import Walk, repeat, when
+from geru_cute._walk import Walk, either, repeat, when
 
 
 class Token(Band):
@@ -94,5 +94,4 @@ class TokenLoop(Walk):
             zeros = [PART_TYPES[real](0)] * len(v.program.finish.results)
             token(number).write_lines(lambda ends: dict.fromkeys(ends.coords, zeros))
 
-        when(sequence.is_used, scan)
-        when(~sequence.is_used, lambda: repeat(sequence.count, write_zeros))
+        either(sequence.is_used, scan, lambda: repeat(sequence.count, write_zeros))

@@ -44,6 +44,14 @@ def when(condition: Boolean, body: cutlass.Constexpr) -> None:
 
 
 @cute.jit
+def either(condition: Boolean, body: cutlass.Constexpr, otherwise: cutlass.Constexpr) -> None:
+    if condition:
+        body()
+    else:
+        otherwise()
+
+
+@cute.jit
 def repeat(count: Int32, body: cutlass.Constexpr) -> None:
     """A loop in the kernel, not unrolled."""
     for k in cutlass.range(count, unroll=1):

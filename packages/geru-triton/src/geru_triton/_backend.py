@@ -17,7 +17,7 @@ class TritonBackend(KernelBackend):
     devices = frozenset({"cuda", "hip"})
     features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
     features |= {"rank-k", "scan"}
-    supported_walks = KernelBackend.supported_walks | {"product", "tokens"}
+    supported_walks = KernelBackend.supported_walks | {"product", "tokens", "windows"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
@@ -42,8 +42,12 @@ class TritonBackend(KernelBackend):
         return f"triton {triton.__version__}"
 
     def describe_target(self, architecture: str, card: str) -> Target:
-        """Only on Hopper can `tl.dot` have four warps work as one, or give float64 to tensor cores."""
+        """Only on Hopper can `tl.dot` have four warps work as one, or give float64 to tensor cores.
+
+        In a window, a second warp would make Triton pass each token's sums through shared memory.
+        """
         target = super().describe_target(architecture, card)
+        target = replace(target, window_warps=int(not architecture.startswith("gfx")))
         if architecture == "sm_90":
             return replace(target, tensor_rows=64)
         return replace(target, tensor_types=target.tensor_types - {"float64"})

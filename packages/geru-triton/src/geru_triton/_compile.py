@@ -13,8 +13,9 @@ from geru_triton._kernels import flat, tiles
 from geru_triton._lines import lines
 from geru_triton._product import product
 from geru_triton._tokens import tokens
+from geru_triton._windows import windows
 
-WALKS = {"tiles": tiles, "flat": flat, "lines": lines, "product": product, "tokens": tokens}
+WALKS = {"tiles": tiles, "flat": flat, "lines": lines, "product": product, "tokens": tokens, "windows": windows}
 REGISTERS_OF_AN_SM = 1 << 16
 # What a pointer points at. See `_memory` for the complex types.
 _STORAGE = {

@@ -5,6 +5,8 @@ a coordinate for each axis of the space, which of its elements and which of its 
 flat walk, each element's number. All of these broadcast against each other.
 """
 
+import operator
+
 import triton
 import triton.language as tl
 
@@ -16,7 +18,7 @@ def operand(V: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
 
 @triton.constexpr_function
 def _is_among(number: tl.constexpr, owner: tl.constexpr, field: tl.constexpr) -> tl.constexpr:
-    return number in getattr(owner, field)
+    return number in operator.attrgetter(field)(owner)
 
 
 @triton.jit
@@ -72,18 +74,18 @@ def fetch(
     patch: tl.tuple,
     V: tl.constexpr,
     WIDE: tl.constexpr,
-    FINISHING: tl.constexpr = False,
+    WANTED: tl.constexpr = "inputs",
 ) -> tl.tuple:
     """For each operand, the parts of its values in the arithmetic type.
 
-    `WIDE` says that the patch is of vectors, and `FINISHING` that only the inputs of `program.finish` are wanted.
+    `WIDE` says that the patch is of vectors, and `WANTED` names the attribute of `V` that lists the arrays to load.
     """
     inputs = ()
     # Backwards, because Triton computes in the layout of the last load, which should be that of the matrix.
     for k in tl.static_range(len(arguments) - 1, -1, -1):
         if operand(V, k).dtype is None:
             inputs = ((tl.broadcast_to(arguments[k], (1, 1)),),) + inputs
-        elif not _is_among(k, V, "finish_inputs" if FINISHING else "inputs"):
+        elif not _is_among(k, V, WANTED):
             inputs = ((arguments[k],),) + inputs
         else:
             inputs = (load_operand(arguments, k, strides[k], patch, operand(V, k), V, WIDE),) + inputs

@@ -122,7 +122,7 @@ def all_passes(
         probed = _sweep(arguments, strides, block, sizes, chunks, held, (is_stored, norms, probed), V, "probe")[0]
     totals, main = _sweep(arguments, strides, block, sizes, chunks, held, (is_stored, norms, probed), V, "main")
 
-    inputs = fetch(arguments, strides, first_tile(block, sizes, V), V, True, FINISHING=True) if V.looped else held[1]
+    inputs = fetch(arguments, strides, first_tile(block, sizes, V), V, True, "finish_inputs") if V.looped else held[1]
     results = evaluate(formula(V, "finish"), inputs, (), totals, V)
     if V.index is not None and len(V.finish_inputs):
         results = [tl.where(is_used, result, 0) for result in results]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from geru._base.positions import OUT, A, X
 from geru._math.lowering import SEVERAL, Lowering, Stored
 from geru._math.program import Program
+from geru._math.tape import Formula
 from geru._ops.lazy import Graph, is_lazy_word
 from geru._ops.operation import OPERATIONS, Parameter
 
@@ -93,6 +94,14 @@ def lower(
     parsed.lazy.lower(lowering)
     new_matrix = parsed.operation.lower(lowering, parsed.parts)
     return lowering.program(new_matrix if parsed.writes_matrix or parsed.has_tokens else None)
+
+
+def lower_arguments(recipe: str, operands: tuple[Stored, ...], names: Sequence[str]) -> Formula:
+    """The values of the real arguments of those names, lazy or not. Its norms are those of the call's program."""
+    parsed, lowering = parse(recipe), Lowering(operands, frozenset())
+    parsed.lazy.lower(lowering)
+    positions = {parameter.name: k for k, parameter in enumerate(parsed.declared)}
+    return lowering.tape.formula(lowering.read(positions[name]) for name in names)
 
 
 def stored(parameter: Parameter, dtype: str, shape: Sequence[int], conj: bool = False, neg: bool = False) -> Stored:

@@ -18,6 +18,7 @@ class Target:
         shared_bytes: The shared memory of one of them.
         tensor_types: The real types that the backend multiplies on tensor cores.
         tensor_rows: The rows of the largest result that it can get from one instruction there: 16, or 64.
+        window_warps: The warps of a block that suit the backend's walk "windows", or 0 if it is not to be used.
     """
 
     warp: int = 32
@@ -29,3 +30,4 @@ class Target:
     shared_bytes: int = 64 << 10
     tensor_types: frozenset[str] = frozenset()
     tensor_rows: int = 16
+    window_warps: int = 0

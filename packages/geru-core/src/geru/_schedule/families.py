@@ -153,15 +153,22 @@ class _ByTokens(Schedule):
         self._scans, self._operand_count = Scans(self._space, problem, work, target), len(problem.operands)
 
     def configs(self, shape: Sizes) -> list[Config]:
-        return _configs_of({"tokens": self._scans.best_block(shape)})
+        warps = dict.fromkeys([self._target.window_warps, 1, 2, 4, 8] if self._scans.window else [])
+        windows: list[Config] = [{"walk": "windows", "threads": count * self._target.warp} for count in warps]
+        return windows + _configs_of({"tokens": self._scans.best_block(shape)})
 
     def reason(self, shape: Sizes) -> str:
+        if self._scans.window:
+            return "its vectors are 16-bit and a token has one decay, so tensor cores can take several tokens at once"
         return self._scans.reason(shape)
 
     def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         if 0 in shape[:-1]:
             return one_after_another([]), 0
-        launchable, scratch_bytes = self._scans.launch(_block_of(config) if config else self._scans.best_block(shape))
+        config = config or self.configs(shape)[0]
+        if config["walk"] == "windows":
+            return bind(*self._scans.by_windows(int(config["threads"]))), 0
+        launchable, scratch_bytes = self._scans.by_tokens(_block_of(config))
         kernel, count = bind(*launchable), self._operand_count
 
         def with_scratch_last(stream: int, *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""The kernel for a scan: the walk "tokens". Its tiles are those of a step."""
+"""The kernels for a scan: the walk "tokens", whose tiles are those of a step, and the walk "windows"."""
 
 import itertools
 import math
@@ -12,9 +12,10 @@ from geru._ops.recipe import parse
 from geru._protocol.target import Target
 from geru._schedule.lines import RESIDENT, Lines
 from geru._schedule.pieces import Sizes
-from geru._schedule.space import Space, ceil_div, dense_like, divisor
-from geru._schedule.variant import Geometry, Slot, Tokens
-from geru._schedule.work import Block, Launchable, Work
+from geru._schedule.space import Space, ceil_div, dense_like, divisor, power_of_two
+from geru._schedule.variant import Geometry, Slot, Tokens, Variant
+from geru._schedule.windows import ROWS_OF_A_WARP, VECTOR, window_of
+from geru._schedule.work import REGISTERS, Block, Launchable, Work
 
 
 def _with_tokens_and_entries(space: Space, problem: Problem) -> tuple[Space, Sizes]:
@@ -36,6 +37,8 @@ class Scans(Lines):
     """For one problem, at its own sizes."""
 
     def __init__(self, space: Space, problem: Problem, work: Work, target: Target) -> None:
+        #: None if it must go token by token.
+        self.window = window_of(problem, space, work.program) if target.window_warps else None
         space, shape = _with_tokens_and_entries(space, problem)
         super().__init__(space, shape, work, target, batch_invariant=True)
         self._sizes, self._arithmetic = tuple(shape[d] for d in self._order), problem.arithmetic
@@ -55,37 +58,60 @@ class Scans(Lines):
             return super().best_block(shape)
         return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
 
-    def launch(self, block: Block) -> tuple[Launchable, int]:
+    def by_tokens(self, block: Block) -> tuple[Launchable, int]:
         """And the bytes of scratch memory, which is its last operand if it needs any."""
-        space, sizes, reduced, tokens = self._space, self._sizes, self._reduced, self._tokens
+        sizes, state = self._sizes, self._tokens.state
         tile = self._tile(sizes, block)._replace(resident_blocks=0, ahead=0)
-        extents = tile.across * tile.vector, tile.down * tile.unroll
-        counts = [max(1, ceil_div(size, extent)) for size, extent in zip(sizes[:2], extents, strict=True)]
-        *batch, entries, token_count = sizes[2:]
-        grid = [counts[1 - reduced], 1, *batch, entries + 2 * (tokens.offsets is not None), 1]
-        if math.prod(grid) > self._target.max_blocks:
-            raise Unsupported(f"a grid cannot hold {math.prod(grid)} blocks; split the batch")
-
-        operands, strides = self._operands(space, tile), list(space.strides)
-        for k in (A, OUT):
-            strides[k] = (*strides[k][:-2], 0, 0)
-        work, scratch_bytes = replace(self._work, program=with_input_moved(self._work.program, A, tokens.state)), 0
+        operands, strides = self._operands(self._space, tile), list(self._space.strides)
+        work, scratch_bytes = replace(self._work, program=with_input_moved(self._work.program, A, state)), 0
         if tile.looped:
             scratch = dense_like(tuple(range(len(sizes))), (*sizes[:-1], 1), self._arithmetic)
             operands.append(Slot(scratch.dtype, tuple(range(len(sizes) - 1)), by_lane=True, by_turn=True))
             strides.append(scratch.strides)
-            work, scratch_bytes = replace(work, out=tokens.state), max(1, math.prod(scratch.shape)) * scratch.itemsize
+            work, scratch_bytes = replace(work, out=state), max(1, math.prod(scratch.shape)) * scratch.itemsize
+        variant = work.variant(operands, walk="tokens", rank=len(sizes), **tile._asdict())
+        return self._launchable(variant, (tile.across * tile.vector, tile.down * tile.unroll), strides), scratch_bytes
 
-        bounds = sizes[0], sizes[1], counts[reduced], self._slots, space.axes[-2][A], token_count, entries
-        variant = work.variant(
-            operands,
-            walk="tokens",
-            rank=len(sizes),
-            reduced=reduced,
-            even=all(size == count * extent for size, count, extent in zip(sizes[:2], counts, extents, strict=True)),
-            long=max(map(abs, itertools.chain(bounds, *strides))) >= 1 << 31,
-            tokens=tokens,
-            **tile._asdict(),
+    def by_windows(self, threads: int) -> Launchable:
+        """Four threads share two rows. In a column-major matrix those are neighbours, and make a vector."""
+        assert self.window
+        space, sizes, reduced = self._space, self._sizes, self._reduced
+        warps = min(threads // self._target.warp, power_of_two(ceil_div(sizes[1 - reduced], ROWS_OF_A_WARP)))
+        window, vector = replace(self.window, height=warps * ROWS_OF_A_WARP), 2 if reduced else space.width
+        operands = [replace(slot, by_lane=True, by_turn=True) for slot in space.tiled_slots(1, False, ragged=False)]
+        strides = list(space.strides)
+        for k in (A, OUT):
+            operands[k] = replace(operands[k], alignment=0 if sizes[0] % vector else space.alignment(k, vector))
+        for k in self._work.line_outputs:
+            operands[k] = replace(operands[k], axes=tuple(range(len(sizes))))
+        along_rows = space.with_axes([space.axes[reduced], space.axes[1 - reduced], *space.axes[2:]])
+        for k in {window.key, window.probe, window.query} - {None}:
+            assert k is not None
+            slot, strides[k] = along_rows.tiled_slots(VECTOR, True, ragged=False)[k], along_rows.strides[k]
+            operands[k] = replace(slot, by_turn=True)
+        shape = {"across": 4, "down": warps * self._target.warp // 4, "unroll": window.width // 2 // vector}
+        if window.width <= 128 and warps > 1:
+            # Cap registers where few would spill. Left alone a thread takes 220, and too few blocks fit on an SM.
+            shape["resident_blocks"] = REGISTERS // ((128 if window.length == 8 else 168) * warps * self._target.warp)
+        variant = self._work.variant(
+            operands, walk="windows", rank=len(sizes), vector=vector, packed=True, window=window, **shape
         )
-        geometry = Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), tuple(strides))
-        return Launchable(variant, geometry), scratch_bytes
+        extents = (window.height, window.width) if reduced else (window.width, window.height)
+        return self._launchable(variant, extents, strides)
+
+    def _launchable(self, variant: Variant, extents: tuple[int, int], strides: list[tuple[int, ...]]) -> Launchable:
+        """With all that both walks have in common. `extents` are those of a tile."""
+        sizes, reduced = self._sizes, self._reduced
+        counts = [max(1, ceil_div(size, extent)) for size, extent in zip(sizes[:2], extents, strict=True)]
+        *batch, entries, token_count = sizes[2:]
+        grid = [counts[1 - reduced], 1, *batch, entries + 2 * (self._tokens.offsets is not None), 1]
+        if math.prod(grid) > self._target.max_blocks:
+            raise Unsupported(f"a grid cannot hold {math.prod(grid)} blocks; split the batch")
+        bounds = sizes[0], sizes[1], counts[reduced], self._slots, strides[A][-2], token_count, entries
+        strides = [(*own[:-2], 0, 0) if k in (A, OUT) else own for k, own in enumerate(strides)]
+        is_even = all(size == count * extent for size, count, extent in zip(sizes[:2], counts, extents, strict=True))
+        is_long = max(map(abs, itertools.chain(bounds, *strides))) >= 1 << 31
+        return Launchable(
+            replace(variant, reduced=reduced, tokens=self._tokens, even=is_even, long=is_long),
+            Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), tuple(strides)),
+        )

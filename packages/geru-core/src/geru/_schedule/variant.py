@@ -5,6 +5,7 @@ from typing import Literal
 
 from geru._base.types import ITEMSIZES
 from geru._math.program import Program, formulas_of, inputs_of
+from geru._math.tape import Formula
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,11 +113,48 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Window:
+    """How a block takes several tokens of a scan at once, on tensor cores. docs/step.md has the method.
+
+    Attributes:
+        length: The most tokens at once: 8 or 16.
+        width, height: The columns and the rows of the caller's matrix that a block holds. Each warp has 16 whole rows.
+        key, probe, query: The positions of the 16-bit arrays of which `y` and those two are multiples, if the call has
+            them. Their stride along a row is on axis 0, even if `reduced` is 1. Their vectors have 8 elements.
+        normed: For each norm, the position of the array whose squares it sums. It is one of those.
+        gates: It gives a token's decay and alpha.
+        scales: It gives, from the norms too, what each of those arrays is multiplied by.
+        values: It gives `x`.
+    """
+
+    length: int
+    width: int
+    height: int
+    key: int
+    probe: int | None
+    query: int | None
+    normed: tuple[int, ...]
+    gates: Formula
+    scales: Formula
+    values: Formula
+
+    @property
+    def gate_inputs(self) -> tuple[int, ...]:
+        """The positions of the operands that `gates` and `scales` read. Each has one value for a token."""
+        return inputs_of(self.gates, self.scales)
+
+    @property
+    def value_inputs(self) -> tuple[int, ...]:
+        """Those that `values` reads."""
+        return inputs_of(self.values)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Variant:
     """The compile-time facts of a kernel. No exact size is among them.
 
     Axes are in the order of memory: axis 0 is called the columns, axis 1 the rows, and the rest the batch.
-    A thread takes `unroll` turns, and in each holds a vector of `vector` elements. There are five walks.
+    A thread takes `unroll` turns, and in each holds a vector of `vector` elements. There are six walks.
 
     "tiles": a block of `across × down` threads covers `across * vector` columns of `down * unroll` rows.
     A vector runs along the columns, and the turns along the rows.
@@ -130,6 +168,8 @@ class Variant:
     "product": the same tiles, but a block first multiplies its parts of two factors.
 
     "tokens": as "lines", for each token of an entry in turn. What is said of "lines" holds for it too.
+
+    "windows": as "tokens", but a `Window` says how its threads work. Of `program` it needs only `finish`.
 
     Attributes:
         walk, across, down, unroll, vector: As above.
@@ -157,10 +197,11 @@ class Variant:
         store: The position of a second index, if there is one. It then picks for `out`, which is not written if
             either is outside the pool.
         product: For "product", how the factors are multiplied. `program.main` reads the result as its totals.
-        tokens: For "tokens", how the state is carried. `index` and `store` above are then None.
+        tokens: For "tokens" and "windows", how the state is carried. `index` and `store` above are then None.
+        window: For "windows", its shape and its arithmetic.
     """
 
-    walk: Literal["tiles", "flat", "lines", "product", "tokens"]
+    walk: Literal["tiles", "flat", "lines", "product", "tokens", "windows"]
     rank: int
     across: int
     down: int = 1
@@ -183,6 +224,7 @@ class Variant:
     store: int | None = None
     product: Product | None = None
     tokens: Tokens | None = None
+    window: Window | None = None
 
     @property
     def threads(self) -> int:
@@ -202,13 +244,15 @@ class Variant:
     @property
     def counts(self) -> tuple[int, int]:
         """How many bounds and how many divisors its `Geometry` has."""
-        bounds = {"tiles": 2, "flat": 1, "lines": 5, "product": 7, "tokens": 7}[self.walk]
+        bounds = {"tiles": 2, "flat": 1, "lines": 5, "product": 7, "tokens": 7, "windows": 7}[self.walk]
         return bounds, self.rank + 2 if self.walk == "tiles" else self.rank
 
     def __str__(self) -> str:
         shape = f"{self.across}×{self.down} threads, {self.unroll}×{self.vector} elements each"
         if self.product:
             shape += f", {self.product.depth} deep {'on tensor cores' if self.product.tensor_cores else 'by FMAs'}"
+        if self.window:
+            shape = f"{self.threads} threads, {self.window.height} rows, {self.window.length} tokens on tensor cores"
         return f"{self.walk} on {self.slots[0].dtype}{', ragged' * self.ragged}, {shape}"
 
 
@@ -227,7 +271,7 @@ class Geometry:
     In "lines", they turn it into `(tile on the other axis, segment, *batch)`. A few long lines are cut into segments
     to give every multiprocessor work. A line output takes the segment as its coordinate on the reduced axis.
 
-    In "tokens" they do the same. There is one segment, and the coordinate that they give for the token is 0.
+    In "tokens" and "windows" they do the same, with one segment. The coordinate that they give for the token is 0.
 
     In "product", they turn it into `(column tile, strip, *batch)`. A strip is the tiles of one block.
 
@@ -236,7 +280,7 @@ class Geometry:
         bounds: For "tiles", `(columns, rows)`. For "flat", `(elements,)`. For "lines", `(columns, rows, chunks for
             each block, slots in the pool that the index picks from, stride of that pool)`. For "product", `(columns,
             rows, k, chunks of k, tiles in a strip, stride along k of the factor of the columns, that of the rows)`.
-            For "tokens", those of "lines" and then `(tokens, entries)`.
+            For "tokens" and "windows", those of "lines" and then `(tokens, entries)`.
         divisors: Each is `(size, multiplier, shift)`, always in int32. They take a number apart, finest first, with
             `number // size == number * multiplier >> shift` in 64 bits.
         strides: For each operand, its stride on each axis, in elements.

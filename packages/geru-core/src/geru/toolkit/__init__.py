@@ -10,7 +10,7 @@ from geru._ops.problem import program_of
 from geru._protocol.target import Target
 from geru._schedule.blocks import blocks
 from geru._schedule.sweep import sweep, sweeper
-from geru._schedule.variant import Factor, Geometry, Product, Slot, Tokens, Variant
+from geru._schedule.variant import Factor, Geometry, Product, Slot, Tokens, Variant, Window
 from geru.toolkit._backend import Kernel, KernelBackend, overlaps_launches
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Target",
     "Tokens",
     "Variant",
+    "Window",
     "blocks",
     "overlaps_launches",
     "program_of",

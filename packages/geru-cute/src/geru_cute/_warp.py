@@ -1,0 +1,55 @@
+"""What a warp does together in a window: votes, and products of bfloat16 on tensor cores.
+
+A *word* is two bfloat16 values. In an 8×8 matrix, lane `4g + c` has the word at row `g`, columns `2c` and `2c + 1`. A
+16×8 matrix of float32 is two of those, so a lane has four values: two in row `g`, and then two in row `g + 8`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32
+from cutlass._mlir.dialects import llvm
+
+from geru_cute._primitives import bit_cast
+
+_MMA = "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
+
+
+def _word(code: str, constraints: str, *values: Any, is_collective: bool = True) -> Int32:
+    operands = [value.ir_value() for value in values]
+    return Int32(llvm.inline_asm(Int32.mlir_type, operands, code, constraints, has_side_effects=is_collective))
+
+
+def ballot(condition: Boolean) -> Int32:
+    """A bit for each lane."""
+    code = "{ .reg .pred mine; setp.ne.b32 mine, $1, 0; vote.sync.ballot.b32 $0, mine, -1; }"
+    return _word(code, "=r,r", Int32(condition))
+
+
+def lowest_bit(bits: Int32) -> Int32:
+    """Its number."""
+    return _word("popc.b32 $0, $1;", "=r,r", (bits & -bits) - 1, is_collective=False)
+
+
+def transposed(word: Int32) -> Int32:
+    return _word("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", word)
+
+
+def split(first: Float32, second: Float32, parts: int) -> list[Int32]:
+    """Words that add up to the two values, with 8 bits each."""
+    words = []
+    for _ in range(parts):
+        words.append(word := _word("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", first, second, is_collective=False))
+        first, second = first - bit_cast(word << 16, Float32), second - bit_cast(word & -0x10000, Float32)
+    return words
+
+
+def add_product(total: Sequence[Any], upper: Sequence[Any], lower: Sequence[Any], right: Sequence[Any]) -> list[Any]:
+    """`total + left @ right.T`. `upper` and `lower` are the halves of `left`. Each operand is a list of its parts."""
+    four = llvm.StructType.get_literal([Float32.mlir_type] * 4)
+    for halves in zip(upper, lower, strict=True):
+        for word in right:
+            values = [value.ir_value() for value in (*halves, word, *total)]
+            result = llvm.inline_asm(four, values, _MMA, "=f,=f,=f,=f,r,r,r,f,f,f,f", has_side_effects=True)
+            total = [Float32(llvm.extractvalue(Float32.mlir_type, result, [k])) for k in range(4)]
+    return list(total)
