@@ -18,13 +18,14 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from asv_bench import generation, jobs, layer_peers, peers, report
+from asv_bench import deferral, generation, jobs, layer_peers, peers, report
 from asv_bench.suite import host, startup
 from asv_bench.suite.cases import Arrays, Case, Update, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
 from asv_bench.suite.layers import Layer
 from asv_bench.suite.table import CASES
 from asv_bench.suite.timing import device_seconds, host_seconds, roof, sets_of
+from asv_bench.suite.tokens import Tokens
 
 # The warm-up shares the card among processes. torch.compile must not keep what it would tune under that load.
 torch._inductor.config.autotune_local_cache = False
@@ -65,7 +66,7 @@ def measure(case: Case) -> dict[str, Any]:
                 seconds[peer], forms[peer] = taken, form
         except Exception as error:  # reported at the end, so that the other figures are not lost
             failures[name] = repr(error)
-    kind = "Layer" if isinstance(case, Layer) else type(case).__name__
+    kind = "Layer" if isinstance(case, Layer) and not isinstance(case, Tokens) else type(case).__name__
     about = {"case": case.name, "kind": kind, "bytes": case.traffic(sets[0])}
     return about | {
         "seconds": seconds,
@@ -115,6 +116,7 @@ def main() -> None:
     parts: dict[str, Callable[[], Any]] = {
         "host": host_times,
         "generation": generation.tokens_a_second,
+        "deferral": deferral.seconds_a_token,
         "jobs": jobs.all_jobs,
         "startup": lambda: first_call_times([] if options.only else available()),
     }

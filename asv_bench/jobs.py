@@ -30,7 +30,7 @@ def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _medians(
+def medians(
     works: dict[str, Callable[[], object]], repeats: int, before_each_round: Callable[[], object] = lambda: None
 ) -> dict[str, float]:
     """They take turns, seven times."""
@@ -53,7 +53,7 @@ def training(dtype: str, in_a_graph: bool, n: int = 8192) -> dict[str, float]:
     for ours, theirs in zip(works["geru"](), works["addr_"](), strict=True):
         if not (ours - theirs).float().norm() <= 1e-2 * theirs.float().norm():
             raise ValueError("geru's gradients differ from those of addr_")
-    return {name: device_seconds(work, [{}]) for name, work in works.items()} if in_a_graph else _medians(works, 20)
+    return {name: device_seconds(work, [{}]) for name, work in works.items()} if in_a_graph else medians(works, 20)
 
 
 def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, float]:
@@ -68,7 +68,7 @@ def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, flo
 
     torch.testing.assert_close(lu(UPDATES["geru"]), lu(UPDATES["addr_"]), rtol=1e-4, atol=1e-5)
     works: dict[str, Callable[[], object]] = {name: functools.partial(lu, update) for name, update in UPDATES.items()}
-    return _medians(works, 1) if shapes_seen else _medians(works, 1, forget_calls)  # which leaves the kernels loaded
+    return medians(works, 1) if shapes_seen else medians(works, 1, forget_calls)  # which leaves the kernels loaded
 
 
 def all_jobs() -> dict[str, dict[str, float]]:

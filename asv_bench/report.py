@@ -25,9 +25,10 @@ def _device(results: Results, kind: str) -> str:
 
     def row(case: Results) -> list[str]:
         found, seconds = shares(results, case), case["seconds"]
-        lead = min(seconds[name] for name in PEERS if name in seconds) / seconds["auto"]
+        of_peers = [seconds[name] for name in PEERS if name in seconds]
+        lead = f"{min(of_peers) / seconds['auto']:.2f}×" if of_peers else ""
         cells = [f"{found[name]:.2f}" if name in found else "" for name in names]
-        return [case["case"], f"{seconds['auto'] * 1e6:.1f}", *cells, f"{lead:.2f}×"]
+        return [case["case"], f"{seconds['auto'] * 1e6:.1f}", *cells, lead]
 
     return markdown(["Case", "µs", *names, "auto ÷ best peer"], map(row, cases))
 
@@ -61,6 +62,9 @@ def tables(results: Results) -> dict[str, str]:
     if generation := results.get("generation"):
         rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
         found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)
+    if deferral := results.get("deferral"):
+        rows = ([way, f"{seconds * 1e6:.0f}"] for way, seconds in deferral.items())
+        found["deferral"] = markdown(["Decoding", "µs a token"], rows)
     if first := results["startup"]:
         rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in ("cold", "from disk"))
         found["startup"] = markdown(["First call, seconds", *first], rows)
@@ -71,7 +75,7 @@ def plot(results: Results, path: Path) -> None:
     """A row of dots for each case that is large enough for memory to be its limit. Rank k gets only a few."""
     from matplotlib.figure import Figure
 
-    large = [case for case in results["cases"] if case["bytes"] > 1e8]
+    large = [case for case in results["cases"] if case["bytes"] > 1e8 and "stored" not in case["case"]]
     cases = [c for c in large if c["kind"] != "RankK" or re.fullmatch(r"rank (16|64): \S+ \w+", c["case"])]
     cases = cases or results["cases"]
     styles = {

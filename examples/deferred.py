@@ -7,6 +7,7 @@ for each new one, and writes the state only when the window is full.
 import functools
 
 import torch
+from decode import buffers_for, drafts
 from graphs import captured
 from torch import Tensor
 
@@ -17,9 +18,8 @@ class Deferred:
     """For a `state` of `(batch, heads, V, K)`, which is up to date after every `window` tokens."""
 
     def __init__(self, state: Tensor, window: int) -> None:
-        batch, heads, V, K = state.shape
-        self.tokens = [state.new_zeros(window, batch, heads, *own) for own in [(K,), (K,), (V,), (), ()]]
-        self.outputs, self.position = state.new_empty(window, batch, heads, V), 0
+        self.tokens = buffers_for(window, state)
+        self.outputs, self.position = torch.empty_like(self.tokens[2]), 0
 
         def replay(count: int) -> None:
             q, k, v, g, beta, out = (buffer[:count] for buffer in (*self.tokens, self.outputs))
@@ -40,11 +40,9 @@ class Deferred:
 
 
 if __name__ == "__main__":
-    from decode import random_tokens
-
     device = "cuda" if torch.cuda.is_available() else "cpu"
     state = torch.zeros(3, 8, 128, 128, device=device)
     decoder = Deferred(state, window=4)
-    for token in zip(*random_tokens(6, 3, 8, 128, device), strict=True):
+    for token in zip(*drafts(6, 3, 8, 128, device), strict=True):
         decoder.step(*token)
         print(f"norm of the stored state: {state.norm():.2f}")

@@ -4,6 +4,7 @@ A round verifies some drafts, and only afterwards is it known how many were righ
 each pass commits the accepted tokens of the last round, and then runs the new drafts without storing them.
 """
 
+import decode
 import torch
 from graphs import captured
 from torch import Tensor
@@ -15,10 +16,9 @@ class Verifier:
     """For a `state` of `(batch, heads, V, K)`. The tokens of a round all begin `(drafts, batch, heads)`."""
 
     def __init__(self, state: Tensor, drafts: int) -> None:
-        batch, heads, V, K = state.shape
-        self.drafts, self.is_first_round = drafts, True
+        self.drafts, self.is_first_round, batch = drafts, True, len(state)
         # The last round's tokens, and then this round's.
-        self.tokens = [state.new_zeros(2 * drafts, batch, heads, *own) for own in [(K,), (K,), (V,), (), ()]]
+        self.tokens = decode.buffers_for(2 * drafts, state)
         q, k, v, g, beta = self.tokens
         self.outputs, slots = torch.empty_like(v), torch.arange(batch, device=state.device)
         store = torch.full((2 * drafts, batch), -1, device=state.device)
@@ -50,10 +50,8 @@ class Verifier:
 
 
 if __name__ == "__main__":
-    from decode import random_tokens
-
     device = "cuda" if torch.cuda.is_available() else "cpu"
     verifier = Verifier(torch.zeros(3, 8, 128, 128, device=device), drafts=4)
     for _ in range(3):
-        print("outputs:", tuple(verifier.verify(*random_tokens(4, 3, 8, 128, device)).shape))
+        print("outputs:", tuple(verifier.verify(*decode.drafts(4, 3, 8, 128, device)).shape))
         verifier.accept(torch.randint(5, (3,), device=device))

@@ -6,7 +6,7 @@ import pytest
 import scipy.linalg
 import torch
 from blocked_lu import blocked_lu
-from decode import PADDING, decode, random_tokens, requests
+from decode import PADDING, decode, drafts, requests
 from deferred import Deferred
 from least_squares import fit
 from lora import merge_, merged_in_float8
@@ -79,29 +79,35 @@ def test_decode_agrees_with_a_plain_loop(device):
 
 
 def one_step(state, q, k, v, g, beta):
-    return geru.step(state, v, k, beta, decay=g.exp()[..., None, None], probe=k, query=q)
+    return geru.step(state, v.float(), k, beta, decay=g.exp()[..., None, None], probe=k, query=q)
+
+
+def assert_near(got, expected, largest):
+    """Within the spec's bound by norm for 16 tokens on tensor cores, and any rounding to bfloat16."""
+    rounding = 2.0**-8 * expected.norm() * (got.dtype == torch.bfloat16)
+    assert (got - expected).norm() <= 2.0**-14 * largest + rounding
 
 
 def test_speculative_decoding_agrees_with_a_loop_of_step(device):
-    state = torch.randn(3, 2, 16, 16, device=device)
-    verifier, committed = Verifier(state, drafts=4), state.clone()
+    state = torch.randn(3, 2, 32, 32, device=device)
+    verifier, committed, largest = Verifier(state, drafts=4), state.clone(), state.norm()
     for counts in torch.tensor([[4, 0, 2], [1, 3, 0], [2, 2, 4]], device=device):
-        drafts, ahead = random_tokens(4, 3, 2, 16, device), committed.clone()
-        outputs = verifier.verify(*drafts)
-        torch.testing.assert_close(state, committed)
-        for t, token in enumerate(zip(*drafts, strict=True)):
-            torch.testing.assert_close(outputs[t], one_step(ahead, *token))
+        tokens, ahead = drafts(4, 3, 2, 32, device), committed.clone()
+        outputs = verifier.verify(*tokens)
+        assert_near(state, committed, largest)
+        for t, token in enumerate(zip(*tokens, strict=True)):
+            assert_near(outputs[t], one_step(ahead, *token), largest)
             committed[counts > t] = ahead[counts > t]
         verifier.accept(counts)
 
 
 def test_deferred_writes_agree_with_a_loop_of_step(device):
-    state = torch.randn(3, 2, 16, 16, device=device)
-    decoder, expected, stored = Deferred(state, window=3), state.clone(), state.clone()
-    for t, token in enumerate(zip(*random_tokens(7, 3, 2, 16, device), strict=True), 1):
-        torch.testing.assert_close(decoder.step(*token), one_step(expected, *token))
+    state = torch.randn(3, 2, 32, 32, device=device)
+    decoder, expected, stored, largest = Deferred(state, window=3), state.clone(), state.clone(), state.norm()
+    for t, token in enumerate(zip(*drafts(7, 3, 2, 32, device), strict=True), 1):
+        assert_near(decoder.step(*token), one_step(expected, *token), largest)
         stored = stored if t % 3 else expected.clone()
-        torch.testing.assert_close(state, stored)
+        assert_near(state, stored, largest)
 
 
 def test_sherman_morrison_agrees_with_a_fresh_inverse(device):

@@ -19,7 +19,7 @@ TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reduction
 TOO_LARGE += ["layouts_of_the_matrix and not float16", "delta_rule and (128 or 200 or 1025)", "storing and 1025"]
 TOO_LARGE += ["many_tiny", "every_depth and not (float16 or complex64)", "factors_inside and 32"]
 TOO_LARGE += ["(counts_of_tokens or packed_sequences or shared_start and column) and (128 or 1025)", "many_tokens"]
-TOO_LARGE += ["key_repeated", "pattern_of_store", "rejected_drafts", "decay_in_the_middle", "entry_of_a_scan and 128"]
+TOO_LARGE += ["pattern_of_store", "(rejected_drafts or decay_in_the_middle) and float32", "suit_tensor_cores and view"]
 
 
 def interpreted(folder, *options):

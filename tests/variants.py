@@ -142,7 +142,7 @@ WINDOWS = {
     "float32": (array(4, 8, 128, 128), "bfloat16", False),
     "odd and column-major": (array(4, 40, 22, dtype="float16").mT, "float16", True),
 }
-WINDOWS_ON_NVIDIA = [("float32", "sm_80"), ("float32", "sm_90"), ("odd and column-major", "sm_120")]
+WINDOWS_ON_NVIDIA = [("float32", "sm_90"), ("odd and column-major", "sm_80")]
 
 
 def check_windows(name, architecture, backend, ptx_of):

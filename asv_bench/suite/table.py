@@ -3,6 +3,7 @@
 from .cases import Case, Fused, Step, Update
 from .layers import DeltaRule, Mamba
 from .products import RankK
+from .tokens import Tokens
 
 _SQUARE = {
     "float16": 16384,
@@ -49,6 +50,13 @@ CASES: list[Case] = [
     DeltaRule((128, 32, 128, 128), "bfloat16"),
     Mamba((128, 128, 64, 128)),
     Mamba((512, 5120, 16)),
+    *(Tokens((128, 32, 128, 128), dtype, count=count) for dtype in ("float32", "bfloat16") for count in (4, 8, 16)),
+    *(Tokens((128, 32, 128, 128), dtype, stored="nothing") for dtype in ("float32", "bfloat16")),
+    Tokens((128, 32, 128, 128), layout="column"),
+    Tokens((100, 12, 100, 96), count=21),
+    *(Tokens((batch, 32, 128, 128)) for batch in (16, 1)),
+    *(Tokens((batch, 32, 128, 128), model="KDA") for batch in (128, 16, 1)),
+    *(Tokens((16, 32, 128, 128), model=model, stored="every state") for model in ("Gated DeltaNet", "KDA")),
     *(
         RankK((8192, 8192), dtype, layout, k=k, factors=factors)
         for (dtype, factors), ranks in _RANKS.items()

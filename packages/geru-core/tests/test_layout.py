@@ -11,7 +11,7 @@ from geru._schedule.families import schedule_of
 from geru._schedule.space import DIVIDEND_LIMIT, divisor
 from geru.toolkit import Target, _backend
 from tests.recorder import Recorder
-from tests.variants import array, launches, step, update
+from tests.variants import array, launches, scan, step, update
 
 
 @settings(derandomize=True)
@@ -103,3 +103,23 @@ def test_an_old_card_is_refused(monkeypatch, architecture, dtype, oldest):
     rest = {"out": array(4, 4, dtype=dtype), "epilogue": geru.Epilogue().quantize()}
     with pytest.raises(geru.Unsupported, match=f"needs {oldest} or later"):
         Recorder().configs(Request(geru.geru, (array(4, 4), array(4), array(4)), rest).problem)
+
+
+@pytest.mark.parametrize(
+    ("change", "walk"),
+    [
+        (lambda key: {}, "windows"),
+        (lambda key: {"probe": -geru.lazy(key).l2norm() * 0.5}, "windows"),
+        (lambda key: {"probe": geru.lazy(key).silu()}, "tokens"),
+        (lambda key: {"probe": geru.lazy(key) * key}, "tokens"),
+        (lambda key: {"probe": geru.lazy(key) * array(1)}, "tokens"),
+        (lambda key: {"probe": (geru.lazy(key) * 2).l2norm()}, "tokens"),
+        (lambda key: {"query": array(128)}, "tokens"),
+        (lambda key: {"decay": array(1, 128)}, "tokens"),
+    ],
+)
+def test_which_scans_take_tensor_cores_at_any_batch(change, walk):
+    for batch in (1, 300):
+        options = change(array(128, dtype="bfloat16"))
+        (variant,) = scan(array(batch, 128, 128), target=Target(window_warps=4), **options)
+        assert variant.walk == walk

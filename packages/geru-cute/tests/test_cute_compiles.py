@@ -7,7 +7,17 @@ import geru
 from geru_cute import _stored
 from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
-from tests.variants import NVIDIA, PREFETCHING, PRODUCTS_ON_NVIDIA, WIDE, check_product, check_ptx, product
+from tests.variants import (
+    NVIDIA,
+    PREFETCHING,
+    PRODUCTS_ON_NVIDIA,
+    WIDE,
+    WINDOWS_ON_NVIDIA,
+    check_product,
+    check_ptx,
+    check_windows,
+    product,
+)
 
 (VARIANT,) = WIDE["float32"]
 FAST_FLOAT64 = ("sm_90", "sm_100")
@@ -24,6 +34,11 @@ def test_products(name, architecture):
     is_fast = variant.real == "float32" or architecture in FAST_FLOAT64
     assert variant.product.tensor_cores == (is_fast and name != "small k")
     check_product(variant, architecture, ptx(variant, architecture))
+
+
+@pytest.mark.parametrize(("name", "architecture"), WINDOWS_ON_NVIDIA)
+def test_windows(name, architecture):
+    check_windows(name, architecture, CuteBackend(), ptx)
 
 
 @pytest.mark.skipif(not hasattr(cutlass, "__version__"), reason="DSL 4.3 loads nothing without a driver")

@@ -14,9 +14,11 @@ from tests.variants import (
     PRODUCTS,
     PRODUCTS_ON_NVIDIA,
     WIDE,
+    WINDOWS_ON_NVIDIA,
     array,
     check_product,
     check_ptx,
+    check_windows,
     product,
 )
 
@@ -47,6 +49,11 @@ def test_so_does_one_with_many_full_size_operands():
         chain = chain.residual(array(4096, 4096))
     variant = product("float32", TritonBackend(), "sm_90", epilogue=chain)
     assert compile_variant(variant, "sm_90").metadata.shared <= variant.product.shared_bytes
+
+
+@pytest.mark.parametrize(("name", "architecture"), WINDOWS_ON_NVIDIA)
+def test_windows(name, architecture):
+    check_windows(name, architecture, TritonBackend(), lambda *what: compile_variant(*what).asm["ptx"])
 
 
 @pytest.mark.parametrize("name", WIDE | OTHERS | FLOAT8)

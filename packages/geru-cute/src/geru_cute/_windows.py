@@ -12,6 +12,7 @@ from geru_cute._entries import Sequence
 from geru_cute._planes import Gram, Plane, overlaps
 from geru_cute._primitives import TABLE, evaluate
 from geru_cute._shares import Shares
+from geru_cute._sums import Sums
 from geru_cute._walk import Walk, either, repeat, when
 from geru_cute._warp import add_product, ballot, lowest_bit, split, transposed
 
@@ -20,44 +21,6 @@ fma, where = TABLE["fma"], TABLE["where"]
 PARTS = {"bfloat16": 1, "float16": 2, "float32": 2}
 #: Tokens past the end of a window are skipped so many at a time.
 GROUP = 4
-
-
-class Sums:
-    """The scan of a window, on a few sums in place of the state. Each is indexed `(half, turn)`, as the cells are."""
-
-    def __init__(self, shares: Shares, starts: dict[str, Any], grams: dict[str, Gram]) -> None:
-        """`starts` has the products of the state with the probes and the queries; `grams`, those of the keys."""
-        self._shares, self._grams, self._turns = shares, grams, range(shares.window.length // 4)
-        self.of = {name: cute.make_rmem_tensor((2, len(self._turns)), Float32) for name in (*starts, "weights")}
-        for name, half, turn in itertools.product(starts, range(2), self._turns):
-            self.of[name][half, turn] = starts[name][turn // 2][2 * half + turn % 2]
-        #: How much of each key the state gains, and what all the decays leave of the old state.
-        self.weights, self.fade = self.of.pop("weights"), cute.make_rmem_tensor(1, Float32)
-        self.weights.fill(0)
-        self.fade.fill(1)
-
-    def take(self, token: int, decay: Float32, weight_of: Callable[[int, int, Any], Float32]) -> None:
-        """`weight_of(half, turn, probed)` counts in the lane that has this token's cells."""
-        shares, probed, outputs = self._shares, self.of.get("probe"), self.of.get("query")
-        own, owner = token // 8 * 2 + token % 2, token % 8 // 2
-        coming = self._turns[token // 8 * 2 :]
-        rows = {name: {k // 2: gram.row(token, k // 2) for k in coming[::2]} for name, gram in self._grams.items()}
-        self.fade[0] *= decay
-        for half in range(2):
-            for turn in coming if probed is not None else ():
-                probed[half, turn] *= decay
-            mine = weight_of(half, own, None if probed is None else probed[half, own])
-            weight = cute.arch.shuffle_sync(mine, shares.lane & ~3 | owner)
-            for turn in coming if probed is not None else ():
-                probed[half, turn] = fma(weight, rows["probe"][turn // 2][turn % 2], probed[half, turn])
-            for turn in coming if outputs is not None else ():
-                more = fma(weight, rows["query"][turn // 2][turn % 2], decay * outputs[half, turn])
-                # A select, and not a factor of 0, keeps this token's NaN from the outputs before it.
-                is_earlier = turn // 2 == token // 8 and shares.token(turn) < token
-                outputs[half, turn] = more if is_earlier is False else where(is_earlier, outputs[half, turn], more)
-            for turn in self._turns[: token // 8 * 2 + 2]:
-                self.weights[half, turn] *= decay
-            self.weights[half, own] = where(shares.c == owner, weight, self.weights[half, own])
 
 
 class Strip:
@@ -133,8 +96,8 @@ class Strip:
         x, rates = evaluate(window.values, v.real, cells.coords, of_cells), by_turn(alpha * scales[0])
         pulls = by_turn(-scales[1]) if window.probe is not None else []
 
-        def weight_of(half: int, turn: int, probed: Any) -> Float32:
-            error = x[half, turn][0] if probed is None else fma(pulls[turn], probed, x[half, turn][0])
+        def weight_of(half: int, turn: int) -> Float32:
+            error = fma(pulls[turn], sums.of["probe"][half, turn], x[half, turn][0]) if pulls else x[half, turn][0]
             return where(live >> shares.token(turn) & 1 != 0, rates[turn] * error, Float32(0))
 
         def take_group(start: int) -> None:
@@ -193,7 +156,7 @@ class Strip:
                 places = [(half, column + k) for half in range(2) for k in range(2)]
                 four = [sums.fade[0] * state[place] for place in places]
                 for eight in eights:
-                    four = add_product(four, *left[eight], list(map(transposed, keys[eight][pair])))
+                    four = add_product(four, left[eight][0], left[eight][1], list(map(transposed, keys[eight][pair])))
                 for place, value in zip(places, four, strict=True):
                     state[place] = value
 

@@ -85,8 +85,7 @@ class Scans(Lines):
         for k in self._work.line_outputs:
             operands[k] = replace(operands[k], axes=tuple(range(len(sizes))))
         along_rows = space.with_axes([space.axes[reduced], space.axes[1 - reduced], *space.axes[2:]])
-        for k in {window.key, window.probe, window.query} - {None}:
-            assert k is not None
+        for k in (k for k in (window.key, window.probe, window.query) if k is not None):
             slot, strides[k] = along_rows.tiled_slots(VECTOR, True, ragged=False)[k], along_rows.strides[k]
             operands[k] = replace(slot, by_turn=True)
         shape = {"across": 4, "down": warps * self._target.warp // 4, "unroll": window.width // 2 // vector}
