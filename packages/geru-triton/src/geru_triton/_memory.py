@@ -10,6 +10,9 @@ import operator
 import triton
 import triton.language as tl
 
+#: Triton 3.6 takes no plain string as a default.
+_ALL_INPUTS = tl.constexpr("inputs")
+
 
 @triton.constexpr_function
 def operand(V: tl.constexpr, k: tl.constexpr) -> tl.constexpr:
@@ -74,7 +77,7 @@ def fetch(
     patch: tl.tuple,
     V: tl.constexpr,
     WIDE: tl.constexpr,
-    WANTED: tl.constexpr = "inputs",
+    WANTED: tl.constexpr = _ALL_INPUTS,
 ) -> tl.tuple:
     """For each operand, the parts of its values in the arithmetic type.
 

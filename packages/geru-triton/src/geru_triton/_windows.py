@@ -148,7 +148,7 @@ def _window(given: tl.tuple, state: tl.tensor, first: tl.tensor, end: tl.tensor,
         outputs, keys_queried = _overlaps(parts, keys, queries)
 
     # The scan itself, on those few sums in place of the state. `weights` says how much of each key the state gains.
-    weights, fade = tl.zeros((V.window.height, TOKENS), tl.float32), tl.full((1, 1), 1, tl.float32)
+    weights, fade = tl.zeros((_field(V, "height"), TOKENS), tl.float32), tl.full((1, 1), 1, tl.float32)
     for s in tl.static_range(_field(V, "length")):
         own_decay, error = _of_token(decay, s, 1), x
         if V.window.probe is not None:
