@@ -72,7 +72,8 @@ def _as_torch_operations(call: Call) -> None:
     copies = {k: t.clone() for k, t in call.tensors.items() if k > X and k not in call.written}
     target = call.operands[A] if call.operands[OUT] is None else call.operands[OUT]
     operands = call.with_operands(copies | {OUT: target, X: call.operands[X] * one}).operands
-    sweep(call.recipe, operands, (), None, table(arithmetic_type(target), target.device, recorded=True))
+    primitives = table(arithmetic_type(target), target.device, recorded=True)
+    sweep(call.recipe, operands, target.stride(), None, primitives)
 
 
 def checked_one(*arguments: Any) -> Tensor:

@@ -29,7 +29,6 @@ class Blocks:
         """`strides` are those of the matrix that is written. A `limit` of None makes one block."""
         self.parsed, self._strides, self._limit = parsed, strides, limit
         self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
-        self.is_column_major = abs(strides[-2]) < abs(strides[-1])
         self._pickers: dict[int, Callable[[tuple[slice, ...]], Any]] = {}
         self._lined_up = [
             value[_NEW_AXES[role.spans]] if role.spans in _NEW_AXES and is_array(value) else value
@@ -38,6 +37,10 @@ class Blocks:
         for k in parsed.indices:
             trailing = len(self.shape) - parsed.parameters[k].first_axis - operands[k].ndim
             self._lined_up[k] = operands[k][(..., *[None] * trailing)]
+
+    @property
+    def is_column_major(self) -> bool:
+        return abs(self._strides[-2]) < abs(self._strides[-1])
 
     def bands(self) -> Iterator[list[Cuts]]:
         """The blocks, grouped so that each group holds whole rows. In a scan each holds whole rows and all tokens."""
