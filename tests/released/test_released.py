@@ -76,4 +76,4 @@ def test_its_tuning_files_open_whole_and_are_used(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(np, "__version__", "2.4.6")
     A, v = np.zeros((32, 64, 64), np.complex64).mT, np.ones((32, 64), np.complex64)
-    assert geru.plan(A, v, v).config == {"block": 16384}
+    assert geru.plan(A, v, v, backend="numpy").config == {"block": 16384}
