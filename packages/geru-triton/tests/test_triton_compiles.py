@@ -56,6 +56,14 @@ def test_windows(name, architecture):
     check_windows(name, architecture, TritonBackend(), lambda *what: compile_variant(*what).asm["ptx"])
 
 
+@pytest.mark.parametrize("name", ["step", "layer", "packed scan"])
+def test_each_thread_works_on_its_own_part_of_a_state(name):
+    """If each held the whole tile, it would have over a hundred instructions for each element that is its own."""
+    (variant,) = WIDE[name]
+    arithmetic = re.findall(r"\b(fma|mul|add)\.rn\.f32", compile_variant(variant, "sm_90").asm["ptx"])
+    assert 2 < len(arithmetic) / (variant.unroll * variant.vector) < 16
+
+
 @pytest.mark.parametrize("name", WIDE | OTHERS | FLOAT8)
 def test_for_amd(name):
     for variant in (WIDE | OTHERS | FLOAT8)[name]:

@@ -60,7 +60,8 @@ def _scan(arguments: tl.tuple, bounds: tl.tuple, strides: tl.tuple, sequence: tl
     if V.looped:
         _copy(at_slot, bounds, strides, start, V, 0, V.tokens.state)
     else:
-        state = load_operand(at_slot, 0, strides[0], first_tile(start, sizes, V), operand(V, 0), V, True)
+        parts = load_operand(at_slot, 0, strides[0], first_tile(start, sizes, V), operand(V, 0), V, True)
+        state = [tl.zeros_like(part) for part in parts]  # only its shape and type are needed yet
     while token < end:
         block = entry + (token,)
         if V.tokens.store is not None:
@@ -70,7 +71,12 @@ def _scan(arguments: tl.tuple, bounds: tl.tuple, strides: tl.tuple, sequence: tl
             tl.debug_barrier()
         else:
             patch = first_tile(block, sizes, V)
-            held = patch, fetch(arguments, strides, patch, V, True) + (state,)
+            inputs = fetch(arguments, strides, patch, V, True)
+            # Triton spreads a value over the threads as suits the last load that leads to it. With this load before
+            # the loop, the state would follow a sum along a line, and every thread would hold and update all of it.
+            if token == sequence[1]:
+                state = load_operand(at_slot, 0, strides[0], patch, operand(V, 0), V, True)
+            held = patch, inputs + (state,)
             state = all_passes(arguments, strides, block, sizes, bounds[2], held, always, always, V)[: len(state)]
         if V.tokens.store is not None:
             _save(arguments, bounds, strides, block, state, written, V)
