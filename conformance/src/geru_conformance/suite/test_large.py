@@ -20,7 +20,7 @@ def room(rig, dtype, shape, strides=None):
 
 
 def pattern(rig, length, period):
-    return rig.array(np.resize(np.arange(1, period + 1, dtype=np.float16), length), "float16")
+    return rig.array(np.tile(np.arange(1, period + 1, dtype=np.float16), length // period + 1)[:length], "float16")
 
 
 @mark.parametrize("transposed", [False, True])
