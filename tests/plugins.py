@@ -1,8 +1,10 @@
 """Installing a plugin for one test."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 
 def install(folder, package, source, **backends):
@@ -24,3 +26,9 @@ def python(folder, *arguments, **env):
 def conforms(folder, *arguments, **env):
     done = python(folder, "-m", "geru_conformance", *arguments, **env)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def quick_interpreter(folder):
+    """The options that give `quick_interpreter.py` to a conformance suite that runs in the folder."""
+    shutil.copy(Path(__file__).with_name("quick_interpreter.py"), folder)
+    return "-p", "quick_interpreter"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugins import conforms
+from tests.plugins import conforms, quick_interpreter
 
 # Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
 PARTS = [
@@ -23,7 +23,8 @@ TOO_LARGE += ["pattern_of_store", "(rejected_drafts or decay_in_the_middle) and 
 
 
 def interpreted(folder, *options):
-    conforms(folder, "triton", "--on=numpy", "--no-strict", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    options = ("--on=numpy", "--no-strict", *quick_interpreter(folder), *options)
+    conforms(folder, "triton", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.parametrize("clauses", PARTS, ids=lambda clauses: clauses[0])

@@ -74,4 +74,5 @@ def provide(session: nox.Session, *wanted: str) -> None:
 
 
 def python(session: nox.Session, *arguments: str, silent: bool = False, **env: str) -> None:
-    session.run(PYTHON, *arguments, env=env, silent=silent)
+    """Bytecode is always kept, because the tests start hundreds of processes that import the same modules."""
+    session.run(PYTHON, *arguments, env={"PYTHONDONTWRITEBYTECODE": "", **env}, silent=silent)

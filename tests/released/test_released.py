@@ -17,7 +17,7 @@ import pytest
 
 import geru
 from geru._runtime import tuned
-from tests.plugins import install, python
+from tests.plugins import install, python, quick_interpreter
 
 HERE = Path(__file__).parent
 #: Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
@@ -45,8 +45,9 @@ def released(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "scipy", "triton"])
-def test_its_suite_passes(released, backend):
-    options = ["--on=numpy", "--no-strict", "-k", SMALL] if backend == "triton" else ["-k", f"not ({NOW_ALLOWED})"]
+def test_its_suite_passes(released, backend, tmp_path):
+    interpreted = ["--on=numpy", "--no-strict", "-k", SMALL, *quick_interpreter(tmp_path)]
+    options = interpreted if backend == "triton" else ["-k", f"not ({NOW_ALLOWED})"]
     released("-m", "geru_conformance", backend, "--quick", *options)
 
 
