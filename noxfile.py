@@ -18,7 +18,9 @@ KERNEL_BACKENDS = ("cute", "triton", "cupy")
 TRANSFORMERS = "transformers==5.17.0"
 WORKERS = ("--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal")
 #: Each test has a core to itself, and probing the CPU's vector instructions takes seconds.
-QUICK_INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0", "OMP_NUM_THREADS": "1"}
+QUICK_INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
+#: A library's idle threads must not spin on the core of another test.
+IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def needs_gpu(session: nox.Session) -> None:
@@ -47,6 +49,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests that need no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
     provide(session, *PACKAGES, "scipy", TRANSFORMERS)
+    session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP)
     python(session, "-m", "pytest", *WORKERS, *session.posargs)
 
 
@@ -61,7 +64,7 @@ def interpreter(session: nox.Session) -> None:
 def in_torch(session: nox.Session) -> None:
     """Run geru compiled, exported, traced, transformed and sharded: on each kernel backend, or else on the CPU."""
     provide(session, *PACKAGES)
-    session.env.update(QUICK_INDUCTOR)
+    session.env.update(QUICK_INDUCTOR, OMP_NUM_THREADS="1")
     python(session, "-m", "pytest", "tests/in_torch", "--numprocesses=logical", "--dist=worksteal", *session.posargs)
 
 
