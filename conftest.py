@@ -1,4 +1,9 @@
+import gc
+
 import pytest
+
+# At its usual pace the collector takes a seventh of the time of the tests that use torch.compile.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

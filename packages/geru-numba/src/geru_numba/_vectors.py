@@ -16,7 +16,14 @@ INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 
 def filled(like: Vector, value: float, element: Any = None) -> Vector:
     """A constant of the same length, and by default of the same type."""
-    return ir.Constant(of(like, element or like.type.element), [value] * like.type.count)
+    element = element or like.type.element
+    return ir.Constant(of(like, element), [ir.Constant(element, value)] * like.type.count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mask(elements: tuple[int, ...]) -> Vector:
+    """It is kept, because building these is a slow part of compiling."""
+    return ir.Constant(ir.VectorType(INT32, len(elements)), list(elements))
 
 
 def of(like: Vector, element: Any) -> Any:
@@ -56,8 +63,7 @@ class Primitives:
 
     def picked(self, v: Vector, elements: Sequence[int], other: Vector = None) -> Vector:
         """Those elements of `v`. Numbers past its end are those of `other`."""
-        mask = ir.Constant(ir.VectorType(INT32, len(elements)), list(elements))
-        return self.builder.shuffle_vector(v, v if other is None else other, mask)
+        return self.builder.shuffle_vector(v, v if other is None else other, _mask(tuple(elements)))
 
     def intrinsic(self, name: str, *arguments: Vector) -> Vector:
         kind = arguments[0].type
