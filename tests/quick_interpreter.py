@@ -1,4 +1,4 @@
-"""A pytest plugin that halves the time of Triton's interpreter, and changes nothing that it computes."""
+"""A pytest plugin that spares Triton's interpreter needless work, and changes nothing that it computes."""
 
 import dataclasses
 import functools

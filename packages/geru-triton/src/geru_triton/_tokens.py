@@ -54,14 +54,15 @@ def _save(
 
 @triton.jit
 def _scan(arguments: tl.tuple, bounds: tl.tuple, strides: tl.tuple, sequence: tl.tuple, V: tl.constexpr) -> None:
-    entry, token, end, slot = sequence
-    sizes, start, always = bounds[:2], entry + (token,), tl.full((), True, tl.int1)
+    entry, first, end, slot = sequence
+    sizes, start, always = bounds[:2], entry + (first,), tl.full((), True, tl.int1)
     at_slot, state = (moved(arguments[0], slot * bounds[4], V),) + arguments[1:], ()
     if V.looped:
         _copy(at_slot, bounds, strides, start, V, 0, V.tokens.state)
     else:
         parts = load_operand(at_slot, 0, strides[0], first_tile(start, sizes, V), operand(V, 0), V, True)
         state = [tl.zeros_like(part) for part in parts]  # only its shape and type are needed yet
+    token = first
     while token < end:
         block = entry + (token,)
         if V.tokens.store is not None:
@@ -74,7 +75,7 @@ def _scan(arguments: tl.tuple, bounds: tl.tuple, strides: tl.tuple, sequence: tl
             inputs = fetch(arguments, strides, patch, V, True)
             # Triton spreads a value over the threads as suits the last load that leads to it. With this load before
             # the loop, the state would follow a sum along a line, and every thread would hold and update all of it.
-            if token == sequence[1]:
+            if token == first:
                 state = load_operand(at_slot, 0, strides[0], patch, operand(V, 0), V, True)
             held = patch, inputs + (state,)
             state = all_passes(arguments, strides, block, sizes, bounds[2], held, always, always, V)[: len(state)]
