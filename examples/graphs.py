@@ -18,4 +18,9 @@ def captured(step: Callable[[], object], *state: Array) -> Callable[[], object]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    return graph.replay
+
+    def replay(_kept_alive: object = step) -> None:
+        """A graph holds only addresses, so `step` must keep the tensors that it uses from being freed."""
+        graph.replay()
+
+    return replay
