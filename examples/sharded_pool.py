@@ -38,6 +38,7 @@ def main() -> None:
         error = max(error, (o.full_tensor() - expected).abs().max().item())
 
     print(f"rank {dist.get_rank()} holds {tuple(pool.to_local().shape)} on {device}; largest error is {error:.1e}")
+    dist.barrier()  # gloo can abort if Python exits while its threads hold the last collective's tensors
     dist.destroy_process_group()
 
 

@@ -165,6 +165,7 @@ def main():
         compiler = "inductor" if DEVICE == "cuda" else "aot_eager"
         check_values(function, grid, placements, torch.compile(function, fullgraph=True, backend=compiler))
     check_errors(line)
+    dist.barrier()  # gloo can abort if Python exits while its threads hold the last collective's tensors
     dist.destroy_process_group()
     print("all passed")
 
