@@ -41,26 +41,35 @@ def compile_all(case: Case) -> None:
     warm_up(case, contestants(case))
 
 
-def check(call: peers.Peer, case: Case, arrays: Arrays) -> None:
-    """The first, middle and last rows or entries, loosely: some peers round intermediates to 16 bits."""
+def checker(case: Case) -> Callable[[peers.Peer], None]:
+    """It checks the first, middle and last rows or entries, loosely: some peers round intermediates to 16 bits."""
+
+    def same_arrays() -> Arrays:
+        torch.manual_seed(0)
+        return case.arrays()
+
     picks = sorted({0, case.shape[0] // 2, case.shape[0] - 1})
-    expected = case.expected(arrays, picks)
-    for output, wanted in zip(call(**arrays), expected, strict=True):
-        got = np.stack([on_host(output[pick]) for pick in picks])
-        tolerance = 5e-2 if output.element_size() == 1 else 2e-2 if "16" in f"{case.dtype} {output.dtype}" else 1e-3
-        if not (error := np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) < tolerance:
-            raise ValueError(f"wrong result, with a relative error of {error:.3g}")
+    expected = case.expected(same_arrays(), picks)
+
+    def check(call: peers.Peer) -> None:
+        for output, wanted in zip(call(**same_arrays()), expected, strict=True):
+            got, has_16_bits = np.stack([on_host(output[p]) for p in picks]), "16" in f"{case.dtype} {output.dtype}"
+            tolerance = 5e-2 if output.element_size() == 1 else 2e-2 if has_16_bits else 1e-3
+            if not (error := np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) < tolerance:
+                raise ValueError(f"wrong result, with a relative error of {error:.3g}")
+
+    return check
 
 
 def measure(case: Case) -> dict[str, Any]:
-    sets, failures = sets_of(case), {}
+    sets, check, failures = sets_of(case), checker(case), {}
     seconds: dict[str, float] = {}
     forms: dict[str, str] = {}
     # Rather than raise the peak of memory in use, torch.compile would tune with its copies on the host.
     torch.empty(3 * case.size, dtype=torch.uint8, device="cuda")
     for name, call in contestants(case).items():
         try:
-            check(call, case, case.arrays())
+            check(call)
             (peer, _, form), taken = name.partition(": "), device_seconds(call, sets)
             if taken < seconds.get(peer, math.inf):
                 seconds[peer], forms[peer] = taken, form
@@ -111,13 +120,14 @@ def main() -> None:
     with ProcessPoolExecutor(min(options.jobs, len(cases)), get_context("spawn")) as pool:
         list(tqdm(pool.map(compile_all, cases), "compiling", len(cases), mininterval=2))
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
-    results["cases"] = [measure(case) for case in tqdm(cases, "timing", mininterval=2)]
-    save(results, options.out)  # after each part, in case a later one fails
+    for case in tqdm(cases, "timing", mininterval=2):
+        results.setdefault("cases", []).append(measure(case))
+        save(results, options.out)  # after each case and part, in case a later one fails
     parts: dict[str, Callable[[], Any]] = {
         "host": host_times,
-        "generation": generation.tokens_a_second,
-        "deferral": deferral.seconds_a_token,
         "jobs": jobs.all_jobs,
+        "deferral": deferral.seconds_a_token,
+        "generation": generation.tokens_a_second,
         "startup": lambda: first_call_times([] if options.only else available()),
     }
     for name, measure_part in parts.items():
