@@ -20,6 +20,7 @@ TOO_LARGE += ["layouts_of_the_matrix and not float16", "delta_rule and (128 or 2
 TOO_LARGE += ["many_tiny", "every_depth and not (float16 or complex64)", "factors_inside and 32"]
 TOO_LARGE += ["(counts_of_tokens or packed_sequences or shared_start and column) and (128 or 1025)", "many_tokens"]
 TOO_LARGE += ["pattern_of_store", "(rejected_drafts or decay_in_the_middle) and float32", "suit_tensor_cores and view"]
+TOO_LARGE += ["with_scattered_vectors", "a_few_long_rows and 17001"]
 
 
 def interpreted(folder, *options):

@@ -60,6 +60,10 @@ def scan(state, is_packed=False, dtype="bfloat16", **options):
     return [variant for variant, _ in launches(geru.scan, state, x, key, 0.5, **rest | options)]
 
 
+#: What the project's own CUDA backends opt in to.
+OPTED_IN = Target(stacks=True, cuts_steps=True)
+
+
 def fused(a, dtype):
     chain = geru.Epilogue().bias(array(a.shape[1], dtype=a.dtype)).gelu("tanh")
     return update(a, epilogue=chain.reduce("max", array(len(a))).quantize(0.25), out=array(*a.shape, dtype=dtype))
@@ -97,6 +101,17 @@ OTHERS = {
     "every step": every_step(array(3, 1 << 16)),
     "every step in float64": every_step(array(2048, 36, dtype="float64").T),
 }
+#: Each walks the matrix in a way of its own, with no instruction that depends on the card.
+AWKWARD = {
+    "crosswise": update(array(256, 256, dtype="bfloat16").T, out=array(256, 256, dtype="bfloat16")),
+    "crosswise sums": update(
+        array(99, 1301).T, out=array(1301, 99), epilogue=geru.Epilogue().reduce("sum", array(1301))
+    ),
+    "short vectors": update(array(4096, 100, dtype="bfloat16")[:, :96]),
+    "stacked layer": layer(array(99, 3, 8, 8), target=OPTED_IN),
+    "cut layer": layer(array(2, 4, 1 << 16), target=OPTED_IN),
+    "repacked": [v for v, _ in launches(geru.geru, array(2048, 2048), array(2048), array(2048, 5)[:, 0])],
+}
 FLOAT8 = {
     "e4m3": fused(array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
     "e5m2": fused(array(33, 77), ml_dtypes.float8_e5m2),
@@ -108,7 +123,7 @@ PREFETCHING = {
 
 #: `(name, architecture)` for each kernel and NVIDIA generation that CI compiles.
 NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (FLOAT8 if n > 80 else {})]
-NVIDIA += [(name, "sm_90") for name in PREFETCHING]
+NVIDIA += [(name, "sm_90") for name in PREFETCHING | AWKWARD]
 # The consumer cards share most instructions with those, so they get one kernel of each walk, and float8.
 NVIDIA += [(name, f"sm_{n}") for n in (86, 89, 120) for name in ["odd", "view", "step", *(FLOAT8 if n > 86 else {})]]
 
@@ -163,7 +178,7 @@ def check_product(variant, architecture, ptx):
 
 
 def check_ptx(name, architecture, ptx_of):
-    for variant in (WIDE | OTHERS | FLOAT8 | PREFETCHING)[name]:
+    for variant in (WIDE | OTHERS | AWKWARD | FLOAT8 | PREFETCHING)[name]:
         ptx = ptx_of(variant, architecture)
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
@@ -171,6 +186,8 @@ def check_ptx(name, architecture, ptx_of):
         assert ("prefetch.global.L2" in ptx) == (name in PREFETCHING)
         if overlaps_launches(architecture):
             assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
+        if any(slot.crosswise_pitch for slot in variant.slots):
+            assert re.search(r"(ld|ldmatrix\S*)\.shared", ptx), "it should turn the tile in shared memory"
         if name in WIDE:
             for access in ("ld", "st"):
                 assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= variant.unroll

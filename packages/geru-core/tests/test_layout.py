@@ -11,7 +11,7 @@ from geru._schedule.families import schedule_of
 from geru._schedule.space import DIVIDEND_LIMIT, divisor
 from geru.toolkit import Target, _backend
 from tests.recorder import Recorder
-from tests.variants import array, launches, scan, step, update
+from tests.variants import OPTED_IN, array, launches, layer, scan, step, update
 
 
 @settings(derandomize=True)
@@ -60,6 +60,49 @@ def test_only_a_few_long_rows_get_a_finishing_launch():
         )
 
     assert [count(2, 1 << 22), count(8192, 2048), count(1 << 20, 1)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
+def test_an_operand_that_lies_the_other_way_gets_square_tiles(dtype):
+    (variant,) = update(array(2048, 2048, dtype=dtype).T, out=array(2048, 2048, dtype=dtype))
+    width, height = variant.across * variant.vector, variant.down * variant.unroll
+    assert [k for k, slot in enumerate(variant.slots) if slot.crosswise_pitch] == [0]
+    assert height <= width <= 2 * height
+    assert width < variant.slots[0].crosswise_pitch
+
+
+def test_a_narrow_view_moves_as_many_bytes_at_a_time_as_its_rows_allow():
+    (variant,) = update(array(4096, 100, dtype="bfloat16")[:, :96])
+    assert variant.slots[0].alignment == 8
+
+
+def test_small_matrices_are_stacked_only_for_a_backend_that_opts_in():
+    (plain,), (stacked,) = step(array(999, 8, 8)), step(array(999, 8, 8), target=OPTED_IN)
+    assert plain.stack == 1
+    assert stacked.stack * array(8, 8).nbytes >= 4096
+
+
+def test_long_rows_of_a_step_are_cut_only_for_a_backend_that_opts_in():
+    state = array(1, 4, 1 << 18)
+    assert [len(step(state)), len(step(state, target=OPTED_IN)), len(layer(state, target=OPTED_IN))] == [1, 4, 6]
+
+
+@pytest.mark.parametrize("matrix", [(8, 8), (4, 1 << 16)], ids=["stacked", "cut"])
+def test_no_batch_size_changes_how_a_step_divides_a_row(matrix):
+    def divisions(batch):
+        state, x, y = array(batch, *matrix), array(batch, matrix[0]), array(batch, matrix[1])
+        found = launches(geru.step, state, x, y, probe=y, query=y, target=OPTED_IN)
+        return [(variant.across, variant.vector, geometry.bounds[2]) for variant, geometry in found]
+
+    assert divisions(1) == divisions(3) == divisions(70)
+
+
+def test_a_scattered_vector_is_copied_first_only_for_a_large_matrix():
+    def alignments_of_y(size, stride):
+        found = launches(geru.geru, array(size, size), array(size), array(size, stride)[:, 0])
+        return [variant.slots[2].alignment for variant, _ in found]
+
+    assert [alignments_of_y(2048, 1), alignments_of_y(256, 5), alignments_of_y(2048, 5)] == [[16], [0], [0, 16]]
 
 
 @pytest.mark.parametrize(

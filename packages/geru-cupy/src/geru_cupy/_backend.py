@@ -42,7 +42,8 @@ class CupyBackend(KernelBackend):
 
     def describe_target(self, architecture: str, card: str) -> Target:
         """Its products are all made by FMAs."""
-        return replace(super().describe_target(architecture, card), tensor_types=frozenset())
+        target = super().describe_target(architecture, card)
+        return replace(target, tensor_types=frozenset(), stacks=True, cuts_steps=True)
 
     def toolchain(self) -> str:
         cupy = _import_cupy()

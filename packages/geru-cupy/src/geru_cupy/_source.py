@@ -25,7 +25,8 @@ _TYPES = {
 
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
-    sizes = {name: getattr(v, name) for name in ("rank", "across", "down", "unroll", "vector", "reduced", "ahead")}
+    names = ("rank", "across", "down", "stack", "unroll", "vector", "reduced", "ahead")
+    sizes = {name: getattr(v, name) for name in names}
     sizes |= {
         "operands": len(v.slots),
         "bounds": bounds,
@@ -54,7 +55,8 @@ def _operands(v: Variant) -> str:
             return f"Number<{number}>"
         axes, has_unit_stride = sum(1 << axis for axis in s.axes), s.has_unit_stride or s.alignment > 0
         facts = (s.parts, axes, s.by_lane, s.by_turn, s.alignment, s.is_run, has_unit_stride, *s.scaled_by)
-        return f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
+        array = f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
+        return f"Crosswise<{array}, {s.crosswise_pitch}>" if s.crosswise_pitch else array
 
     def listed(numbers: Iterable[int]) -> str:
         return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
@@ -156,7 +158,10 @@ def source(variant: Variant, architecture: str) -> str:
 
     program, real = variant.program, variant.real
     parts = [*map(read, ("primitives", "access", "grid")), _constants(variant)]
-    parts += [read("indexing"), read("memory"), _operands(variant)]
+    parts += [read("indexing"), read("memory")]
+    if any(slot.crosswise_pitch for slot in variant.slots):
+        parts.append(read("crosswise"))
+    parts.append(_operands(variant))
     if variant.tokens:
         parts.append(_tokens(variant.tokens, variant.looped))
     parts.append(_formula("Main", program.main, program.reductions, real))

@@ -13,7 +13,7 @@ struct Stretch {
         if (Operand::IS_RUN) return number + element;
         // A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
         if (RAGGED) return g.offset<Operand>(g.unravel(number + element));
-        return g.offset<Operand>(g.unravel(number)) + element * g.strides[Operand::NUMBER][0];
+        return g.offset<Operand>(g.unravel(number)) + element * g.stride<Operand>(0);
     }
     template <class Operand> __device__ bool has(int turn, int) const {
         return !Operand::BY_TURN || start(turn) < run.body;

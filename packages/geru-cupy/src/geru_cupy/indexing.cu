@@ -57,7 +57,7 @@ struct Tile {
     Offset step, columns, rows;  // the distance between turns, and where the two axes end
 
     static __device__ int across() { return threadIdx.x % ACROSS; }
-    static __device__ int down() { return threadIdx.x / ACROSS; }
+    static __device__ int down() { return STACK > 1 ? threadIdx.x / ACROSS % DOWN : threadIdx.x / ACROSS; }
     static __device__ Offset column_in(Offset tile) {
         return tile * ACROSS * VECTOR + across() * (PACKED ? VECTOR : 1);
     }

@@ -42,11 +42,15 @@ __device__ void look_ahead(Arguments args, const Geometry& g) {
 }
 
 __device__ void walk(const Arguments& given, const Geometry& g) {
-    const auto block = g.unravel(blockIdx.x);
+    // A block may have a stack of groups of threads, each with lines of its own. Any spare groups get empty ones.
+    auto block = g.unravel(STACK > 1 ? blockIdx.x * STACK + threadIdx.x / (ACROSS * DOWN) : blockIdx.x);
+    const bool is_spare = STACK > 1 && block.at[RANK - 1] >= g.divisors[RANK - 1].size;
+    if (is_spare) block.at[RANK - 1] = 0;
     const Offset segment = block.at[1];
     Arguments args = given;
     Entry entry;
-    const Tile tile = first_tile(args, g, block, entry);
+    Tile tile = first_tile(args, g, block, entry);
+    if (is_spare) tile.columns = tile.rows = 0;
     const auto keep = [&](const Tile& part, const auto* results) {
         if (entry.is_stored) Out::write(args, part, results);
     };

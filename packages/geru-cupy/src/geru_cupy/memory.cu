@@ -11,6 +11,7 @@ template <int NUMBER_> struct Number {
         Grid<Real> parts[1];
         __device__ Fetched(const Arguments& args, const Patch&)
             : parts{uniform(cast<Real>(args.values[NUMBER].number))} {}
+        __device__ void settle() {}
     };
 };
 
@@ -31,14 +32,18 @@ struct Array {
         return static_cast<Element*>(args.values[NUMBER].address);
     }
 
+    // If not, it reads as zeros.
+    static __device__ bool is_wanted(const Arguments& args) {
+        return sizeof...(SCALED_BY) == 0 || (... || !op::eq(cast<Real>(args.values[SCALED_BY].number), Real(0)));
+    }
+
     template <class Patch> struct Fetched {
         static constexpr int TURNS = BY_TURN ? Patch::TURNS : 1, ELEMENTS = BY_ELEMENT ? Patch::ELEMENTS : 1;
         static constexpr int N = WIDTH<Patch>;
         Grid<Real, TURNS, ELEMENTS> parts[PARTS];
 
         __device__ Fetched(const Arguments& args, const Patch& patch) {
-            const bool wanted =
-                sizeof...(SCALED_BY) == 0 || (... || !op::eq(cast<Real>(args.values[SCALED_BY].number), Real(0)));
+            const bool wanted = is_wanted(args);
             Grid<Real, TURNS, ELEMENTS / N>::for_each([&](int turn, int access) {
                 const int element = access * N;
                 const auto stored = load<Pack<T, N * PARTS, (N > 1 ? ALIGNMENT : sizeof(Element))>>(
@@ -49,6 +54,7 @@ struct Array {
                     parts[k % PARTS](turn, element + k / PARTS) = cast<Real>(stored.items[k]);
             });
         }
+        __device__ void settle() {}
     };
 
     template <class Patch, class Values>
@@ -66,10 +72,12 @@ struct Array {
 };
 
 template <class... Operands> struct List {
-    // Constructing this loads the patch of every operand.
+    // Constructing this loads the patch of every operand. What has to wait for a load comes after all are issued.
     template <class Patch> struct Held : Operands::template Fetched<Patch>... {
         __device__ Held(const Arguments& args, const Patch& patch)
-            : Operands::template Fetched<Patch>(args, patch)... {}
+            : Operands::template Fetched<Patch>(args, patch)... {
+            (static_cast<typename Operands::template Fetched<Patch>&>(*this).settle(), ...);
+        }
 
         template <class Operand> __device__ const auto& input(int part) const {
             return static_cast<const typename Operand::template Fetched<Patch>&>(*this).parts[part];

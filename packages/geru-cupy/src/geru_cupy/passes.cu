@@ -12,7 +12,7 @@ constexpr int FIRST_BIT = REDUCED ? ACROSS : 1, END_BIT = REDUCED ? ACROSS * DOW
 constexpr int CHUNK = REDUCED ? DOWN * UNROLL : ACROSS * VECTOR;
 
 template <class Total> __device__ Total& board(int thread) {
-    __shared__ Pack<Total, 1, (sizeof(Total) < 16 ? sizeof(Total) : 16)> totals[ACROSS * DOWN];
+    __shared__ Pack<Total, 1, (sizeof(Total) < 16 ? sizeof(Total) : 16)> totals[ACROSS * DOWN * STACK];
     return totals[thread].items[0];
 }
 

@@ -30,7 +30,7 @@ class CuteBackend(KernelBackend):
         return "the CuTe DSL is not installed: pip install nvidia-cutlass-dsl apache-tvm-ffi"
 
     def describe_target(self, architecture: str, card: str) -> Target:
-        return replace(super().describe_target(architecture, card), window_warps=4)
+        return replace(super().describe_target(architecture, card), window_warps=4, stacks=True, cuts_steps=True)
 
     def toolchain(self) -> str:
         names = ("nvidia-cutlass-dsl", "apache-tvm-ffi")

@@ -17,10 +17,10 @@ def _integer(integers: cute.Tensor, exists: Boolean, otherwise: Int64) -> Int64:
 
 
 class Sequence:
-    def __init__(self, walk: Walk, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+    def __init__(self, walk: Walk, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         tokens, self._walk, self._given = walk.variant.tokens, walk, (arguments, divisors, strides)
         assert tokens is not None
-        self.strip, _, *self._batch, entry, _ = map(Int64, unravel(cute.arch.block_idx()[0], divisors))
+        self.strip, _, *self._batch, entry, _ = map(Int64, unravel(block, divisors))
         *self._size, _, slots, _, token_count, entries = map(Int64, bounds)
         first, end = Int64(0), token_count
         if tokens.offsets is not None:

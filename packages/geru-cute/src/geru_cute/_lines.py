@@ -29,9 +29,19 @@ class Lines(Walk):
         self.run(arguments, bounds, divisors, strides)
 
     def band(self, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> Band:
-        strip, segment, *batch = map(Int64, unravel(block, divisors))
+        """A block may have a stack of groups of threads, each with a band of its own. Spare groups get empty ones."""
+        v = self.variant
+        if v.stack == 1:
+            coordinates = unravel(block, divisors)
+        else:
+            group = cute.arch.thread_idx()[0] >> (v.across * v.down).bit_length() - 1
+            *finer, last = unravel(block * v.stack + group, divisors)
+            exists = last < divisors[-1][0]
+            last, *sizes = (TABLE["where"](exists, n, type(n)(0)) for n in (last, *bounds[:2]))
+            coordinates, bounds = (*finer, last), (*sizes, *bounds[2:])
+        strip, segment, *batch = map(Int64, coordinates)
         matrices = self.matrices(arguments, list(map(Int64, bounds[:2])), batch, divisors, strides)
-        return Band(self.variant, matrices, bounds, strip, segment)
+        return Band(v, matrices, bounds, strip, segment)
 
     def run(self, *given: Any) -> None:
         v, block, board = self.variant, cute.arch.block_idx()[0], Band.new_board(self.variant)

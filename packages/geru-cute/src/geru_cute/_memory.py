@@ -20,6 +20,8 @@ GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
 Coord = tuple[int, int]
 #: The values that a formula gave, for each element of a patch.
 Results = dict[Coord, list[Any]]
+#: What was loaded of an operand, by the first element of each copy.
+Registers = dict[Coord, cute.Tensor]
 
 
 def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
@@ -94,7 +96,7 @@ class Patch(ABC):
             start, cute.make_layout(((8 * size // dtype.width, 1), width * operand.itemsize // size))
         )
 
-    def _load(self, k: int) -> dict[Coord, cute.Tensor]:
+    def load(self, k: int) -> Registers:
         operand = self.variant.slots[k]
         elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
         wanted = [self.arguments[number] != 0 for number in operand.scaled_by] or [Boolean(True)]
@@ -109,10 +111,13 @@ class Patch(ABC):
             copy(memory, registers, self.has(operand, (element, turn)) & functools.reduce(operator.or_, wanted))
         return loaded
 
+    def load_all(self, arrays: Sequence[int]) -> dict[int, Registers]:
+        return {k: self.load(k) for k in arrays}
+
     def fetch(self, inputs: Sequence[int]) -> Callable[[Coord, int, int], Any]:
         """Load these inputs. Returns what reads `(coord, operand, part)` from the registers, in the arithmetic type."""
         v = self.variant
-        loaded = {k: self._load(k) for k in inputs if v.slots[k].dtype}
+        loaded = self.load_all([k for k in inputs if v.slots[k].dtype])
 
         @functools.cache
         def widened(k: int, coord: Coord, position: int) -> Any:

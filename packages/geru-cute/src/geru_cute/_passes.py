@@ -6,6 +6,7 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Formula, Slot, Variant
+from geru_cute._crosswise import tile_type
 from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
@@ -17,7 +18,7 @@ COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
 
 def sharers(v: Variant) -> tuple[int, int]:
     """`(first, end)`: threads share a line if their numbers differ only in the bits from `first` up to below `end`."""
-    return (v.across, v.threads) if v.reduced else (1, v.across)
+    return (v.across, v.across * v.down) if v.reduced else (1, v.across)
 
 
 def pairwise(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
@@ -59,10 +60,10 @@ class Pass:
                 more = TABLE["fma"](term, factor, total) if op == "sum" else COMBINE[op](total, term)
                 self.totals[line, k] = TABLE["where"](inside, more, total)
 
-    def share(self, memory: cute.Pointer, thread: Int32) -> None:
+    def share(self, memory: cute.Pointer) -> None:
         """Leave each total in all the threads that share its line. They add in the same order, and so agree."""
         board = cute.make_tensor(memory, cute.make_layout((len(self.lines), self.v.threads)))
-        first, end = sharers(self.v)
+        (first, end), thread = sharers(self.v), cute.arch.thread_idx()[0]
         step = max(first, WARP)
         for k, op in enumerate(self.reductions):
             totals = self.totals[None, k]
@@ -94,7 +95,8 @@ class Band:
 
     def __init__(self, v: Variant, matrices: list[Any], bounds: Any, strip: Int64, segment: Int64) -> None:
         self.v, self.matrices, self.strip, self.segment = v, matrices, strip, segment
-        self.thread = cute.arch.thread_idx()[0]
+        #: Its number within its group, if the block has a stack of those.
+        self.thread = cute.arch.thread_idx()[0] & (v.across * v.down - 1) if v.stack > 1 else cute.arch.thread_idx()[0]
         *self.size, self.chunks, self.pool, self.pool_stride = map(Int64, bounds[:5])  # offsets need 64 bits here
         #: What the index says of the block's entry, if the variant has one.
         self.is_used = self.is_stored = Boolean(True)
@@ -114,7 +116,8 @@ class Band:
         return (self.strip, chunk) if self.v.reduced else (chunk, self.strip)
 
     def tile(self, chunk: Any) -> Tile:
-        return Tile(self.v, self.matrices, self.size, self.position(self.segment * self.chunks + chunk), self.thread)
+        position = self.position(self.segment * self.chunks + chunk)
+        return tile_type(self.v)(self.v, self.matrices, self.size, position, self.thread)
 
     def load(self, chunk: Any) -> tuple[Tile, Any]:
         tile = self.tile(chunk)
@@ -138,7 +141,7 @@ class Band:
                 sweep.visit(self, *held, norms, probed)
             else:
                 repeat(Int32(self.chunks), lambda chunk: sweep.visit(self, *self.load(Int64(chunk)), norms, probed))
-            sweep.share(board, self.thread)
+            sweep.share(board)
             return sweep
 
         # A norm is the same for every line, so a thread works it out for just one.

@@ -5,8 +5,8 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
+from geru_cute._crosswise import tile_type
 from geru_cute._memory import Single
-from geru_cute._tile import Tile
 from geru_cute._walk import Walk, rim, unravel
 
 
@@ -36,7 +36,7 @@ class Tiles(Walk):
         matrices = [
             aligned_part(t) if operand.dtype else t for t, operand in zip(tensors, self.variant.slots, strict=True)
         ]
-        mine = Tile(self.variant, matrices, size, tile, thread)
+        mine = tile_type(self.variant)(self.variant, matrices, size, tile, thread)
         self.wait_for_previous_kernel()
         mine.update()
 

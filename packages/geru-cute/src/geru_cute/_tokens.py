@@ -72,7 +72,7 @@ class TokenLoop(Walk):
         assert tokens is not None
         registers = cute.make_rmem_tensor((v.vector, v.unroll, v.slots[0].parts), PART_TYPES[real])
         self.wait_for_previous_kernel()
-        sequence = Sequence(self, arguments, bounds, divisors, strides)
+        sequence = Sequence(self, cute.arch.block_idx()[0], arguments, bounds, divisors, strides)
 
         def token(number: Any) -> Token:
             return Token(v, sequence, number, bounds, registers)

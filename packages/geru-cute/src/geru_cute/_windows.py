@@ -23,6 +23,10 @@ PARTS = {"bfloat16": 1, "float16": 2, "float32": 2}
 GROUP = 4
 
 
+def _nothing() -> None:
+    pass
+
+
 class Strip:
     """A block's rows of one state, which stay in registers from window to window."""
 
@@ -48,7 +52,7 @@ class Strip:
         self.grams = {name: gram(self.keys, plane) for name, plane in self.readers.items()}
         self.norms = [gram(by_position[k], by_position[k]) for k in v.window.normed]
 
-    def scan(self) -> None:
+    def scan(self, look_ahead: Callable[[], None]) -> None:
         """The first window has code of its own, so that all its loads are in flight along with those of the state."""
         share = self.shares.state(0, self.sequence.slot)
         read = share.fetch([0])
@@ -57,25 +61,32 @@ class Strip:
             for coord in share.coords:
                 self.state[self.shares.in_state(*coord)] = read(coord, 0, 0)
 
-        self.one_window(Int32(0), restore, PARTS[str(self.v.slots[0].dtype)])
+        self.one_window(Int32(0), PARTS[str(self.v.slots[0].dtype)], look_ahead, restore)
 
         second = self.next[0]
 
         def if_one_starts(number: Int32) -> None:
             first = second + number
-            when(first == self.next[0], lambda: self.one_window(first, lambda: None, PARTS["float32"]))
+            when(first == self.next[0], lambda: self.one_window(first, PARTS["float32"]))
 
         repeat(self.sequence.count - second, if_one_starts)
         if self.tokens.store is None:
             self.save(self.sequence.slot)
 
-    def one_window(self, first: Int32, restore: Callable[[], None], parts: int) -> None:
+    def one_window(
+        self,
+        first: Int32,
+        parts: int,
+        look_ahead: Callable[[], None] = _nothing,
+        restore: Callable[[], None] = _nothing,
+    ) -> None:
         v, window, shares = self.v, self.window, self.shares
         most = Int32(cutlass.min(self.sequence.count - first, window.length))
         gates, vectors, cells = shares.gates(first, most), shares.vectors(first, most), shares.cells(first, most)
         of_tokens = gates.fetch(window.gate_inputs)
         of_vectors = vectors.fetch(list({plane.position: None for plane in self.planes}))
         of_cells = cells.fetch(sorted({*window.value_inputs, *v.finish_inputs}))
+        look_ahead()
 
         decay, alpha = evaluate(window.gates, v.real, gates.coords, of_tokens)[0, 0]
         count = self.count_of(first, most, decay)
@@ -182,7 +193,18 @@ class Windows(Walk):
 
     def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         self.wait_for_previous_kernel()
-        sequence = Sequence(self, arguments, bounds, divisors, strides)
+        v, block = self.variant, cute.arch.block_idx()[0]
+        sequence = Sequence(self, block, arguments, bounds, divisors, strides)
         strip = Strip(self, sequence, bounds)
-        length = strip.window.length
-        either(sequence.is_used, strip.scan, lambda: repeat((sequence.count + length - 1) // length, strip.write_zeros))
+
+        def look_ahead() -> None:
+            """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
+            if v.ahead:
+                exists = cute.arch.grid_dim()[0] - block > v.ahead
+                later = Sequence(self, block + Int32(exists) * v.ahead, arguments, bounds, divisors, strides)
+                Shares(v, later.tensors(), bounds, later.strip).state(0, later.slot).prefetch(exists & later.is_used)
+
+        def pad() -> None:
+            repeat((sequence.count + strip.window.length - 1) // strip.window.length, strip.write_zeros)
+
+        either(sequence.is_used, lambda: strip.scan(look_ahead), pad)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from geru_triton._kernels import wait_for_previous_kernel, wide_coordinates
 from geru_triton._memory import fetch, moved, prefetch
-from geru_triton._passes import all_passes, first_tile, tile_of_lines
+from geru_triton._passes import all_passes, first_tile, lines_of_a_stack, tile_of_lines
 
 
 @triton.jit
@@ -48,8 +48,21 @@ def _look_ahead(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strid
 
 
 @triton.jit
+def _stacked(bounds: tl.tuple, divisors: tl.tuple, V: tl.constexpr) -> tl.tuple:
+    """The coordinates and the bounds, which in a stack differ from line to line. A spare tile has no lines."""
+    LINES: tl.constexpr = V.across * V.vector if V.reduced else V.down * V.unroll
+    block = wide_coordinates(tl.program_id(0) * V.stack + lines_of_a_stack(V) // LINES, divisors)
+    exists = block[V.rank - 1] < divisors[V.rank - 1][0]
+    columns, rows = bounds[:2]
+    sizes = (tl.where(exists, columns, 0), rows) if V.reduced else (columns, tl.where(exists, rows, 0))
+    return block[: V.rank - 1] + (tl.where(exists, block[V.rank - 1], 0),), sizes + bounds[2:]
+
+
+@triton.jit
 def lines(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr) -> None:
     given, block, chunks = arguments, wide_coordinates(tl.program_id(0), divisors), bounds[2]
+    if V.stack > 1:
+        block, bounds = _stacked(bounds, divisors, V)
     wait_for_previous_kernel(V)
     sizes, arguments, is_used, is_stored = _pick(block, given, bounds, strides, V)
 

@@ -55,10 +55,14 @@ def _pointers(
     are then swapped, since Triton sees no neighbours on either, and so spreads a warp along the first.
     """
     if S.dtype == "complex128":
-        pointers = tl.multiple_of(base + (2 * offsets.T[:, :, None] + tl.arange(0, 2)[None, None, :]), [16, 16, 16])
+        pointers = tl.multiple_of((base + 2 * offsets).T[:, :, None] + tl.arange(0, 2)[None, None, :], [16, 16, 16])
         mask = mask.T[:, :, None]
     elif ALIGNMENT:
         pointers = tl.multiple_of(base + offsets, [ALIGNMENT, ALIGNMENT])
+    elif S.crosswise_pitch:
+        # This spreads a warp down the rows, and Triton then exchanges the elements in shared memory by itself. The rows
+        # need not really be contiguous: with no alignment known, every access stays one element.
+        pointers = tl.max_contiguous(base + offsets, [offsets.shape[0], 1])
     else:
         pointers = base + offsets
     return pointers, mask

@@ -9,13 +9,26 @@ from geru_triton._sums import accumulate, combine_lines, identities
 
 
 @triton.jit
+def lines_of_a_stack(V: tl.constexpr) -> tl.tensor:
+    """Their numbers. The tiles of a stack lie side by side, and make one larger tile with as many more lines."""
+    if V.reduced:
+        numbers = tl.arange(0, V.stack * V.across * V.vector)[None, :]
+    else:
+        numbers = tl.arange(0, V.stack * V.down * V.unroll)[:, None]
+    return numbers
+
+
+@triton.jit
 def tile_of_lines(
     block: tl.tuple, chunk: tl.tensor, sizes: tl.tuple, V: tl.constexpr, EVERY: tl.constexpr = 1
 ) -> tl.tuple:
     HEIGHT: tl.constexpr = V.down * V.unroll
     WIDTH: tl.constexpr = V.across * V.vector
-    j = (block[0] if V.reduced else chunk) * WIDTH + tl.arange(0, WIDTH // EVERY)[None, :] * EVERY
-    i = (chunk if V.reduced else block[0]) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    j, i = tl.arange(0, WIDTH // EVERY)[None, :] * EVERY, tl.arange(0, HEIGHT)[:, None]
+    if V.stack > 1:
+        j, i = (lines_of_a_stack(V) % WIDTH, i) if V.reduced else (j, lines_of_a_stack(V) % HEIGHT)
+    j = (block[0] if V.reduced else chunk) * WIDTH + j
+    i = (chunk if V.reduced else block[0]) * HEIGHT + i
     if V.even:
         elements = tl.full((1, 1), True, tl.int1) if V.index is None else tl.broadcast_to(sizes[V.reduced], (1, 1)) > 0
         turns = elements

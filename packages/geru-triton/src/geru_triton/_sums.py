@@ -1,6 +1,6 @@
 """Totals along the lines of a tile. Each pass has a tuple of them, and is named for its formula in the program.
 
-A norm is the same for every line, so the pass "norms" works on just one.
+A norm is the same for every line of a matrix, so the pass "norms" works on just one, unless the tile is a stack.
 """
 
 import triton
@@ -25,6 +25,13 @@ def _identity(V: tl.constexpr, OP: tl.constexpr) -> tl.constexpr:
 
 
 @triton.constexpr_function
+def _lines(V: tl.constexpr, PASS: tl.constexpr) -> tl.constexpr:
+    if PASS == "norms" and V.stack == 1:
+        return 1
+    return V.stack * (V.across * V.vector if V.reduced else V.down * V.unroll)
+
+
+@triton.constexpr_function
 def _log2(size: tl.constexpr) -> tl.constexpr:
     return size.bit_length() - 1
 
@@ -32,8 +39,9 @@ def _log2(size: tl.constexpr) -> tl.constexpr:
 @triton.jit
 def identities(V: tl.constexpr, PASS: tl.constexpr) -> tl.tuple:
     real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
-    HEIGHT: tl.constexpr = 1 if PASS == "norms" and not V.reduced else V.down * V.unroll
-    WIDTH: tl.constexpr = 1 if PASS == "norms" and V.reduced else V.across * V.vector
+    LINES: tl.constexpr = _lines(V, PASS)
+    HEIGHT: tl.constexpr = V.down * V.unroll if V.reduced else LINES
+    WIDTH: tl.constexpr = LINES if V.reduced else V.across * V.vector
     totals = ()
     for k in tl.static_range(_count(V, PASS)):
         totals += (tl.full((HEIGHT, WIDTH), _identity(V, _op(V, PASS, k)), real),)

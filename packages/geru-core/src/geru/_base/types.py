@@ -21,3 +21,8 @@ def arithmetic_of(dtype: str) -> str:
 def name_of(dtype: Hashable) -> str:
     """NumPy's name for a type of any array library."""
     return str(dtype).rpartition(".")[2]
+
+
+def real_of(dtype: str) -> str:
+    """The type of that arithmetic, or of each part if it is complex."""
+    return "float64" if dtype in ("float64", "complex128") else "float32"

@@ -1,7 +1,9 @@
 """The formulas that a backend evaluates for one call."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from geru._math.tape import LEAVES, Formula
 
@@ -68,23 +70,44 @@ def without_finish(program: Program) -> Program:
     return replace(program, finish=totals)
 
 
-def only_finish(program: Program, length_input: int) -> Program:
-    """For the launch that follows it. Its first inputs are those partial totals, and it writes no matrix."""
+def only_finish(program: Program, positions: Sequence[int]) -> Program:
+    """For the launch that follows it, whose operands are those at these positions. The first are the partial totals."""
     count = len(program.reductions)
     partials = tuple(("input", k, 0) for k in range(count))
     terms = Formula((*partials, ("const", 1.0)), tuple(n for k in range(count) for n in (k, count)))
-    moved = tuple(("input", length_input, 0) if i[0] == "input" else i for i in program.finish.instructions)
-    return Program(NOTHING, terms, program.reductions, Formula(moved, program.finish.results))
+    finish = _with_leaves(program.finish, "input", lambda k, part: ("input", positions.index(k), part))
+    return Program(NOTHING, terms, program.reductions, finish)
+
+
+def passes_apart(program: Program, first_total: int) -> tuple[Program, Program, Program]:
+    """A program for each of its passes, of which the first two store their totals as they are.
+
+    The later ones read those as operands from that position on: the norms, and then the sums of the probe.
+    """
+
+    def reading_totals(formula: Formula) -> Formula:
+        formula = _with_leaves(formula, "norm", lambda k: ("input", first_total + k, 0))
+        return _with_leaves(formula, "total", lambda k: ("input", first_total + len(program.norm_reductions) + k, 0))
+
+    return (
+        without_finish(Program(NOTHING, program.norms, program.norm_reductions, NOTHING)),
+        without_finish(Program(NOTHING, reading_totals(program.probe), program.probe_reductions, NOTHING)),
+        Program(NOTHING, reading_totals(program.main), program.reductions, program.finish),
+    )
 
 
 def with_input_moved(program: Program, old: int, new: int) -> Program:
     """It reads the operand at the new position in place of that at the old."""
 
     def moved(formula: Formula) -> Formula:
-        instructions = (("input", new, i[2]) if i[:2] == ("input", old) else i for i in formula.instructions)
-        return Formula(tuple(instructions), formula.results)
+        return _with_leaves(formula, "input", lambda k, part: ("input", new if k == old else k, part))
 
     return replace(program, probe=moved(program.probe), main=moved(program.main))
+
+
+def only_copy(parts: int) -> Program:
+    """For a launch that stores its first operand as it is."""
+    return Program(NOTHING, Formula(tuple(("input", 0, k) for k in range(parts)), tuple(range(parts))), (), NOTHING)
 
 
 def only_product() -> Program:
@@ -94,5 +117,9 @@ def only_product() -> Program:
 
 def after_product(program: Program, product_input: int) -> Program:
     """For the launch that follows it, and reads the product as an operand."""
-    moved = tuple(("input", product_input, 0) if i[0] == "total" else i for i in program.main.instructions)
-    return replace(program, main=Formula(moved, program.main.results))
+    return replace(program, main=_with_leaves(program.main, "total", lambda _: ("input", product_input, 0)))
+
+
+def _with_leaves(formula: Formula, kind: str, change: Callable[..., tuple[Any, ...]]) -> Formula:
+    """Each instruction of that kind becomes what `change` makes of its arguments."""
+    return Formula(tuple(change(*i[1:]) if i[0] == kind else i for i in formula.instructions), formula.results)

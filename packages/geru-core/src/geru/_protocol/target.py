@@ -19,6 +19,9 @@ class Target:
         tensor_types: The real types that the backend multiplies on tensor cores.
         tensor_rows: The rows of the largest result that it can get from one instruction there: 16, or 64.
         window_warps: The warps of a block that suit the backend's walk "windows", or 0 if it is not to be used.
+        stacks: Whether the backend's walk "lines" takes a `Variant.stack` above 1.
+        cuts_steps: Whether the long rows of a step may be cut into segments, with a launch for each pass. "lines" must
+            then take an index together with segments, and with no `out`.
     """
 
     warp: int = 32
@@ -31,3 +34,5 @@ class Target:
     tensor_types: frozenset[str] = frozenset()
     tensor_rows: int = 16
     window_warps: int = 0
+    stacks: bool = False
+    cuts_steps: bool = False

@@ -3,21 +3,44 @@
 The thresholds here come from sweeps of both walks over shapes and types, on an H100 and an H200.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 from geru._base.positions import OUT, A
 from geru._protocol.target import Target
+from geru._schedule import crosswise
 from geru._schedule.pieces import Sizes
-from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, divisor
+from geru._schedule.space import Space, ceil_div, divisor, power_of_two
 from geru._schedule.variant import Geometry, Slot, Variant
-from geru._schedule.work import Block, Launchable, Work
+from geru._schedule.work import Block, Launchable, Tile, Work
 
 #: The best guess for each walk.
 BEST = {"tiles": Block(256, 2), "flat": Block(128, 2)}
 #: Tiles finish this many bytes of every row before they move right, so a long `y` is read from memory once.
 PANEL_BYTES = 1 << 20
+#: With a crosswise operand they finish this many tiles, so that those in flight make runs in both directions.
+PANEL_TILES = 32
 #: A flat walk reads `y` again for every row. From rows of this many bytes on, that no longer comes from L1.
 LONG_ROW_BYTES = 1 << 17
+#: Tiles of ragged rows pay only if this share of their elements exists.
+LEAST_RAGGED_FILL = 0.7
+
+
+class _Tiling(NamedTuple):
+    tile: Tile
+    #: As `Geometry` describes it, without the batch.
+    grid: tuple[int, ...]
+    #: The share of the tiles' elements that exist.
+    fill: float
+    ragged: bool = False
+    crosswise: tuple[int, ...] = ()
+
+
+@functools.cache
+def _wide_and_tall(block: Block, warp: int, vector: int, packed: bool, unroll: int) -> tuple[Tile, Tile]:
+    """Two shapes of block are enough, and keep the kernels few: one row of threads, or one warp for each row."""
+    return Tile(block.threads, 1, unroll, vector, packed), Tile(warp, block.threads // warp, unroll, vector, packed)
 
 
 class Walks:
@@ -26,49 +49,52 @@ class Walks:
     def __init__(self, space: Space, work: Work, target: Target) -> None:
         self._space, self._work, self._warp = space, work, target.warp
         self._width, self._itemsize, self._strides = space.width, space.itemsize, space.strides
-        columns, rows = space.axes[:2]
-        #: Whether vectors can serve: rows are contiguous, and `a` meets its boundaries where `out` does.
+        #: Whether 16-byte vectors can serve: rows are contiguous, and `a` meets its boundaries where `out` does.
         self._packed = all(space.alignment(k, self._width, ragged=True) for k in (A, OUT))
-        self._rows_start_aligned = all(space.alignment(k, self._width) for k in (A, OUT))
-        self._tile_vector = self._width if self._packed else min(self._width, 4)
+        #: The longest vector with which every row starts.
+        self._widest = space.widest_vector((A, OUT))
         #: After how many rows the misalignment of a row repeats.
-        self._period = self._width // math.gcd(self._width, rows[A])
-        self._a_runs_the_other_way = 0 < abs(rows[A]) < abs(columns[A])
+        self._period = self._width // math.gcd(self._width, space.axes[1][A])
+        self._crosswise = crosswise.crosswise_operands(space, work)
         self._variants: dict[tuple[object, ...], Variant] = {}
 
     def _is_dense(self, run: tuple[int, ...]) -> bool:
         return self._packed and self._strides[A] == run == self._strides[OUT]
 
-    def best(self, sizes: Sizes) -> tuple[Launchable, str]:
-        """The best guess, and the reason for it.
+    def best(self, sizes: Sizes) -> tuple[Launchable, Block, str]:
+        """The best guess, its block, and the reason for it.
 
         A flat walk divides to find coordinates: once for each vector if rows are aligned, and otherwise for each
         element, which is slow in 16-bit types. Tiles leave threads idle at the edges, and need a rim on ragged rows.
         """
+        if self._crosswise and (tiling := self._crosswise_tiling(sizes, crosswise.BLOCK)):
+            return self._tiles(sizes, tiling), crosswise.BLOCK, "an operand lies the other way, so tiles are square"
         row, is_narrow_type = sizes[0] * self._itemsize, self._itemsize == 2
+        vector, flat = math.gcd(self._widest, sizes[0]), BEST["flat"]
         if row > LONG_ROW_BYTES:
             least_fill, reason = 0.0, "rows are so long that a flat walk would read y from memory again for each"
-        elif self._rows_start_aligned and sizes[0] % self._width == 0:
+        elif vector == self._width and self._packed:
             least_fill, reason = 0.9, "rows are whole vectors"
         elif self._is_dense(_strides_of_a_run(sizes)):
             if not is_narrow_type or row < 8192:
-                return self.flat(sizes, BEST["flat"]), "rows are ragged, but the matrix is one run of memory"
+                return self.flat(sizes, flat), flat, "rows are ragged, but the matrix is one run of memory"
             least_fill, reason = 0.0, "rows are ragged but long, and 16-bit elements are too many to divide for"
-        elif row < 1024 and not is_narrow_type:
-            return self.flat(sizes, BEST["flat"]), "rows are ragged or strided, and too short for tiles"
+        elif row < 1024 and (not is_narrow_type or vector == 4):
+            return self.flat(sizes, flat), flat, "rows are ragged or strided, and too short for tiles"
         else:
-            least_fill, reason = 0.7, "rows are ragged or strided"
-        tiles = self.tiles(sizes, BEST["tiles"], least_fill)
-        return (
-            (tiles, reason)
-            if tiles
-            else (self.flat(sizes, BEST["flat"]), f"{reason}, but tiles would idle at the edges")
-        )
+            # For single 16-bit elements a flat walk is so slow that even tiles that mostly idle are better.
+            least_fill = 0.4 if is_narrow_type and vector < 4 else LEAST_RAGGED_FILL
+            reason = "rows are ragged or strided"
+        if (tiling := self._tiling(sizes, BEST["tiles"])).fill >= least_fill:
+            return self._tiles(sizes, tiling), BEST["tiles"], reason
+        return self.flat(sizes, flat), flat, f"{reason}, but tiles would idle at the edges"
 
     def flat(self, sizes: Sizes, block: Block) -> Launchable:
-        run, is_aligned = _strides_of_a_run(sizes), self._rows_start_aligned and sizes[0] % self._width == 0
-        vector = self._width if is_aligned or self._is_dense(run) else 1
-        key = "flat", block, vector, vector > 1 and not is_aligned, tuple([own == run for own in self._strides])
+        run, vector = _strides_of_a_run(sizes), math.gcd(self._widest, sizes[0])
+        # Ragged vectors are longer, but each of their elements needs coordinates of its own.
+        ragged = vector < min(self._width, 4) and self._is_dense(run)
+        vector = self._width if ragged else vector
+        key = "flat", block, vector, ragged, tuple([own == run for own in self._strides])
         variant = self._variants.get(key) or self._variants.setdefault(key, self._flat_variant(*key[1:]))
         count = math.prod(sizes)
         blocks = max(1, ceil_div(count // vector, variant.across * variant.unroll))
@@ -80,46 +106,67 @@ class Walks:
         def described(k: int, dtype: str) -> Slot:
             axes = tuple(d for d, axis in enumerate(space.axes) if axis[k] or k in (A, OUT))
             alignment = space.alignment(k, vector, ragged) if vector > 1 and (not ragged or is_run[k]) else 0
-            by_lane = bool(axes) if ragged else 0 in axes
-            return Slot(dtype, axes, by_lane, bool(axes), alignment, bool(alignment) and is_run[k])
+            by_lane, is_whole = bool(axes) if ragged else 0 in axes, bool(alignment) and is_run[k]
+            return Slot(dtype, axes, by_lane, bool(axes), alignment, is_whole, has_unit_stride=space.axes[0][k] == 1)
 
         operands = [described(k, operand.dtype) if operand else Slot() for k, operand in enumerate(space.operands)]
-        # Loads of single narrow elements carry few bytes, so twice as many are kept in flight.
-        unroll = block.unroll * (2 if vector * self._itemsize < VECTOR_BYTES // 2 else 1)
+        # Short vectors carry few bytes, so twice as many are kept in flight.
+        unroll = block.unroll * (2 if vector < self._width and self._itemsize < 8 else 1)
         shape = {"across": block.threads, "unroll": unroll, "vector": vector, "packed": True, "ragged": ragged}
         return self._work.variant(operands, walk="flat", rank=len(space.axes), **shape)
 
-    def tiles(self, sizes: Sizes, block: Block, least_fill: float = 0) -> Launchable | None:
-        """None if less than that share of the tiles' elements would exist.
+    def tiles(self, sizes: Sizes, block: Block) -> Launchable:
+        return self._tiles(sizes, self._crosswise_tiling(sizes, block) or self._tiling(sizes, block))
 
-        Two shapes of block are enough, and keep the kernels few: one row of threads, or one warp for each row.
-        The second also suits an `a` that runs the other way, as its rows are then neighbours in memory.
-        """
-        columns, rows = sizes[0], sizes[1]
-        ragged = self._packed and not (self._rows_start_aligned and columns % self._width == 0)
-        period = min(rows, self._period) if ragged else 1
-        across, grid = block.threads, self._grid(columns, rows, period, block, block.threads)
-        by_warps = self._grid(columns, rows, period, block, self._warp)
-        if self._a_runs_the_other_way or math.prod(by_warps) < 0.9 * math.prod(grid):
-            across, grid = self._warp, by_warps
-        if columns * rows < least_fill * math.prod(grid) * block.threads * block.unroll * self._tile_vector:
-            return None
-        key, grid = ("tiles", block, across, ragged), grid + sizes[2:]
-        variant = self._variants.get(key) or self._variants.setdefault(key, self._tiles_variant(*key[1:]))
-        return Launchable(variant, Geometry(math.prod(grid), (columns, rows), tuple(map(divisor, grid)), self._strides))
+    def _tiles(self, sizes: Sizes, tiling: _Tiling) -> Launchable:
+        key, grid = (tiling.tile, tiling.ragged, tiling.crosswise), tiling.grid + sizes[2:]
+        variant = self._variants.get(key) or self._variants.setdefault(key, self._tiles_variant(*key))
+        return Launchable(variant, Geometry(math.prod(grid), sizes[:2], tuple(map(divisor, grid)), self._strides))
 
-    def _grid(self, columns: int, rows: int, period: int, block: Block, across: int) -> tuple[int, ...]:
-        """As `Geometry` describes it, without the batch. `-(-a // b)` rounds a quotient up, with no call."""
-        vector = self._tile_vector
-        along = -(-(columns // vector * vector if self._packed else columns) // (across * vector)) or 1
-        panels = -(-along * across * vector * self._itemsize // PANEL_BYTES)
-        return -(-along // panels), period, -(-rows // (period * (block.threads // across) * block.unroll)), panels
+    def _tiles_variant(self, tile: Tile, ragged: bool, turned: tuple[int, ...]) -> Variant:
+        operands = self._space.tiled_slots(tile.vector, tile.packed, ragged)
+        operands = crosswise.marked(operands, turned, tile.width)
+        return self._work.variant(operands, walk="tiles", rank=len(self._space.axes), ragged=ragged, **tile._asdict())
 
-    def _tiles_variant(self, block: Block, across: int, ragged: bool) -> Variant:
-        vector, packed, rank = self._tile_vector, self._packed, len(self._space.axes)
-        shape = {"across": across, "down": block.threads // across, "unroll": block.unroll, "vector": vector}
-        operands = self._space.tiled_slots(vector, packed, ragged)
-        return self._work.variant(operands, walk="tiles", rank=rank, packed=packed, ragged=ragged, **shape)
+    def _crosswise_tiling(self, sizes: Sizes, block: Block) -> _Tiling | None:
+        tile = crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._warp)
+        return (
+            self._covered(sizes, tile, PANEL_TILES * tile.width)._replace(crosswise=self._crosswise) if tile else None
+        )
+
+    def _tiling(self, sizes: Sizes, block: Block) -> _Tiling:
+        """By vectors of 16 bytes if it can, unless rows of 16-bit elements are too short to fill a warp with those."""
+        if not self._packed:
+            return self._by_elements(sizes, block)
+        ragged = self._widest < self._width or sizes[0] % self._width != 0
+        tiling = self._better(sizes, _wide_and_tall(block, self._warp, self._width, True, block.unroll), ragged)
+        is_sparse = ragged and self._itemsize == 2 and tiling.fill < LEAST_RAGGED_FILL and sizes[0] < 1024
+        return self._by_elements(sizes, block) if is_sparse else tiling
+
+    def _by_elements(self, sizes: Sizes, block: Block) -> _Tiling:
+        """A thread holds as many bytes as it would in vectors. A warp takes one row, or several if they are short."""
+        vector, columns = min(self._width, 4), max(8, power_of_two(sizes[0]))
+        unroll = block.unroll * self._width // vector
+        if columns >= self._warp * vector:
+            return self._better(sizes, _wide_and_tall(block, self._warp, vector, False, unroll), ragged=False)
+        across = min(self._warp, columns)
+        tile = Tile(
+            across, block.threads // across, min(16, unroll * vector * across // columns), columns // across, False
+        )
+        return self._covered(sizes, tile, tile.width)
+
+    def _better(self, sizes: Sizes, tiles: tuple[Tile, Tile], ragged: bool) -> _Tiling:
+        wide, tall = [self._covered(sizes, tile, PANEL_BYTES // self._itemsize, ragged) for tile in tiles]
+        return tall if wide.fill < 0.9 * tall.fill else wide
+
+    def _covered(self, sizes: Sizes, tile: Tile, panel: int, ragged: bool = False) -> _Tiling:
+        """`panel` is in columns. `-(-a // b)` rounds a quotient up, with no call."""
+        columns, rows, (across, down, unroll, vector, packed) = sizes[0], sizes[1], tile
+        width, height, period = across * vector, down * unroll, min(rows, self._period) if ragged else 1
+        along = -(-(columns // vector * vector if packed else columns) // width) or 1
+        panels = -(-along * width // panel)
+        grid = -(-along // panels), period, -(-rows // (period * height)), panels
+        return _Tiling(tile, grid, columns * rows / (math.prod(grid) * width * height), ragged)
 
 
 def _strides_of_a_run(sizes: Sizes) -> tuple[int, ...]:

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from geru._base.positions import BETA, OUT, A, X
-from geru._base.types import ITEMSIZES
+from geru._base.types import ITEMSIZES, real_of
 from geru._math.lowering import SEVERAL
 from geru._math.program import after_product, only_product
 from geru._ops.problem import Problem, as_stored
@@ -14,13 +13,14 @@ from geru._ops.recipe import lower, parse
 from geru._protocol.backend import Config, Launch
 from geru._protocol.target import Target
 from geru._schedule.elementwise import BEST, Walks
-from geru._schedule.launches import moved, one_after_another
-from geru._schedule.lines import Lines
+from geru._schedule.launches import in_workspace, moved, one_after_another
 from geru._schedule.pieces import Cutter, Piece, Sizes
 from geru._schedule.product import Products
+from geru._schedule.repacking import Repacking, scattered_operands
 from geru._schedule.scans import Scans
-from geru._schedule.schedule import Binder, Schedule
-from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, dense_like
+from geru._schedule.schedule import Binder, Schedule, space_of
+from geru._schedule.segments import Passes
+from geru._schedule.space import VECTOR_BYTES, Space, bytes_of, dense_like
 from geru._schedule.strips import variations
 from geru._schedule.work import Block, Work
 
@@ -35,17 +35,22 @@ def schedule_of(problem: Problem, target: Target) -> Schedule:
     parsed, operands = parse(problem.recipe), problem.operands
     described = as_stored(problem)
     program = lower(problem.recipe, described)
-    real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
+    real = real_of(problem.a.dtype)
     # A beta of zero on the host saves reading `a`. One in memory is not worth waiting for.
     parts_of_beta = () if problem.beta else (BETA, len(operands) + 1)[: 1 + problem.a.is_complex]
     out = OUT if parsed.writes_matrix else None
     work = Work(real, program, out, parsed.row_outputs, parsed.index, parsed.store, parts_of_beta)
+    space = space_of(problem, program)
     if parsed.has_tokens:
-        return _ByTokens(problem, Work(real, program, None, parsed.row_outputs), target)
+        return _ByTokens(problem, space, Work(real, program, None, parsed.row_outputs), target)
     if described[X].depth == SEVERAL:
-        return (_ProductThenLines if program.reductions else _ByProducts)(problem, work, target)
-    by_lines = program.reductions or parsed.operation.batch_invariant
-    return (_ByLines if by_lines else _Elementwise)(problem, work, target)
+        return (_ProductThenLines if program.reductions else _ByProducts)(problem, space, work, target)
+    if parsed.operation.batch_invariant:
+        return _ByLines(problem, space, work, target)
+    family = _ByLines if program.reductions else _Elementwise
+    if scattered_operands(space, work):
+        return Repacking(problem, space, work, target, family, copier=_Elementwise)
+    return family(problem, space, work, target)
 
 
 def _configs_of(best: dict[str, Block]) -> list[Config]:
@@ -63,8 +68,8 @@ def _block_of(config: Config) -> Block:
 class _Elementwise(Schedule):
     walks = frozenset(BEST)
 
-    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
-        super().__init__(problem, work, target)
+    def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
+        super().__init__(problem, space, work, target)
         self._cutter = Cutter(self._space, target.max_offset)
         self._known: dict[tuple[object, ...], Walks] = {}
 
@@ -76,22 +81,22 @@ class _Elementwise(Schedule):
             walks = self._known[key] = Walks(Space(piece.axes, self._space.operands, phases), self.work, self._target)
         return walks
 
-    def _best(self, shape: Sizes) -> tuple[str, str]:
-        """The walk, and the reason for it."""
+    def _best(self, shape: Sizes) -> tuple[str, Block, str]:
+        """The walk, its block, and the reason for them."""
         pieces = self._cutter.pieces(shape)
         if not pieces:
-            return "flat", "the matrix is empty"
-        (variant, _), reason = self._walks(pieces[0]).best(pieces[0].sizes)
-        return variant.walk, reason
+            return "flat", BEST["flat"], "the matrix is empty"
+        (variant, _), block, reason = self._walks(pieces[0]).best(pieces[0].sizes)
+        return variant.walk, block, reason
 
     def configs(self, shape: Sizes) -> list[Config]:
-        walk, _ = self._best(shape)
-        return _configs_of({walk: BEST[walk]} | BEST)
+        walk, block, _ = self._best(shape)
+        return _configs_of({walk: block} | {other: own for other, own in BEST.items() if other != walk})
 
     def reason(self, shape: Sizes) -> str:
-        return self._best(shape)[1]
+        return self._best(shape)[2]
 
-    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+    def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         pieces, launches = self._cutter.pieces(shape), []
         if config is None and len(pieces) > 1:  # all take the walk of the first
             config = self.configs(shape)[0]
@@ -108,49 +113,33 @@ class _Elementwise(Schedule):
 class _ByLines(Schedule):
     walks = frozenset({"lines"})
 
-    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
-        super().__init__(problem, work, target)
-        self._lines = Lines(self._space, problem.shape, work, target, parse(problem.recipe).operation.batch_invariant)
+    def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
+        super().__init__(problem, space, work, target)
+        self._passes = Passes(self._space, problem.shape, work, target, parse(problem.recipe).operation.batch_invariant)
 
     def configs(self, shape: Sizes) -> list[Config]:
-        return _configs_of({"lines": self._lines.best_block(shape)})
+        return _configs_of({"lines": self._passes.lines.best_block(shape)})
 
     def reason(self, shape: Sizes) -> str:
-        return self._lines.reason(shape)
+        return self._passes.lines.reason(shape)
 
-    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
-        return self._by_lines(self._lines, shape, slots, config, bind)
+    def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+        return self._by_lines(self._passes, shape, slots, config, bind)
 
     def _by_lines(
-        self, lines: Lines, shape: Sizes, slots: int, config: Config | None, bind: Binder
+        self, passes: Passes, shape: Sizes, slots: int, config: Config | None, bind: Binder
     ) -> tuple[Launch, int]:
         if 0 in shape[:-1] or not self.work.program.main.results:
             return one_after_another([]), 0
-        launchables, partials = lines.launches(shape, _block_of(config) if config else lines.best_block(shape), slots)
-        first, *finishing = (bind(*launchable) for launchable in launchables)
-        outputs, length = self.work.line_outputs, float(shape[-1])
-        added = (length,) * self._takes_length
-        if not finishing:
-            return (lambda *arguments: first(*arguments, *added)) if added else first, 0
-        share = partials * ITEMSIZES[self.work.real]
-
-        def launch(stream: int, *arguments: Any) -> None:
-            *operands, workspace = arguments
-            shares = range(workspace, workspace + share * len(outputs), share)
-            for position, address in zip(outputs, shares, strict=True):
-                operands[position] = address
-            first(stream, *operands, *added)
-            finishing[0](stream, *shares, *(arguments[position] for position in outputs), length)
-
-        return launch, share * len(outputs)
+        return passes.launch(shape, _block_of(config) if config else passes.lines.best_block(shape), slots, bind)
 
 
 class _ByTokens(Schedule):
     walks = frozenset({"tokens"})
 
-    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
-        super().__init__(problem, work, target)
-        self._scans, self._operand_count = Scans(self._space, problem, work, target), len(problem.operands)
+    def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
+        super().__init__(problem, space, work, target)
+        self._scans = Scans(self._space, problem, work, target)
 
     def configs(self, shape: Sizes) -> list[Config]:
         warps = dict.fromkeys([self._target.window_warps, 1, 2, 4, 8] if self._scans.window else [])
@@ -162,27 +151,21 @@ class _ByTokens(Schedule):
             return "its vectors are 16-bit and a token has one decay, so tensor cores can take several tokens at once"
         return self._scans.reason(shape)
 
-    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+    def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         if 0 in shape[:-1]:
             return one_after_another([]), 0
         config = config or self.configs(shape)[0]
         if config["walk"] == "windows":
             return bind(*self._scans.by_windows(int(config["threads"]))), 0
         launchable, scratch_bytes = self._scans.by_tokens(_block_of(config))
-        kernel, count = bind(*launchable), self._operand_count
-
-        def with_scratch_last(stream: int, *arguments: Any) -> None:
-            """Any imaginary parts come after the workspace, but the program has them straight after the operands."""
-            kernel(stream, *arguments[:count], *arguments[count + 1 :], arguments[count])
-
-        return with_scratch_last if scratch_bytes else kernel, scratch_bytes
+        return bind(*launchable), scratch_bytes
 
 
 class _ByProducts(Schedule):
     walks = frozenset({"product"})
 
-    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
-        super().__init__(problem, work, target)
+    def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
+        super().__init__(problem, space, work, target)
         self._products = Products(self._space, problem.shape, work, target, parse(problem.recipe).operation.conjugates)
 
     def configs(self, shape: Sizes) -> list[Config]:
@@ -194,7 +177,7 @@ class _ByProducts(Schedule):
     def reason(self, shape: Sizes) -> str:
         return self._products.reason()
 
-    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+    def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         if 0 in shape:
             return one_after_another([]), 0
         strip = self._products.best(shape)
@@ -208,14 +191,13 @@ class _ProductThenLines(_ByLines):
 
     walks = frozenset({"product", "lines"})
 
-    def __init__(self, problem: Problem, work: Work, target: Target) -> None:
-        super().__init__(problem, replace(work, program=after_product(work.program, X)), target)
-        self._operand_count = len(problem.operands)
+    def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
+        super().__init__(problem, space, replace(work, program=after_product(work.program, X)), target)
 
-    def _launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
+    def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         bands = list(self._bands(shape, self._space.origins))
         by_shape = {own: self._band(own, config, bind) for own in dict(bands)}
-        launches = [moved(by_shape[own][0], (*origins[: self._operand_count], 0)) for own, origins in bands]
+        launches = [moved(by_shape[own][0], (*origins, 0)) for own, origins in bands]
         return one_after_another(launches), max(workspace for _, workspace in by_shape.values())
 
     def _bands(self, shape: Sizes, origins: tuple[int, ...]) -> Iterator[tuple[Sizes, tuple[int, ...]]]:
@@ -232,19 +214,14 @@ class _ProductThenLines(_ByLines):
     def _band(self, shape: Sizes, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         """Its launch always takes a workspace. The second kernel finds the product in the place of `X`."""
         product = dense_like(self._space.strides[OUT], shape, self.work.real)
-        size = ceil_div(max(1, math.prod(shape)) * product.itemsize, VECTOR_BYTES) * VECTOR_BYTES
+        size = bytes_of(product)
         multiply = one_after_another([])
         if 0 not in shape:
             space, work = self._space.with_array(A, product).with_array(OUT, product), self.work
             products = Products(space, shape, Work(work.real, only_product(), OUT), self._target, conjugates=False)
             multiply = bind(*products.launch(shape, products.best(shape)))
-        lines = Lines(self._space.with_array(X, product), shape, self.work, self._target)
-        finish, partials = self._by_lines(lines, shape, 0, config, bind)
-        length = (0.0,) * self._takes_length
-
-        def launch(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, out: int, *rest: Any) -> None:
-            *extras, workspace = rest
-            multiply(stream, workspace, x, y, alpha, beta, workspace, *extras, *length)
-            finish(stream, a, workspace, y, alpha, beta, out, *extras, *[workspace + size] * bool(partials))
-
-        return launch, size + partials
+        passes = Passes(self._space.with_array(X, product), shape, self.work, self._target)
+        finish, partials = self._by_lines(passes, shape, 0, config, bind)
+        of_partials = {len(self._space.operands): size} if partials else {}
+        launches = [in_workspace(multiply, {A: 0, OUT: 0}), in_workspace(finish, {X: 0} | of_partials)]
+        return one_after_another(launches), size + partials

@@ -1,5 +1,6 @@
 """Launches that are made of other launches."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from geru._protocol.backend import Launch
@@ -20,6 +21,35 @@ def moved(launch: Launch, origins: tuple[int, ...]) -> Launch:
         launch(stream, *(value + origin if origin else value for value, origin in zip(operands, origins, strict=True)))
 
     return launch_moved if any(origins) else launch
+
+
+def picking(launch: Launch, positions: Sequence[int]) -> Launch:
+    """It is given only the arguments at those positions."""
+    return lambda stream, *arguments: launch(stream, *[arguments[k] for k in positions])
+
+
+def in_workspace(launch: Launch, offsets: Mapping[int, int]) -> Launch:
+    """The result takes a workspace last. The launch finds, at each of those positions, an address so far into that.
+
+    Positions past the last operand must come in their order.
+    """
+
+    def launch_in_workspace(stream: int, *arguments: Any) -> None:
+        *operands, workspace = arguments
+        for position, offset in offsets.items():
+            operands[position : position + 1] = [workspace + offset]
+        launch(stream, *operands)
+
+    return launch_in_workspace
+
+
+def workspace_last(launch: Launch, position: int) -> Launch:
+    """For a workspace that comes at that position, before the numbers that core adds."""
+    return lambda stream, *given: launch(stream, *given[:position], *given[position + 1 :], given[position])
+
+
+def with_length(launch: Launch, length: float) -> Launch:
+    return lambda *arguments: launch(*arguments, length)
 
 
 def in_parts(launch: Launch, positions: list[int]) -> Launch:

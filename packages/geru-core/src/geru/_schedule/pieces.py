@@ -1,7 +1,8 @@
 """Bringing an elementwise call into the order of memory, in pieces that one launch can index.
 
 Axes are sorted by the target's strides, made to run forwards, and merged where they can be. Row-major, column-major,
-reversed and permuted arrays all come out alike, so no kernel knows of them.
+reversed and permuted arrays all come out alike, so no kernel knows of them. If an operand lies another way, the axis
+along which it does comes second, so that a tile can have runs of both.
 """
 
 import operator
@@ -21,6 +22,19 @@ class Piece(NamedTuple):
     origins: tuple[int, ...]
 
 
+def memory_order(space: Space) -> list[int]:
+    """The numbers of the axes, finest first. Those of length 1 come before all others."""
+    order = sorted(range(len(space.axes)), key=lambda d: abs(space.axes[d][OUT]))
+    long = [d for d in order if space.axes[d][OUT]]
+    for strides in space.strides if long else ():
+        nearest = min((d for d in long if strides[d]), key=lambda d: abs(strides[d]), default=long[0])
+        if abs(strides[nearest]) < abs(strides[long[0]]):
+            order.remove(nearest)
+            order.insert(order.index(long[0]) + 1, nearest)
+            break
+    return order
+
+
 class Cutter:
     """The order of the axes depends on the strides alone. Whether they merge depends on the sizes too."""
 
@@ -30,7 +44,7 @@ class Cutter:
         #: For each axis, finest first: its number, whether it runs backwards through `out`, and its strides forwards.
         self._order = [
             (d, axis[OUT] < 0, tuple(-stride for stride in axis) if axis[OUT] < 0 else axis)
-            for d, axis in sorted(enumerate(space.axes), key=lambda item: abs(item[1][OUT]))
+            for d, axis in ((d, space.axes[d]) for d in memory_order(space))
         ]
 
     def pieces(self, shape: Sizes) -> list[Piece]:

@@ -131,8 +131,7 @@ class Products:
         vector = space.width if packed else max(1, min(space.width, 4, strip.width // self._target.warp))
         across = strip.width // vector
         down = strip.threads // across
-        slots = space.tiled_slots(vector, packed, ragged=False)
-        operands = [replace(slot, has_unit_stride=own == 1) for slot, own in zip(slots, space.axes[0], strict=True)]
+        operands = space.tiled_slots(vector, packed, ragged=False)
         for axis, factor in enumerate(self._factors):
             operands[factor.position] = Slot(operands[factor.position].dtype, (axis, *range(2, rank)))
         product = Product(

@@ -10,7 +10,8 @@ from geru._math.program import with_input_moved
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
 from geru._protocol.target import Target
-from geru._schedule.lines import RESIDENT, Lines
+from geru._schedule.line_tiles import RESIDENT
+from geru._schedule.lines import Lines
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import Space, ceil_div, dense_like, divisor, power_of_two
 from geru._schedule.variant import Geometry, Slot, Tokens, Variant
@@ -41,7 +42,7 @@ class Scans(Lines):
         self.window = window_of(problem, space, work.program) if target.window_warps else None
         space, shape = _with_tokens_and_entries(space, problem)
         super().__init__(space, shape, work, target, batch_invariant=True)
-        self._sizes, self._arithmetic = tuple(shape[d] for d in self._order), problem.arithmetic
+        self._sizes, self._arithmetic = self._in_order(shape), problem.arithmetic
         self._slots = problem.a.shape[0] if len(problem.a.shape) > 2 else 1
         parsed = parse(problem.recipe)
         self._tokens = Tokens(
@@ -61,8 +62,8 @@ class Scans(Lines):
     def by_tokens(self, block: Block) -> tuple[Launchable, int]:
         """And the bytes of scratch memory, which is its last operand if it needs any."""
         sizes, state = self._sizes, self._tokens.state
-        tile = self._tile(sizes, block)._replace(resident_blocks=0, ahead=0)
-        operands, strides = self._operands(self._space, tile), list(self._space.strides)
+        tile = self._tiles.tile_of_a_scan(sizes, block)
+        operands, strides = self._operands(tile), list(self._space.strides)
         work, scratch_bytes = replace(self._work, program=with_input_moved(self._work.program, A, state)), 0
         if tile.looped:
             scratch = dense_like(tuple(range(len(sizes))), (*sizes[:-1], 1), self._arithmetic)
@@ -70,7 +71,7 @@ class Scans(Lines):
             strides.append(scratch.strides)
             work, scratch_bytes = replace(work, out=state), max(1, math.prod(scratch.shape)) * scratch.itemsize
         variant = work.variant(operands, walk="tokens", rank=len(sizes), **tile._asdict())
-        return self._launchable(variant, (tile.across * tile.vector, tile.down * tile.unroll), strides), scratch_bytes
+        return self._launchable(variant, tile.extents, strides), scratch_bytes
 
     def by_windows(self, threads: int) -> Launchable:
         """Four threads share two rows. In a column-major matrix those are neighbours, and make a vector."""
@@ -92,6 +93,9 @@ class Scans(Lines):
         if window.width <= 128 and warps > 1:
             # Cap registers where few would spill. Left alone a thread takes 220, and too few blocks fit on an SM.
             shape["resident_blocks"] = REGISTERS // ((128 if window.length == 8 else 168) * warps * self._target.warp)
+        if (space.itemsize, window.length, reduced) == (4, 8, 0) and self._tokens.target is not None:
+            # Only here is memory the limit. On an H200, prefetching slowed every other kind of window.
+            shape["ahead"] = self._target.prefetch_bytes // (window.width * window.height * space.itemsize)
         variant = self._work.variant(
             operands, walk="windows", rank=len(sizes), vector=vector, packed=True, window=window, **shape
         )

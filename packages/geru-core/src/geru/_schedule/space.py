@@ -1,8 +1,10 @@
 """How a call's operands lie in memory: the stride of each on each axis. Sizes are no part of it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from geru._base.positions import OUT, A
 from geru._ops.problem import Operand, Problem
@@ -16,6 +18,7 @@ DIVIDEND_LIMIT = 1 << 30
 
 #: The stride of each operand on one axis; 0 where it is broadcast or a number.
 Axis = tuple[int, ...]
+T = TypeVar("T")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,6 +45,11 @@ def dense_like(strides: tuple[int, ...], shape: tuple[int, ...], dtype: str) -> 
     return Operand(shape=shape, strides=tuple(own), dtype=dtype)
 
 
+def bytes_of(operand: Operand) -> int:
+    """Those of a dense array, rounded up so that what follows it in a workspace is aligned."""
+    return ceil_div(max(1, math.prod(operand.shape)) * operand.itemsize, VECTOR_BYTES) * VECTOR_BYTES
+
+
 @dataclass(frozen=True)
 class Space:
     axes: tuple[Axis, ...]
@@ -49,6 +57,8 @@ class Space:
     operands: tuple[Operand | None, ...]
     #: Where each operand's index 0 lies, in bytes from the first element of the caller's array.
     origins: tuple[int, ...]
+    #: The positions of the matrices that are read and written.
+    matrices: tuple[int, ...] = (A, OUT)
 
     @classmethod
     def of(cls, problem: Problem, added_numbers: int) -> "Space":
@@ -62,9 +72,21 @@ class Space:
         return replace(self, axes=tuple(axes))
 
     def with_array(self, k: int, operand: Operand) -> "Space":
-        """With another operand at that position, which has all the axes."""
-        axes = tuple((*axis[:k], own, *axis[k + 1 :]) for axis, own in zip(self.axes, operand.strides, strict=True))
-        return replace(self, axes=axes, operands=(*self.operands[:k], operand, *self.operands[k + 1 :]))
+        """With another operand, which has all the axes, at that position. That may be the one after the last."""
+
+        def put(values: tuple[T, ...], value: T) -> tuple[T, ...]:
+            return (*values[:k], value, *values[k + 1 :])
+
+        axes = tuple(map(put, self.axes, operand.strides))
+        return replace(self, axes=axes, operands=put(self.operands, operand), origins=put(self.origins, 0))
+
+    def only(self, positions: Sequence[int]) -> "Space":
+        """With just those operands. The first stands for the matrix, and none is written."""
+
+        def picked(values: tuple[T, ...]) -> tuple[T, ...]:
+            return tuple(values[k] for k in positions)
+
+        return Space(tuple(map(picked, self.axes)), picked(self.operands), picked(self.origins), matrices=(A,))
 
     def moved(self, origins: Sequence[int], axis: int, steps: int) -> tuple[int, ...]:
         """Those origins, so many steps further along an axis."""
@@ -104,14 +126,21 @@ class Space:
         leads = (self._phase(k) - self._phase(A) * ragged, *(axis[k] - axis[A] * ragged for axis in others))
         return 0 if any(lead % count for lead in leads) else count * self.itemsizes[k]
 
+    def widest_vector(self, positions: Sequence[int]) -> int:
+        """How many elements of each of those operands can move together, from column 0 of any row on."""
+        vector = self.width
+        while vector > 1 and not all(self.alignment(k, vector) for k in positions):
+            vector //= 2
+        return vector
+
     def tiled_slots(self, vector: int, packed: bool, ragged: bool) -> list[Slot]:
         """For vectors that run along axis 0, and turns along axis 1."""
 
         def described(k: int, operand: Operand) -> Slot:
             # An operand is masked along the axes on which it varies. The matrix and an empty array always must be.
-            masked = k in (A, OUT) or 0 in operand.shape
+            masked = k in self.matrices or 0 in operand.shape
             axes = tuple(d for d, axis in enumerate(self.axes) if d > 1 or masked or axis[k])
             alignment = self.alignment(k, vector, ragged) if packed and vector > 1 else 0
-            return Slot(operand.dtype, axes, 0 in axes, 1 in axes, alignment)
+            return Slot(operand.dtype, axes, 0 in axes, 1 in axes, alignment, has_unit_stride=self.axes[0][k] == 1)
 
         return [described(k, operand) if operand else Slot() for k, operand in enumerate(self.operands)]

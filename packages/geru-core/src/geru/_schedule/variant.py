@@ -24,6 +24,9 @@ class Slot:
             loading it.
         has_unit_stride: If set, its stride on axis 0 is 1, which saves working out an address for each element. An
             `alignment` implies the same.
+        crosswise_pitch: If not 0, its elements are nearer each other on axis 1 than on axis 0. A block does best to
+            load its tile with neighbouring threads on neighbouring rows, and to exchange the elements in shared memory,
+            where the rows lie this many elements apart. Loading it like any other operand is right too.
     """
 
     dtype: str | None = None
@@ -34,6 +37,7 @@ class Slot:
     is_run: bool = False
     scaled_by: tuple[int, ...] = ()
     has_unit_stride: bool = False
+    crosswise_pitch: int = 0
 
     @property
     def itemsize(self) -> int:
@@ -174,6 +178,8 @@ class Variant:
     Attributes:
         walk, across, down, unroll, vector: As above.
         rank: The number of axes.
+        stack: For "lines" on small matrices, how many groups of `across × down` threads a block has. A group does
+            all that a block otherwise would, and may be less than a warp. It is 1 unless the `Target` has `stacks`.
         packed: Whether the elements of a vector are neighbouring columns, all inside the matrix or all outside. If
             not, they are `across` columns apart, so that neighbouring threads still touch neighbouring elements.
         ragged: Whether rows fail to begin and end on 16-byte boundaries of the matrix. Vectors then cover the aligned
@@ -186,7 +192,7 @@ class Variant:
         long: For "lines" and "product", whether the geometry needs 64-bit integers.
         resident_blocks: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
         ahead: If not 0, a block should ask L2 for the tile of the matrix that lies so far on. That counts blocks in
-            "lines", and the block's own tiles in "product".
+            "lines" and "windows", and the block's own tiles in "product".
         real: The type of the arithmetic, or of each part if that is complex: "float32" or "float64".
         program: The arithmetic.
         slots: The kernel's operands. The first is the matrix that is read.
@@ -205,6 +211,7 @@ class Variant:
     rank: int
     across: int
     down: int = 1
+    stack: int = 1
     unroll: int
     vector: int
     packed: bool
@@ -229,7 +236,7 @@ class Variant:
     @property
     def threads(self) -> int:
         """Those of a block."""
-        return self.across * self.down
+        return self.across * self.down * self.stack
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -249,6 +256,10 @@ class Variant:
 
     def __str__(self) -> str:
         shape = f"{self.across}×{self.down} threads, {self.unroll}×{self.vector} elements each"
+        if self.stack > 1:
+            shape += f", for each of {self.stack} matrices"
+        if turned := sum(slot.crosswise_pitch > 0 for slot in self.slots):
+            shape += f", {turned} crosswise"
         if self.product:
             shape += f", {self.product.depth} deep {'on tensor cores' if self.product.tensor_cores else 'by FMAs'}"
         if self.window:
@@ -270,6 +281,8 @@ class Geometry:
 
     In "lines", they turn it into `(tile on the other axis, segment, *batch)`. A few long lines are cut into segments
     to give every multiprocessor work. A line output takes the segment as its coordinate on the reduced axis.
+    With a `stack`, it is `block * stack + group` that they take apart. The last block may have spare groups, whose last
+    coordinate is then at least the size of the last divisor.
 
     In "tokens" and "windows" they do the same, with one segment. The coordinate that they give for the token is 0.
 

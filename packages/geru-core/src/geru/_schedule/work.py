@@ -18,6 +18,24 @@ class Block(NamedTuple):
     unroll: int
 
 
+class Tile(NamedTuple):
+    """How a block's threads cover a tile. The fields are those of `Variant`."""
+
+    across: int
+    down: int
+    unroll: int
+    vector: int
+    packed: bool
+
+    @property
+    def width(self) -> int:
+        return self.across * self.vector
+
+    @property
+    def height(self) -> int:
+        return self.down * self.unroll
+
+
 class Launchable(NamedTuple):
     variant: Variant
     geometry: Geometry
@@ -34,6 +52,8 @@ class Work:
     index: int | None = None
     store: int | None = None
     scaled_by: tuple[int, ...] = ()
+    #: Whether an index picks the slots of the matrices. If not, it only tells which entries are padding.
+    is_pooled: bool = True
 
     def variant(self, operands: list[Slot], **walk: Any) -> Variant:
         operands[A] = replace(operands[A], scaled_by=self.scaled_by)

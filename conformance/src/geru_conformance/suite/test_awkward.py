@@ -1,0 +1,144 @@
+"""Shapes and layouts that are slow unless a backend treats them specially, and so may have code of their own."""
+
+import numpy as np
+from pytest import mark
+
+import geru
+from geru_conformance._arrays import Layout
+from geru_conformance._lazy import Lazy as L
+from geru_conformance._places import declared
+
+pytestmark = mark.clause("layouts")
+
+
+@mark.ragged
+@mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((136, 144), "bfloat16"),
+        ((2, 70, 131), "float16"),
+        ((72, 132), "float32"),
+        ((67, 35), "complex64"),
+        ((35, 40), "complex128"),
+        ((700, 7), "float32"),
+        ((3, 1100), "float16"),
+    ],
+    ids=str,
+)
+def test_out_lies_the_other_way(rig, shape, dtype):
+    rig.update(*rig.operands(shape, dtype, "column"), 0.5, out=rig.output(shape, dtype))
+
+
+@mark.ragged
+@mark.parametrize("layout", ["batch first", Layout(order=(-2, -1), steps=(-2, 1))], ids=["batch first", "backwards"])
+def test_a_lies_along_another_axis_than_out(rig, layout):
+    shape = (40, 35, 37)
+    A, x, y = rig.operands(shape, layout=layout)
+    rig.update(A, x, y, out=rig.output(shape))
+    rig.update(rig.array(np.full(shape, np.nan), layout=layout), x, y, beta=0.0, out=rig.output(shape))
+
+
+@mark.clause("epilogue")
+@mark.ragged
+@mark.parametrize("reduces", [False, True], ids=["alone", "summed"])
+@mark.parametrize(("own", "other"), [("row", "column"), ("column", "row")])
+def test_three_operands_lie_the_other_way(rig, own, other, reduces):
+    shape = (76, 1300) if reduces else (76, 130)
+    steps = [("residual", rig.random(shape, "float64", other)), ("scale", rig.random(shape, "float16", other))]
+    steps += [("reduce", "sum", rig.output(shape[0]))] * reduces
+    rig.update(*rig.operands(shape, layout=other), out=rig.output(shape, layout=own), steps=steps)
+
+
+@mark.ragged
+@mark.parametrize("dtype", ["float16", "float32"])
+@mark.parametrize(("columns", "padding"), [(96, 4), (95, 6), (50, 2), (13, 2), (6, 4), (300, 3)])
+def test_narrow_views(rig, columns, padding, dtype):
+    A, x, y = rig.operands((250, columns), dtype, Layout(padding=padding))
+    rig.update(A, x, y, 0.5)
+    rig.update(A, x, y, 0.5, steps=[("reduce", "max", rig.output(250))])
+
+
+@mark.slow
+@mark.parametrize("dtype", ["bfloat16", "complex64"])
+def test_a_large_matrix_with_scattered_vectors(rig, dtype):
+    shape = (1031, 64, 65)
+    rig.update(*rig.operands(shape, dtype, "batch first"), 0.5j if dtype == "complex64" else 0.5, op="gerc")
+
+
+@mark.clause("reduce")
+@mark.slow
+def test_long_sums_with_scattered_vectors(rig):
+    m, n = 24, 90_001
+    y, bias = rig.random(n, layout=Layout(steps=(5,))), rig.random(n, "float16", Layout(steps=(-3,)))
+    rig.update(rig.random((m, n)), rig.random(m), y, steps=[("bias", bias), ("reduce", "mean", rig.output(m))])
+
+
+def plain(rig, shape, dtype):
+    *batch, m, n = shape
+    vectors = {name: rig.random((*batch, n), dtype, scale=n**-0.5) for name in ("y", "probe", "query")}
+    return vectors | {"x": rig.random((*batch, m), dtype), "alpha": rig.random(batch), "decay": 0.5}
+
+
+def layer(arrays):
+    """With two norms, a gate on the decay, and a result that is more than a sum."""
+    x, key, query, decay = arrays
+    key, decay = L(key).l2norm(), L(decay).sigmoid()
+    return {"x": x, "y": key, "decay": decay, "probe": key, "query": L(query).l2norm(), "skip": x, "gate": L(x).silu()}
+
+
+def arrays_of_a_layer(rig, entries, m, n):
+    return [rig.random((entries, *size)) for size in [(m,), (n,), (n,), (1, 1)]]
+
+
+@mark.clause("step")
+@mark.ragged
+@mark.parametrize("layout", ["row", "column"])
+@mark.parametrize(
+    ("matrix", "dtype"),
+    [((8, 8), "float32"), ((3, 5), "complex128"), ((33, 17), "float16"), ((6, 12), "bfloat16")],
+    ids=str,
+)
+def test_steps_on_many_small_matrices(rig, matrix, dtype, layout):
+    shape = (37, 3, *matrix)
+    rig.step(rig.random(shape, dtype, layout), **plain(rig, shape, dtype))
+
+
+@mark.clause("step")
+@mark.ragged
+@mark.parametrize("layout", ["row", "column"])
+@mark.parametrize(
+    ("shape", "dtype"), [((2, 5, 17_001), "float32"), ((36, 5000), "float16"), ((3, 9001), "complex128")], ids=str
+)
+def test_steps_on_a_few_long_rows(rig, shape, dtype, layout):
+    S, arguments = rig.random(shape, dtype, layout), plain(rig, shape, dtype)
+    rig.step(S, **arguments)
+    rig.step(S, **arguments | {"probe": None, "query": None})
+
+
+@mark.clause("lazy")
+@mark.ragged
+@mark.parametrize("layout", ["row", "column"])
+@mark.parametrize(("entries", "m", "n"), [(70, 4, 8), (4, 4, 20_000)])
+def test_small_or_long_matrices_in_a_pool(rig, entries, m, n, layout):
+    """Every third entry is padding. The others write to other slots, one of which is outside the pool."""
+    index = np.where(np.arange(entries) % 3 == 1, -1, rig.generator.permutation(entries))
+    slots = {"index": rig.array(index, "int32"), "store": rig.array(entries + np.arange(entries), "int64")}
+    arrays = arrays_of_a_layer(rig, entries, m, n)
+    for array in arrays:
+        array.host[index < 0] = np.nan
+        array.memory.push()
+    rig.step(rig.random((2 * entries - 1, m, n), layout=layout), **layer(arrays), **slots)
+
+
+@mark.clause("batch-invariance")
+@mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
+@mark.parametrize(("entries", "m", "n"), [(70, 4, 8), (4, 4, 20_000)])
+def test_small_or_long_matrices_have_the_same_bits_in_any_batch(rig, entries, m, n, order):
+    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    S, arrays = rig.random((entries, m, n), layout=Layout(order)), arrays_of_a_layer(rig, entries, m, n)
+    o = rig.place.download(rig.call(geru.step, S, **layer(arrays)))
+    for offset in (0, 1):
+        part = rig.array(S.host[-1:], layout=Layout(order, offset=offset))
+        own = [rig.array(array.host[-1:], layout=Layout(offset=offset)) for array in arrays]
+        assert rig.place.download(rig.call(geru.step, part, **layer(own))).tobytes() == o[-1:].tobytes()
+        assert part.read().tobytes() == S.read()[-1:].tobytes()

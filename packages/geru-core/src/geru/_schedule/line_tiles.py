@@ -1,0 +1,160 @@
+"""The shapes of block for the walk "lines".
+
+The order of a sum follows from which thread holds which element. For a step, that depends on the shape and
+strides of one matrix alone: never on the batch, nor on alignment, which only decides how wide accesses are.
+
+The block shapes and register caps here come from sweeps on an H100 and an H200.
+"""
+
+import math
+from typing import NamedTuple
+
+from geru._base.positions import OUT, A
+from geru._math.program import primitives_of
+from geru._protocol.target import Target
+from geru._schedule import crosswise
+from geru._schedule.pieces import Sizes
+from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, power_of_two
+from geru._schedule.work import REGISTERS, Block, Work
+
+#: A line of up to this many elements stays in registers, and is read once.
+RESIDENT = 1024
+#: An H200 starts about one block in a nanosecond, and in that time its memory moves 4 KiB. A block that reads and
+#: writes this much of the matrix leaves a margin of two.
+LEAST_BLOCK_BYTES = 4 << 10
+#: A block grows to meet that, up to this many threads.
+MOST_THREADS = 256
+#: A block takes at least this many lines that run along memory. With fewer it would load more of the vectors than of
+#: the matrix.
+LEAST_LINES = 4
+CACHE_LINE_BYTES = 128
+
+
+class LineTile(NamedTuple):
+    """The fields of `Variant` that the sizes decide."""
+
+    across: int
+    down: int
+    unroll: int
+    vector: int
+    packed: bool
+    looped: bool = False
+    stack: int = 1
+    resident_blocks: int = 0
+    ahead: int = 0
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """Its columns and its rows."""
+        return self.across * self.vector, self.down * self.unroll
+
+
+class LineTiles:
+    """For a space in the kernel's order, of which axis `reduced` is summed."""
+
+    def __init__(self, space: Space, reduced: int, work: Work, target: Target, batch_invariant: bool) -> None:
+        self._space, self._reduced, self._target, self._batch_invariant = space, reduced, target, batch_invariant
+        #: Whether it is a step with gates or norms. Each thread then has much to do before it can touch its elements.
+        self._has_gates = batch_invariant and not primitives_of(work.program).isdisjoint({"exp2", "rsqrt"})
+        self._crosswise = () if batch_invariant or work.out is None else crosswise.crosswise_operands(space, work)
+        (columns, rows), matrices = space.axes[:2], [A] if work.out is None else [A, OUT]
+        #: The longest vector with which every row starts.
+        self._widest = space.widest_vector(matrices)
+        if batch_invariant:  # complex elements are wide enough singly, and then alignment changes nothing at all
+            is_real = not any(operand and operand.is_complex for operand in space.operands)
+            may_pack = is_real and all(columns[k] == 1 for k in matrices)
+            self._widest = math.gcd(space.width, *(rows[k] for k in matrices)) if may_pack else 1
+
+    def best_block(self, sizes: Sizes) -> Block:
+        """The best guess. A loop spreads a thread's set-up over many elements; without one, more turns must."""
+        if self.crosswise(sizes, crosswise.BLOCK):
+            return crosswise.BLOCK
+        if sizes[self._reduced] > RESIDENT:
+            return Block(128, LEAST_LINES if self._batch_invariant else 2)
+        if self._has_gates and self._widest == self._space.width and self._space.itemsize <= 4:
+            # Gates that vary along the line are worked out for each turn if it runs down the tile, and else just once.
+            return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
+        return Block(128, 4) if self._reduced else Block(64, 4)
+
+    def crosswise(self, sizes: Sizes, block: Block) -> tuple[int, ...]:
+        """The operands that the tile loads that way."""
+        is_used = crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp)
+        return self._crosswise if is_used else ()
+
+    def tile(self, sizes: Sizes, block: Block) -> LineTile:
+        if square := crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp):
+            return LineTile(*square, looped=True)
+        tile = self._fitted(sizes, block)
+        if tile.looped:
+            return tile
+        tile = self._whole_warps(self._large_enough(tile, sizes))
+        if tile.stack > 1 or not (self._batch_invariant if self._reduced else self._has_gates):
+            return tile
+        is_sparse = ceil_div(sizes[0], tile.extents[0]) * math.prod(sizes[2:]) <= self._target.processors
+        may_narrow = self._reduced and tile.packed and tile.across * tile.down > self._target.warp and tile.across > 1
+        if self._has_gates and is_sparse and may_narrow:
+            # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
+            return tile._replace(across=tile.across // 2)
+        return self._kept_busy(tile)
+
+    def tile_of_a_scan(self, sizes: Sizes, block: Block) -> LineTile:
+        """Its blocks last for many tokens, so small ones do no harm."""
+        return self._whole_warps(self._fitted(sizes, block))
+
+    def _fitted(self, sizes: Sizes, block: Block) -> LineTile:
+        """No larger than the matrix needs, and so perhaps less than a warp."""
+        (columns, rows), (threads, unroll), warp = sizes[:2], block, self._target.warp
+        width, itemsize, looped = self._space.width, self._space.itemsize, sizes[self._reduced] > RESIDENT
+        singly = max(1, min(min(width, 4) if self._reduced else 4, power_of_two(columns) // warp))
+        together = math.gcd(self._widest, columns)
+        packed = together > 1 and (together == width or together >= singly)
+        vector = together if packed else singly
+        vectors, height = power_of_two(ceil_div(columns, vector)), power_of_two(rows)
+        unroll = max(2, min(2 * unroll, unroll * VECTOR_BYTES // (vector * itemsize)))
+        if self._reduced and not looped:
+            # The line runs down the tile, and must fit in it. Summing across warps is what costs, so a thread takes
+            # as much of the line as 64 registers hold.
+            unroll = min(unroll * (4 if packed and itemsize == 4 else 2), 16)
+        # Where rows are short, enough threads stand above each other for a turn to cover a line of the cache.
+        unroll = min(unroll, height, max(2 if packed else 4, height * vectors * vector * itemsize // CACHE_LINE_BYTES))
+
+        if self._reduced == 0:
+            across = threads if looped else vectors
+            down = max(threads // across, 1 if looped else min(LEAST_LINES // unroll, MOST_THREADS // across), 1)
+            down = min(down, height // unroll)
+        elif looped:
+            across = min(warp, vectors)
+            down = threads // across
+        else:  # eight threads abreast read 128 bytes in a row
+            down = height // unroll
+            across = max(1, min(min(self._target.max_threads, max(threads, 8 * down)) // down, vectors))
+        return LineTile(across, down, unroll, vector, packed, looped)
+
+    def _large_enough(self, tile: LineTile, sizes: Sizes) -> LineTile:
+        """With more lines of the same matrix, and then with more matrices. No sum changes its order."""
+        kept, (width, height) = 1 - self._reduced, tile.extents
+        least = LEAST_BLOCK_BYTES * (1 if sizes[0] % width == 0 else 2)  # up to half of the tile may not exist
+        factor = max(
+            1, min(least // (width * height * self._space.itemsize), MOST_THREADS // (tile.across * tile.down))
+        )
+        wider = max(1, min(factor, power_of_two(sizes[kept]) // tile.extents[kept]))
+        return self._with_more_lines(tile, wider)._replace(stack=factor // wider if self._target.stacks else 1)
+
+    def _whole_warps(self, tile: LineTile) -> LineTile:
+        return self._with_more_lines(tile, max(1, self._target.warp // (tile.across * tile.down * tile.stack)))
+
+    def _with_more_lines(self, tile: LineTile, factor: int) -> LineTile:
+        return tile._replace(across=tile.across * factor) if self._reduced else tile._replace(down=tile.down * factor)
+
+    def _kept_busy(self, tile: LineTile) -> LineTile:
+        """A step with gates, or whose lines run down the tile, computes for long with no load in flight."""
+        itemsize, threads = self._space.itemsize, tile.across * tile.down
+        if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.unroll == 8:
+            # Cap registers at 128. Left alone the compilers take up to 170, and too few blocks fit on an SM.
+            tile = tile._replace(resident_blocks=max(1, REGISTERS // (128 * threads)))
+        if self._reduced and tile.packed and self._target.prefetch_bytes:
+            tile = tile._replace(ahead=self._target.prefetch_bytes // (threads * tile.unroll * tile.vector * itemsize))
+            if (itemsize, tile.unroll, threads) == (4, 16, 128):
+                # Cap registers so that three blocks fit on an SM; prefetching would otherwise leave room for two.
+                tile = tile._replace(resident_blocks=3)
+        return tile
