@@ -88,3 +88,19 @@ def test_the_fuzzer_prints_a_seed_that_replays_a_failure(judge):
         "passed": 0,
         "failed": 1,
     }
+
+
+def test_a_plugin_brings_its_own_arrays_on_a_device_with_no_float64(tmp_path):
+    install(tmp_path, "boxed", Path(__file__).with_name("boxed_plugin.py").read_text(), boxed="BoxedBackend")
+    with (tmp_path / "boxed-1.2.dist-info/entry_points.txt").open("a") as points:
+        points.write("[geru.arrays]\nboxed = boxed:BoxedAdapter\n")
+        points.write("[geru.places]\nbox = boxed:BoxedPlace\nnonsense = boxed:Boxed\n")
+    options = ["--clause=update", "--clause=streams", "--json=r.json"]
+    done = python(tmp_path, "-m", "geru_conformance", "boxed", *options)
+    assert done.returncode == 0, done.stdout
+    assert "the place 'nonsense' is ignored" in done.stderr
+    results = json.loads((tmp_path / "r.json").read_text())
+    assert (results["places"], list(results["clauses"])) == (["box"], ["update"])
+    assert results["tests"]["test_contiguous_matrices[box-geru-float32]"]["outcome"] == "passed"
+    assert not [test for test in results["tests"] if "float64" in test]
+    assert "backend: boxed" in python(tmp_path, "-m", "geru", "run", "8x8", "--backend=boxed").stdout

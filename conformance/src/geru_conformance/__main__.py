@@ -12,12 +12,14 @@ from pathlib import Path
 import pytest
 
 import geru
-from geru_conformance._places import PLACES, places_of
+from geru_conformance._places import declared, known_places, places_of
 from geru_conformance._report import Report
 from geru_conformance._rig import SETTINGS
 
 #: These may refuse nothing in the spec, but for some calls that autograd records.
 OWN_BACKENDS = ("cupy", "cute", "numba", "numpy", "torch", "triton")
+#: These may refuse only for reasons that match: what they never do, and the limits of a device.
+OWN_REFUSALS = {"wgpu": "does not support .*(rank|scan|tokens)|a row to be summed|this device allows"}
 #: The exit status when the backend cannot run on this machine, so that nothing was tested.
 UNAVAILABLE = 77
 
@@ -31,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("backend", metavar="NAME")
-    add("--on", action="append", choices=PLACES, help="arrays to test on (default: all that it serves here)")
+    add("--on", action="append", choices=known_places(), help="arrays to test on (default: all that it serves here)")
     add("--clause", action="append", default=[], help="test only this clause; may be repeated")
     add("--quick", action="store_true", help="skip cases that need gigabytes, new processes or torch.compile")
     add("--fuzz", type=int, default=0, metavar="N", help="instead of the suite, check N random calls")
@@ -60,6 +62,7 @@ def main() -> int:
         parser.error(str(error))
     if not places:
         print(f"nothing was tested: no installed array library has a device that {name!r} serves", file=sys.stderr)
+        print("a backend with arrays of its own registers a Place in the group geru.places", file=sys.stderr)
         return UNAVAILABLE
 
     seed = random.randrange(10**9) if options.seed is None else options.seed
@@ -72,13 +75,14 @@ def main() -> int:
             "tight": options.tight,
             "quick": options.quick,
             "strict": name in OWN_BACKENDS if options.strict is None else options.strict,
+            "reasons": OWN_REFUSALS.get(name, "") if options.strict is None else "",
             "expected_failures": [test for line in listed if (test := line.partition("#")[0].strip())],
         }
     )
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # spares torch.compile its slow probes of the CPU
     jobs = options.jobs
     if jobs is None:  # on a GPU the time goes into compiling
-        jobs = min(16, os.cpu_count() or 1) if any(PLACES[place][1] == "cuda" for place in places) else 1
+        jobs = min(16, os.cpu_count() or 1) if any(known_places()[place].kind != "cpu" for place in places) else 1
     if jobs > 1:
         for_pytest += [f"--numprocesses={jobs}", "--dist=loadgroup"]
         os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -102,6 +106,8 @@ def main() -> int:
         style = ["-q", "--tb=short", "--import-mode=importlib", "-p", "geru_conformance._hooks"]
         status = int(pytest.main([str(suite), *isolated, *style, *for_pytest], plugins=[report]))
     print(report.table())
+    for device in declared(name).hardware():
+        print(f"this machine has {device}")
     if options.fuzz:
         print(f"the seeds were {seed} to {seed + options.fuzz - 1}")
     for place, failing in re.findall(r"test_fuzz\[([\w-]+)-(\d+)\]", " ".join(report.failures())):

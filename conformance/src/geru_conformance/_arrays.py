@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from geru_conformance._places import Place
+from geru_conformance._place import Place
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ _DEPTHS = {
     "long": range(129, 300),
 }
 _QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
+_STAND_INS = {"float8_e4m3fn": "int8", "float8_e5m2": "int8", "bfloat16": "float16"}
+_STAND_INS |= {"float64": "float32", "complex128": "complex64"}
 _ACTIVATIONS = [("relu",), ("silu",), ("tanh",), ("gelu", "none"), ("gelu", "tanh"), ("clamp", -1, 0.5)]
 
 
@@ -52,8 +54,8 @@ class Call:
         self.tokens = sizes.randint(2, 4)
 
     def available(self, dtype: str) -> str:
-        """CuPy lacks some types. A stand-in of the same size keeps every other pair of features."""
-        return dtype if self.rig.place.has(dtype) else "float16" if dtype == "bfloat16" else "int8"
+        """A place may lack some types. A stand-in keeps every other pair of features."""
+        return dtype if self.rig.place.has(dtype) else _STAND_INS.get(dtype, dtype)
 
     def new(self, array: Array) -> Array:
         bit = self.choices["lazy bit"]

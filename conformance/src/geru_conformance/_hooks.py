@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Generator
 from typing import Any
 
@@ -87,5 +88,8 @@ def pytest_runtest_call(item: pytest.Function) -> Generator[None, None, None]:
         if not rig.may_refuse:
             raise
         rig.refusals.append(str(refusal))
+    for reason in rig.refusals:
+        if not re.search(_settings()["reasons"], reason):
+            pytest.fail(f"this backend is meant to run the call: {reason}")
     if rig.refusals:
         item.user_properties.append(("refused", rig.refusals[0]))

@@ -1,76 +1,52 @@
-"""Where arrays live: a library and a device. Tests describe arrays in NumPy, and a place mirrors them."""
+"""The places that the suite brings, and finding those of plugins."""
 
 import functools
 import importlib.metadata
 import importlib.util
 import os
+import sys
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
 from numpy.typing import NDArray
 
 from geru.plugin import Backend
+from geru_conformance._place import Place
 
 
-class Place:
-    """NumPy on the host."""
+def _is_installed(library: str) -> bool:
+    has_adapter = library in importlib.metadata.entry_points(group="geru.arrays").names
+    return has_adapter and bool(importlib.util.find_spec(library))
 
-    name, library, on_gpu = "numpy", "numpy", False
-    negative_strides = True
 
-    def has(self, dtype: Any) -> bool:
-        return True
+class NumpyPlace(Place):
+    library, kind = "numpy", "cpu"
 
     def allocate(self, size: int) -> Any:
-        """Bytes that start on a 16-byte boundary."""
         memory = np.empty(size + 16, np.uint8)
         return memory[-memory.ctypes.data % 16 :][:size]
 
     def upload(self, memory: Any, data: NDArray[np.uint8]) -> None:
         memory[:] = data
 
-    def download(self, array: Any) -> NDArray[Any]:
-        return np.array(array)
-
     def view(self, memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
-        """`strides` and `offset` are in bytes."""
         return np.ndarray(shape, dtype, memory, offset, strides)
-
-    def free_bytes(self) -> int:
-        return (
-            os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if "SC_AVPHYS_PAGES" in os.sysconf_names else 0
-        )
-
-    def capture(self, work: Any) -> Any:
-        """Capture `work` in a CUDA graph, and return what replays it."""
-        raise NotImplementedError
-
-    def side_stream(self) -> Any:
-        """A context manager for a stream that does not wait for the default one."""
-        raise NotImplementedError
-
-    def stall(self) -> None:
-        """Keep the current stream busy for some tens of milliseconds."""
-        raise NotImplementedError
-
-    def synchronize(self) -> None:
-        pass
-
-    def stop_caching(self) -> None:
-        """Make each array an allocation of its own."""
 
 
 class TorchPlace(Place):
-    library, negative_strides = "torch", False
+    library, kind, negative_strides = "torch", "cpu", False
 
-    def __init__(self, device: str) -> None:
+    def __init__(self) -> None:
         import torch
 
-        self.torch, self.device, self.name, self.on_gpu = torch, device, f"torch-{device}", device == "cuda"
+        self.torch = torch
+
+    @classmethod
+    def exists(cls) -> bool:
+        return _is_installed("torch")
 
     def allocate(self, size: int) -> Any:
-        return self.torch.empty(size, dtype=self.torch.uint8, device=self.device)
+        return self.torch.empty(size, dtype=self.torch.uint8, device=self.kind)
 
     def upload(self, memory: Any, data: NDArray[np.uint8]) -> None:
         memory.copy_(self.torch.from_numpy(data))
@@ -82,12 +58,18 @@ class TorchPlace(Place):
 
     def view(self, memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         size = np.dtype(dtype).itemsize
-        empty = self.torch.empty(0, dtype=getattr(self.torch, dtype), device=self.device)
+        empty = self.torch.empty(0, dtype=getattr(self.torch, dtype), device=self.kind)
         return empty.set_(memory.untyped_storage(), offset // size, shape, [stride // size for stride in strides])
 
+
+class TorchCudaPlace(TorchPlace):
+    kind, capabilities = "cuda", frozenset({"streams", "graphs"})
+
+    @classmethod
+    def exists(cls) -> bool:
+        return super().exists() and cls().torch.cuda.is_available()
+
     def free_bytes(self) -> int:
-        if not self.on_gpu:
-            return super().free_bytes()
         self.torch.cuda.empty_cache()
         return self.torch.cuda.mem_get_info()[0]
 
@@ -104,20 +86,23 @@ class TorchPlace(Place):
         self.torch.cuda._sleep(50_000_000)
 
     def synchronize(self) -> None:
-        if self.on_gpu:
-            self.torch.cuda.synchronize()
+        self.torch.cuda.synchronize()
 
     def stop_caching(self) -> None:
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # read at the first allocation
 
 
 class CupyPlace(Place):
-    name, library, on_gpu = "cupy", "cupy", True
+    library, kind, capabilities = "cupy", "cuda", frozenset({"streams", "graphs"})
 
     def __init__(self) -> None:
         import cupy
 
         self.cupy = cupy
+
+    @classmethod
+    def exists(cls) -> bool:
+        return _is_installed("cupy") and cls().cupy.cuda.is_available()
 
     def has(self, dtype: Any) -> bool:
         return np.dtype(dtype).type.__module__ == "numpy"
@@ -162,26 +147,31 @@ class CupyPlace(Place):
         self.cupy.cuda.set_allocator(None)
 
 
-#: Each place's library and kind of device.
-PLACES = {
-    "numpy": ("numpy", "cpu"),
-    "torch-cpu": ("torch", "cpu"),
-    "torch-cuda": ("torch", "cuda"),
-    "cupy": ("cupy", "cuda"),
-}
+@functools.cache
+def known_places() -> dict[str, type[Place]]:
+    """The suite's own, and then those of plugins. One that fails to load must not stop the judging of another."""
+    found: dict[str, type[Place]] = {
+        "numpy": NumpyPlace,
+        "torch-cpu": TorchPlace,
+        "torch-cuda": TorchCudaPlace,
+        "cupy": CupyPlace,
+    }
+    for point in importlib.metadata.entry_points(group="geru.places"):
+        try:
+            place = point.load()
+            if not (issubclass(place, Place) and place.library and place.kind):
+                raise TypeError(f"{point.value} is not a geru_conformance.Place with a library and a kind")
+            if found.setdefault(point.name, place) is not place:
+                raise ValueError("another has that name")
+        except Exception as error:
+            print(f"the place {point.name!r} is ignored: {error!r}", file=sys.stderr)
+    return found
 
 
 def place_named(name: str) -> Place:
-    library, kind = PLACES[name]
-    return TorchPlace(kind) if library == "torch" else CupyPlace() if library == "cupy" else Place()
-
-
-def _exists(library: str, kind: str) -> bool:
-    if library not in importlib.metadata.entry_points(group="geru.arrays").names:
-        return False
-    if not importlib.util.find_spec(library):
-        return False
-    return kind == "cpu" or importlib.import_module(library).cuda.is_available()
+    place = known_places()[name]()
+    place.name = name
+    return place
 
 
 @functools.cache
@@ -196,6 +186,6 @@ def places_of(backend: str) -> list[str]:
     kinds = devices and {"cuda" if kind == "hip" else kind for kind in devices}
     return [
         name
-        for name, (library, kind) in PLACES.items()
-        if library in (libraries or [library]) and kind in (kinds or [kind]) and _exists(library, kind)
+        for name, place in known_places().items()
+        if place.library in (libraries or [place.library]) and place.kind in (kinds or [place.kind]) and place.exists()
     ]

@@ -11,7 +11,7 @@ import geru
 from geru_conformance._arrays import LAYOUTS, Array, Layout, native, wide
 from geru_conformance._bounds import Arithmetic, Bounded, Steps
 from geru_conformance._lazy import Lazy, arrays_in, as_passed
-from geru_conformance._places import Place
+from geru_conformance._place import Place
 
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 REAL_TYPES = TYPES[:4]
@@ -40,6 +40,9 @@ class Rig:
     def only(self, condition: bool, what: str) -> None:
         if not condition:
             pytest.skip(f"{NOT_APPLICABLE}: needs {what}")
+
+    def needs(self, capability: str) -> None:
+        self.only(capability in self.place.capabilities, f"a place with {capability}")
 
     def share(self, configs: list[Any], number: int) -> list[Any]:
         """A third of the configs, so that several workers can compile them."""

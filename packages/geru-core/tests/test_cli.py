@@ -52,7 +52,7 @@ def test_no_gpu_library_is_imported_until_its_arrays_come(tmp_path):
     script = """
 import sys, numpy as np, geru
 geru.backends(), geru.geru(np.zeros((1, 1)), np.ones(1), np.ones(1))
-print({"torch", "triton", "cupy", "cutlass", "tvm_ffi"} & set(sys.modules))
+print({"torch", "triton", "cupy", "cutlass", "tvm_ffi", "wgpu"} & set(sys.modules))
 import torch
 geru.geru(torch.zeros(1, 1), torch.ones(1), torch.ones(1))
 print("torch._dynamo" in sys.modules)

@@ -139,7 +139,7 @@ def test_one_device_per_call(rig):
     rig.only(rig.place.library == "torch", "torch")
     A, x, y = rig.operands((2, 3))
     with rig.raises(ValueError, "^y is on", A):
-        rig.call(geru.geru, A, x, y.native.to("cpu" if rig.place.on_gpu else "meta"))
+        rig.call(geru.geru, A, x, y.native.to("cpu" if rig.place.kind == "cuda" else "meta"))
 
 
 @mark.clause("arrays")

@@ -23,6 +23,11 @@ def pattern(rig, length, period):
     return rig.array(np.tile(np.arange(1, period + 1, dtype=np.float16), length // period + 1)[:length], "float16")
 
 
+def has_the_bits(rig, array, expected):
+    """NumPy is slow to compare float16 as numbers."""
+    return (rig.place.download(array).view(np.uint16) == expected.view(np.uint16)).all()
+
+
 @mark.parametrize("transposed", [False, True])
 def test_strides_that_reach_past_2_to_the_31(rig, transposed):
     A = room(rig, "float16", (3, 2), (2**30, 1))
@@ -50,19 +55,19 @@ def test_one_very_long_axis(rig, shape):
     A[...] = 1
     rig.call(geru.geru, A, x, y)
     longer = max(x, y, key=lambda vector: vector.host.size)
-    assert bool((A.reshape(-1) == longer.native + 1).all())
+    assert has_the_bits(rig, A, longer.host.reshape(shape) + 1)
 
 
 @mark.parametrize("transposed", [False, True])
 def test_more_than_2_to_the_31_elements(rig, transposed):
-    rig.only(rig.place.on_gpu or not transposed, "a GPU, to be quick")
+    rig.only(rig.place.kind != "cpu" or not transposed, "a GPU, to be quick")
     A = room(rig, "float16", (32_771, 65_537))
     A = A.T if transposed else A
     x, y = pattern(rig, A.shape[0], 7), pattern(rig, A.shape[1], 5)
     A[...] = 1
     rig.call(geru.geru, A, x, y)
     for k in range(7):
-        assert bool((A[k::7] == (k + 1) * y.native + 1).all())
+        assert has_the_bits(rig, A[k::7], (k + 1) * y.host + 1)
     largest = rig.output(A.shape[0])
     rig.call(geru.geru, A, x, y, epilogue=geru.Epilogue().reduce("max", largest.native))
     assert (largest.read() == 1 + 10 * x.host).all()

@@ -183,7 +183,8 @@ def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
 @mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_an_entry_has_the_same_bits_in_a_batch_that_fills_the_card(rig, dtype):
     """Alone, it is shared among more blocks."""
-    rig.only("batch-invariance" in declared(rig.backend).promises and rig.place.on_gpu, "a GPU, and the promise")
+    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    rig.only(rig.place.kind != "cpu", "a GPU")
     S, arrays = rig.random((150, 2, 128, 128), dtype, "column"), projections(rig, (150, 2, 128, 128))
     part, own = rig.array(S.host[3:4], dtype, "column"), [rig.array(array.host[3:4]) for array in arrays[:5]]
     o = rig.place.download(rig.call(geru.step, S, **delta_rule(arrays)))

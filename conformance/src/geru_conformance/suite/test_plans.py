@@ -52,7 +52,11 @@ def test_a_plan_keeps_no_arrays(rig):
 @mark.required
 def test_arrays_that_do_not_fit_are_refused(rig):
     plan = rig.call(geru.plan, *rig.operands((8, 8)))
-    for case in [((8, 12),), ((8, 8), "float64"), ((8, 8), "float32", "column")]:
+    for case in [
+        ((8, 12),),
+        ((8, 8), "float64" if rig.place.has("float64") else "float16"),
+        ((8, 8), "float32", "column"),
+    ]:
         operands = rig.operands(*case)
         with rig.raises(ValueError, "in the plan", *operands):
             plan(*(operand.native for operand in operands))

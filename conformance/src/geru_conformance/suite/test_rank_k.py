@@ -98,7 +98,7 @@ def test_torchs_settings_do_not_narrow_float32(rig, setting):
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium" if setting == "matmul precision" else before)
     try:
-        with torch.autocast("cuda" if rig.place.on_gpu else "cpu", enabled=setting == "autocast"):
+        with torch.autocast(rig.place.kind, enabled=setting == "autocast"):
             check(rig, (128, 128), 32)
     finally:
         torch.set_float32_matmul_precision(before)
@@ -157,7 +157,7 @@ def test_a_plan_keeps_its_numbers_and_its_conjugate(rig):
 
 
 def test_a_graph_reads_its_factors_when_it_is_replayed(rig):
-    rig.only(rig.place.on_gpu, "a GPU")
+    rig.needs("graphs")
     A, (X, Y) = rig.random((136, 264)), rig.factors((136, 264), 16)
     rig.update(A, X, Y, op="rank_k")
     replay = rig.place.capture(lambda: rig.call(geru.rank_k, A, X, Y))

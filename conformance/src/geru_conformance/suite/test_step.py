@@ -174,7 +174,7 @@ def test_padding_loses_no_update_of_another_thread(rig):
     rounds, done = 1000, threading.Event()
 
     def pad():
-        with rig.place.side_stream() if rig.place.on_gpu else nullcontext():
+        with rig.place.side_stream() if "streams" in rig.place.capabilities else nullcontext():
             while not done.is_set():
                 rig.call(geru.step, S, ones, ones, index=padding)
 

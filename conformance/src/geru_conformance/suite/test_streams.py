@@ -37,7 +37,7 @@ A, x, y = rig.array(np.zeros((2, 3))), rig.array([1, 2]), rig.array([3, 4, 5])
 
 @mark.required
 def test_a_graph_holds_the_call(rig):
-    rig.only(rig.place.on_gpu, "a GPU")
+    rig.needs("graphs")
     rig.call(geru.geru, *base_case(rig))
     A, x, y = base_case(rig)
     replay = rig.place.capture(lambda: rig.call(geru.geru, A, x, y))
@@ -49,7 +49,7 @@ def test_a_graph_holds_the_call(rig):
 
 @mark.parametrize("kind", ["device alpha", "aliased", "long reduction", "step"])
 def test_a_graph_reads_its_operands_when_it_is_replayed(rig, kind):
-    rig.only(rig.place.on_gpu, "a GPU")
+    rig.needs("graphs")
     A, x, y = rig.operands((2, 8, 20_000 if kind == "long reduction" else 64))
     check, op, args, kwargs = rig.update, geru.geru, (A, x, y, rig.random(2)), {}
     if kind == "aliased":
@@ -77,7 +77,7 @@ def test_a_graph_reads_its_operands_when_it_is_replayed(rig, kind):
 @mark.slow
 @mark.required
 def test_a_cold_call_is_captured_or_says_to_warm_up(rig):
-    rig.only(rig.place.on_gpu, "a GPU")
+    rig.needs("graphs")
     script = """
 try:
     replay = rig.place.capture(lambda: rig.call(geru.geru, A, x, y))
@@ -92,7 +92,7 @@ else:
 
 @mark.required
 def test_work_queues_on_the_current_stream_and_the_host_goes_on(rig):
-    rig.only(rig.place.on_gpu, "a GPU")
+    rig.needs("streams")
     A, x, y = base_case(rig)
     rig.call(geru.geru, A, x, y)
     A.native[...] = 0
@@ -106,10 +106,8 @@ def test_work_queues_on_the_current_stream_and_the_host_goes_on(rig):
     assert (A.read() == 1 + R).all()
 
 
-@mark.required
-def test_each_call_sees_what_the_one_before_it_wrote(rig):
-    """In a graph the launches follow so closely that a kernel which starts early, and does not wait, is caught."""
-    rig.only(rig.place.on_gpu, "a GPU")
+def chained_calls(rig, record):
+    """`record(work)` gives what does that work again."""
     p, q = rig.generator.integers(-9, 9, (2, 64, 4096))
     P, Q, ones = rig.array(p), rig.array(q), rig.array(np.ones(64))
     rounds = 25
@@ -120,12 +118,26 @@ def test_each_call_sees_what_the_one_before_it_wrote(rig):
             rig.call(geru.geru, Q, ones, P.native[-1], -1.0)
 
     chain()
-    rig.place.capture(chain)()
+    record(chain)()
     for _ in range(2 * rounds):
         p += q[-1]
         q -= p[-1]
     assert (P.read() == p).all()
     assert (Q.read() == q).all()
+
+
+@mark.required
+def test_each_call_sees_what_the_one_before_it_wrote(rig):
+    """In a graph the launches follow so closely that a kernel which starts early, and does not wait, is caught."""
+    rig.needs("graphs")
+    chained_calls(rig, rig.place.capture)
+
+
+@mark.clause("repeatability")
+@mark.required
+def test_queued_calls_keep_their_order(rig):
+    rig.only(rig.place.kind != "cpu", "a GPU")
+    chained_calls(rig, lambda work: work)
 
 
 def test_no_warm_call_synchronises(rig):

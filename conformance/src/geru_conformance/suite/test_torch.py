@@ -75,7 +75,7 @@ def test_parameters_under_no_grad_and_inference_tensors(rig, torch):
 @mark.parametrize("freed", ["A", "x", "y"])
 def test_a_tensor_whose_storage_was_freed(rig, torch, freed, warm):
     shapes = {"A": (2, 7 + warm, 9), "x": (2, 7 + warm), "y": (2, 9)}
-    tensors = {name: torch.ones(shape, device=rig.place.device)[1] for name, shape in shapes.items()}
+    tensors = {name: torch.ones(shape, device=rig.place.kind)[1] for name, shape in shapes.items()}
     for _ in range(3 * warm):
         rig.call(geru.geru, **tensors, alpha=0.0)
     tensors[freed].untyped_storage().resize_(0)
@@ -137,7 +137,7 @@ def compiled(rig, torch, function, **options):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     torch._dynamo.reset()
-    counter = CompileCounterWithBackend("inductor" if rig.place.on_gpu or shutil.which("g++") else "aot_eager")
+    counter = CompileCounterWithBackend("inductor" if rig.place.kind == "cuda" or shutil.which("g++") else "aot_eager")
     return torch.compile(function, fullgraph=True, backend=counter, **options), counter
 
 
@@ -183,7 +183,7 @@ def test_compiled_epilogue_and_step(rig, torch):
 @mark.clause("compile")
 @mark.slow
 def test_reduce_overhead_mode(rig, torch):
-    rig.only(rig.place.on_gpu, "a GPU")
+    rig.needs("graphs")
     A, x, y = rig.operands((8, 12))
     torch._dynamo.reset()
     torch._dynamo.mark_static_address(A.native)

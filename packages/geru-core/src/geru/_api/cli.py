@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import math
 import operator
 import re
@@ -16,7 +17,7 @@ import numpy as np
 import geru
 from geru._base import disk
 from geru._base.types import FLOATING
-from geru._ops.problem import Device, Operand
+from geru._ops.problem import GPU_KINDS, Device, Operand
 from geru._protocol.adapter import Adapter
 from geru._runtime import cards, registry, remedies, tuned
 from geru._runtime.choice import ambient_backend
@@ -27,11 +28,13 @@ def _info(options: argparse.Namespace) -> None:
     print("cards:", ", ".join(driver.cards) or "no NVIDIA card was found")
     if driver.version:
         print("driver:", driver.version)
-    needs = {installed.name: installed.backend.needs for installed in registry.working()}
+    working = {installed.name: installed.backend for installed in registry.working()}
     for name, info in geru.backends().items():
         print(f"{name:<8} {info.version:<8}", "available" if info.available else f"unavailable: {info.reason}")
-        if needs.get(name):
-            print(f"{'':<17} needs {needs[name]}")
+        if name in working and working[name].needs:
+            print(f"{'':<17} needs {working[name].needs}")
+        for device in working[name].hardware() if info.available else ():
+            print(f"{'':<17} on {device}")
     for name in sorted(remedies.PACKAGES.keys() - geru.backends().keys()):
         print(f"{name:<8} {'':<8} not installed: {remedies.install_command(name)}")
 
@@ -51,6 +54,8 @@ def _where_to_run(backend: str | None) -> tuple[Adapter, Device]:
     """Where to make arrays: on a GPU if the backend, or without a name any backend, can use one."""
     usable = [registry.named(backend)] if backend else registry.working()
     homes = [("torch", "cuda"), ("cupy", "cuda"), ("torch", "hip"), ("numpy", "cpu"), ("torch", "cpu")]
+    for own in (installed.backend for installed in usable):  # a plugin's own arrays
+        homes += itertools.product(sorted(own.libraries or ()), sorted(own.devices or ["cpu"]))
     for library, kind in homes:
         served = any(
             library in (b.libraries or [library]) and kind in (b.devices or [kind])
@@ -66,7 +71,7 @@ def _where_to_run(backend: str | None) -> tuple[Adapter, Device]:
 
 def _arrays(options: argparse.Namespace) -> tuple[Adapter, Device, list[Any]]:
     adapter, device = _where_to_run(options.backend)
-    *batch, m, n = options.shape or ((4096, 4096) if device.kind == "cpu" else (16384, 16384))
+    *batch, m, n = options.shape or ((16384, 16384) if device.kind in GPU_KINDS else (4096, 4096))
 
     def scratch(*shape: int, transposed: bool = False) -> Any:
         strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
@@ -98,7 +103,6 @@ def _run(options: argparse.Namespace) -> None:
     expected = geru.reference.geru(before[0], before[1], before[2], 0.5)
     error = np.linalg.norm(_on_host(A[last][corner, corner]) - expected) / np.linalg.norm(expected)
     size = math.prod(A.shape) * FLOATING[options.dtype]
-    plain = adapter.scratch(Operand(shape=(-(-size // 4),), strides=(1,), dtype="float32"), device)
 
     def speed(work: Callable[[], object]) -> float:
         """In GB/s. On a GPU several calls share a graph, or the wait for its start would be timed too."""
@@ -107,11 +111,15 @@ def _run(options: argparse.Namespace) -> None:
         stopwatch = adapter.stopwatch(lambda: [work() for _ in range(calls)], device)
         return 2 * size * calls / statistics.median(stopwatch() for _ in range(5)) / 1e9
 
-    ours, roof = speed(lambda: plan(A, x, y)), speed(lambda: operator.imul(plain, 1.0001))
+    ours, beside = speed(lambda: plan(A, x, y)), ""
+    if hasattr(A, "__imul__"):  # a plugin's arrays may have no arithmetic to compare with
+        plain = adapter.scratch(Operand(shape=(-(-size // 4),), strides=(1,), dtype="float32"), device)
+        roof = speed(lambda: operator.imul(plain, 1.0001))
+        beside = f", {ours / roof:.2f} of the roof (scaling as many bytes in place: {roof:.1f} GB/s)"
     print(f"A += 0.5 * x yT on {'x'.join(map(str, A.shape))} {options.dtype}, {adapter.device_name(device)}")
     print(f"backend: {plan.backend}")
     print(f"error against the reference: {error:.1e} (relative, over the last {'x'.join(map(str, expected.shape))})")
-    print(f"speed: {ours:.1f} GB/s, {ours / roof:.2f} of the roof (scaling as many bytes in place: {roof:.1f} GB/s)")
+    print(f"speed: {ours:.1f} GB/s{beside}")
 
 
 def _tune(options: argparse.Namespace) -> None:
@@ -140,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         command(_run, "update a random matrix, and print the backend, the error, and the speed beside the roof"),
         command(_tune, "time every config on a random matrix, and store the winners"),
     ):
-        sized.add_argument("shape", nargs="?", type=_shape, help="default: 16384x16384 on a GPU, else 4096x4096")
+        sized.add_argument("shape", nargs="?", type=_shape, help="default: 16384x16384 on CUDA or HIP, else 4096x4096")
         sized.add_argument("--dtype", choices=FLOATING, default="float32")
         sized.add_argument("--column-major", action="store_true")
         sized.add_argument("--backend", default=ambient_backend())

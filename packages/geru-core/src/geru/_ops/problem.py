@@ -15,7 +15,7 @@ class Device(NamedTuple):
     """Where an array lives.
 
     Attributes:
-        kind: "cpu", "cuda", "hip", or another of torch's kinds.
+        kind: "cpu", "cuda", "hip", another of torch's kinds, or one that a plugin's adapter names.
         ordinal: Which of the devices of that kind it is.
     """
 
@@ -79,7 +79,7 @@ class Problem:
     """A valid call of `out = beta*a + alpha * x yᵀ`. Whatever goes beyond that has a name in `features`.
 
     Attributes:
-        library: The array library: "numpy", "torch" or "cupy".
+        library: The array library: "numpy", "torch", "cupy", or the name of a plugin's adapter.
         device: Where all the arrays are.
         recipe: The operation and then its parts, with spaces between: "geru", "gerc", "rank_k" or "rank_kc" and an
             epilogue's steps; "syr"; "her"; or "step" or "scan" and which of "probe", "query", "skip", "gate", "index",

@@ -79,8 +79,16 @@ class Backend(ABC):
     takes: Literal["arrays", "addresses"] = "arrays"
 
     def unavailable(self) -> str | None:
-        """What is missing and how to install it, or None. Core itself checks that there is a GPU."""
+        """What is missing and how to install it, or None. Core itself checks for a CUDA or HIP GPU."""
         return None
+
+    def hardware(self) -> Sequence[str]:
+        """A line for each device of a kind that core does not know, which `geru info` shows.
+
+        With none, it raises `BackendUnavailable` with the remedy. It may be slow, as automatic choice does not ask.
+        The process must still be able to fork afterwards.
+        """
+        return ()
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         """The ways to run `problem`, best guess first. Raises `Unsupported` with the reason if none."""
@@ -88,7 +96,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, problem: Problem, config: Config) -> Compiled:
-        """Build the launch. The problem's device is current here, and during each launch.
+        """Build the launch. The problem's device is current here, and a CUDA or HIP one during each launch too.
 
         Whatever can fail should fail here: automatic choice then moves on, which it cannot do after a launch.
         """

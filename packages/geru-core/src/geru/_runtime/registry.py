@@ -122,7 +122,16 @@ def working() -> tuple[Installed, ...]:
 
 def _reason(name: str) -> str | None:
     backend = _load_backend(name)
-    return backend if isinstance(backend, str) else missing_gpu(backend.devices)
+    if isinstance(backend, str):
+        return backend
+    try:
+        with preparing:
+            backend.hardware()
+    except BackendUnavailable as reason:
+        return str(reason)
+    except Exception as error:
+        return f"looking for its devices raised {error!r}"
+    return missing_gpu(backend.devices)
 
 
 def backends() -> dict[str, BackendInfo]:

@@ -14,6 +14,7 @@ PACKAGES = {
     "numba": ("geru-numba",),
     "torch": ("geru-torch",),
     "triton": ("geru-torch", "geru-triton"),
+    "wgpu": ("geru-wgpu",),
 }
 
 
