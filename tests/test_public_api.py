@@ -17,7 +17,15 @@ import pytest
 import geru
 from geru._api.cli import _parser
 
-MODULES = ("geru", "geru.reference", "geru.plugin", "geru.toolkit", "geru_torch.decode")
+MODULES = (
+    "geru",
+    "geru.reference",
+    "geru.plugin",
+    "geru.toolkit",
+    "geru_torch.decode",
+    "geru_wgpu",
+    "geru_conformance",
+)
 HERE = Path(__file__).parent
 
 
@@ -127,7 +135,7 @@ def test_every_public_field_is_in_its_docstring_and_every_method_has_one():
         for member, attribute in (
             {**vars(value), **dict.fromkeys(fields_of(value))}.items() if inspect.isclass(value) else ()
         ):
-            if callable(attribute) or isinstance(attribute, property):
+            if callable(attribute) or isinstance(attribute, property | classmethod):
                 assert member.startswith("_") or inspect.getdoc(attribute), f"{name}.{member}"
             elif not member.startswith("_"):
                 documented = " ".join(base.__doc__ or "" for base in value.__mro__)
@@ -137,7 +145,7 @@ def test_every_public_field_is_in_its_docstring_and_every_method_has_one():
 
 
 def test_no_other_module_looks_public():
-    for package in ("geru", "geru_torch", "geru_triton", "geru_cute", "geru_cupy", "geru_numba"):
+    for package in ("geru", "geru_torch", "geru_triton", "geru_cute", "geru_cupy", "geru_numba", "geru_wgpu"):
         names = {f"{package}.{m.name}" for m in pkgutil.iter_modules(importlib.import_module(package).__path__)}
         assert {name for name in names if "._" not in name} <= {*MODULES, "geru_torch.operators"}
 

@@ -45,7 +45,7 @@ class Clean:
 
     def check(self, backend: str) -> None:
         """The main job runs: on the backend if it can, and else on the CPU, saying why."""
-        usable = backend in ("numpy", "numba", "torch") or cuda_version()
+        usable = backend in ("numpy", "numba", "torch", "wgpu") or cuda_version()
         said = self.run("geru", "run", "512x512", *[f"--backend={backend}"] * bool(usable))
         wanted = [f"backend: {backend}"] if usable else [f"{backend} is unavailable: no GPU", "backend: numpy"]
         if not all(text in said for text in [*wanted, "GB/s"]) or "Warning" in said:
@@ -62,6 +62,7 @@ def try_installs(session: nox.Session) -> None:
         for name, extra, base, own_needs in [
             ("core", "", "empty", []),
             ("numba", "", "core", ["core"]),
+            ("wgpu", "", "core", ["core"]),
             ("cupy", "[cu12]", "core", ["core"]),
             ("torch", "", "core", ["core"]),
             ("triton", "[triton]", "torch", ["core", "torch"]),

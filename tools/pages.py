@@ -14,6 +14,8 @@ from typing import Any
 import geru
 import geru.plugin
 import geru.toolkit
+import geru_conformance
+import geru_wgpu
 from asv_bench import cpu_report, report
 from geru_torch import decode
 
@@ -82,7 +84,9 @@ def cpu_headline(*names: str) -> None:
 @_paragraph()
 def features() -> None:
     found = _data("conformance")
-    runs = {name: found[name] for name in ("cute", "cupy", "triton", "numba", "torch", "numpy") if name in found}
+    runs = {
+        name: found[name] for name in ("cute", "cupy", "triton", "wgpu", "numba", "torch", "numpy") if name in found
+    }
 
     def cell(run: Any, clauses: list[str]) -> str:
         n = sum((Counter(run["clauses"].get(clause, {})) for clause in clauses), Counter[str]())
@@ -141,7 +145,7 @@ def _entry_with_members(module: ModuleType, name: str) -> None:
 
 @_paragraph()
 def plugin_api() -> None:
-    for module in (geru.plugin, geru.toolkit):
+    for module in (geru.plugin, geru.toolkit, geru_conformance):
         for name in module.__all__:
             if name not in ("Config", "Launch"):  # type aliases, whose docstrings would be those of the types
                 _entry_with_members(module, name)
@@ -153,8 +157,9 @@ def api() -> None:
     first = [*calls, "lazy", "Lazy", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         _entry_with_members(geru, name)
-    for name in decode.__all__:
-        _entry_with_members(decode, name)
+    for module in (decode, geru_wgpu):
+        for name in module.__all__:
+            _entry_with_members(module, name)
     _entry("geru.reference", geru.reference, "##")
     for name in geru.reference.__all__:
         _entry(f"reference.{name}", getattr(geru.reference, name), "###")

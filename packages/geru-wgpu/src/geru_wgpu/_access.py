@@ -1,0 +1,46 @@
+"""How a kernel reads and writes one array: how much at a time, and how words become values."""
+
+import itertools
+
+from geru.toolkit import Variant
+
+
+class Access:
+    """The facts that `memory.wgsl` is written in."""
+
+    def __init__(self, v: Variant, number: int, axes: tuple[int, ...], binding: int, is_written: bool) -> None:
+        self.slot = slot = v.slots[number]
+        self.number, self.axes, self.binding, self.is_written = number, axes, binding, is_written
+        self.itemsize, self.parts = slot.itemsize, slot.parts
+        #: That of each part.
+        self.dtype = {"complex64": "float32", "complex128": "float64"}.get(str(slot.dtype), str(slot.dtype))
+        #: One access moves these bytes, which are these elements, in these words.
+        self.bytes = max(slot.alignment if slot.alignment >= 4 else 0, slot.itemsize)
+        self.together, self.words = self.bytes // slot.itemsize, max(1, self.bytes // 4)
+        #: How many distinct values a thread holds along each axis, and the turn and the element of each access.
+        self.turns, self.elements = v.unroll if slot.by_turn else 1, v.vector if slot.by_lane else 1
+        self.accesses = list(itertools.product(range(self.turns), range(0, self.elements, self.together)))
+
+    @property
+    def unit(self) -> int:
+        """The widest element that its binding may have. WGSL lets a write to part of a vector touch all of it."""
+        return self.bytes if self.is_written else max(self.bytes, 4)
+
+    def decoded(self, words: str) -> list[str]:
+        """The expressions for the values in the words of one access."""
+        size, count = self.itemsize // self.parts, self.together * self.parts
+        if size == 8:
+            return [f"from_float64({words}[{2 * k}], {words}[{2 * k + 1}])" for k in range(count)]
+        if self.dtype == "float16":
+            return [f"from_{'upper_' * (k % 2)}float16({words}[{k // 2}])" for k in range(count)]
+        return [f"from_{self.dtype}({words}[{k * size // 4}] >> {k * size % 4 * 8})" for k in range(count)]
+
+    def encoded(self, values: str) -> list[str]:
+        """The expressions for the words that hold the values of one access."""
+        size, each = self.itemsize // self.parts, [f"{values}[{k}]" for k in range(self.together * self.parts)]
+        if size == 8:
+            return [f"to_float64({value}).{half}" for value in each for half in "xy"]
+        words = [each[k : k + 4 // size] for k in range(0, len(each), 4 // size)]
+        if self.dtype == "float16" and len(each) > 1:
+            return [f"to_two_float16({low}, {high})" for low, high in words]
+        return [" | ".join(f"(to_{self.dtype}({v}) << {8 * size * k})" for k, v in enumerate(word)) for word in words]

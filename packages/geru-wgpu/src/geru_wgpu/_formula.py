@@ -1,0 +1,112 @@
+"""One of core's formulas as WGSL statements."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from geru.toolkit import Formula, Program, Variant
+from geru_wgpu._access import Access
+from geru_wgpu._quirks import Quirks
+
+#: What a compiler could merge with the arithmetic that follows.
+_ROUNDED = {"add", "sub", "mul", "div", "fma", "rcp", "rsqrt", "exp2", "erf"}
+#: What `subnormals.wgsl` has another way to do.
+CAREFUL = {"add", "sub", "mul", "fma"}
+
+#: A turn or an element: a constant, or the name of a loop's variable.
+Index = int | str
+
+
+class Pass:
+    """The facts that `passes.wgsl` is written in."""
+
+    def __init__(
+        self,
+        name: str,
+        formula: Formula,
+        reductions: tuple[str, ...],
+        v: Variant,
+        arrays: Mapping[int, Access],
+        quirks: Quirks,
+    ) -> None:
+        self.name, self.reductions, self.results = name, reductions, formula.results
+        self._instructions, self._variant, self._arrays = formula.instructions, v, arrays
+        #: So many of the results are values to be written. Then come two for each term.
+        self.values = len(self.results) - 2 * len(reductions)
+        counts = [v.vector, v.unroll]
+        if name == "norms":  # they are the same in every line
+            counts[1 - v.reduced] = 1
+        if name == "finish":  # it is the same all along a line
+            counts[v.reduced] = 1
+        (self.elements, self.turns), self.lines = counts, counts[1 - v.reduced]
+
+        #: For each instruction, whether it differs between turns, and between elements.
+        self._varies: list[tuple[bool, bool]] = []
+        #: The instructions that follow from a division, if the driver's fma would spoil its correction.
+        self._after_division: set[int] = set()
+        for number, (primitive, *arguments) in enumerate(formula.instructions):
+            if primitive == "input":
+                self._varies.append((v.slots[arguments[0]].by_turn, v.slots[arguments[0]].by_lane))
+            elif primitive in ("total", "norm", "const"):
+                self._varies.append((v.reduced == 0, v.reduced == 1) if primitive == "total" else (False, False))
+            else:
+                by_turn, by_element = zip(*(self._varies[k] for k in arguments), strict=True)
+                self._varies.append((any(by_turn), any(by_element)))
+                if not quirks.fuses_fma and (primitive == "div" or self._after_division.intersection(arguments)):
+                    self._after_division.add(number)
+
+    def places(self, way: str) -> list[tuple[Index, Index]]:
+        """The turns and elements that are written out. The "careful" way is a loop, so it has just its variables."""
+        if way == "careful":
+            return [("turn", "element")]
+        return list(itertools.product(range(self.turns), range(self.elements)))
+
+    def value(self, number: int, turn: Index, element: Index) -> str:
+        """The name of an instruction's value. What elements share has one name, and is worked out once."""
+        turn, element = self._own(number, turn, element)
+        return f"v{number}_{turn}_{element}"
+
+    def _own(self, number: int, turn: Index, element: Index) -> tuple[Index, Index]:
+        by_turn, by_element = self._varies[number]
+        return turn if by_turn else 0, element if by_element else 0
+
+    def statements(self, way: str) -> Iterator[str]:
+        """`way` is "op", or "careful" for a thread that has read a subnormal number."""
+        for number in range(len(self._instructions)):
+            for place in dict.fromkeys(self._own(number, *place) for place in self.places(way)):
+                yield f"let {self.value(number, *place)} = {self._expression(number, way, *place)};"
+
+    def _expression(self, number: int, way: str, turn: Index, element: Index) -> str:
+        primitive, *arguments = self._instructions[number]
+        k = arguments[0]
+        match primitive:
+            case "const":
+                return self._constant(k)
+            case "input" if k in self._arrays:
+                return f"held.operand{k}[{turn}][{element}][{arguments[1]}]"
+            case "input":
+                return f"given.number{k}"
+            case "total":
+                return f"totals[{k}][{element if self._variant.reduced else turn}]"
+            case "norm":
+                return f"norms[{k}][0]"
+        if primitive == "fma" and number in self._after_division:
+            way = "residual"
+
+        # Each rounded value is hidden from the compiler, which would turn `(v + c) - c` into `v`. That costs an
+        # instruction. The addend of an fma needs none, so a plain update has none for each element.
+        names = [self.value(k, turn, element) for k in arguments]
+        for position, k in enumerate(arguments):
+            if self._instructions[k][0] in _ROUNDED and (primitive, position) != ("fma", 2):
+                names[position] = f"opaque({names[position]})"
+        return f"{way if primitive in CAREFUL else 'op'}_{primitive}({', '.join(names)})"
+
+    def identity(self, k: int) -> str:
+        return self._constant(Program.identity(self.reductions[k]))
+
+    def _constant(self, number: float) -> str:
+        with np.errstate(over="ignore"):
+            value = np.array(number, self._variant.real)
+        bits = value.view(f"u{value.itemsize}").item()
+        return f"constant({bits:#x}{'lu' if value.itemsize == 8 else 'u'} /* {number:.9g} */)"

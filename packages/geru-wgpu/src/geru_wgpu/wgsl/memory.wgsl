@@ -1,0 +1,94 @@
+// Moving a thread's patch of each operand between memory and registers. A walk defines `Patch`, and for it
+// `coordinates`, `has_turn` and `has_element`. WGSL reserves the word `patch`, so a thread's is called `own`.
+
+# for b in bindings
+@group(0) @binding({{ loop.index }}) var<storage, {{ "read_write" if b.is_writable else "read" }}>
+    binding{{ loop.index0 }}: array<{{ {16: "vec4u", 8: "vec2u", 4: "u32"}.get(b.unit, "atomic<u32>") }}>;
+# endfor
+
+# for a in arrays.values()
+#   set memory = "binding%d" % a.binding
+#   set unit = [bindings[a.binding].unit, 4] | max
+#   set is_atomic = bindings[a.binding].unit < 4
+#   set first = "offset * %d" % (a.itemsize // unit) if a.itemsize >= unit else "offset / %d" % (unit // a.itemsize)
+#   set shift = "(offset * %d %% 32)" % (8 * a.itemsize)
+// The words of {{ a.together }} × {{ a.dtype }}, or zeros. With no branch, all of a thread's loads can be in flight.
+fn load{{ a.number }}(at: Coordinates, is_wanted: bool) -> array<u32, {{ a.words }}> {
+    let offset = select(0, offset{{ a.number }}(at), is_wanted);
+#   for k in range(a.words * 4 // unit)
+    let unit{{ k }} = {{ "atomicLoad(&" if is_atomic else "(" }}{{ memory }}[{{ first }} + {{ k }}]);
+#   endfor
+    return array(
+#   for w in range(a.words)
+        select(0, unit{{ w * 4 // unit }}{{ "[%d]" % (w % (unit // 4)) if unit > 4 else "" }}, is_wanted)
+            {{- " >> " + shift if a.bytes < 4 else "" }},
+#   endfor
+    );
+}
+
+#   if a.is_written
+fn store{{ a.number }}(at: Coordinates, values: array<Real, {{ a.together * a.parts }}>) {
+    let offset = offset{{ a.number }}(at);
+    let words = array({{ a.encoded("values") | join(", ") }});
+#     if a.bytes < 4
+    // The rest of this word belongs to other threads.
+    atomicAnd(&{{ memory }}[{{ first }}], ~({{ 256 ** a.bytes - 1 }}u << {{ shift }}));
+    atomicOr(&{{ memory }}[{{ first }}], words[0] << {{ shift }});
+#     else
+#       for words in range(a.words) | batch(unit // 4)
+#         if is_atomic
+    atomicStore(&{{ memory }}[{{ first }} + {{ loop.index0 }}], words[{{ words[0] }}]);
+#         else
+    {{ memory }}[{{ first }} + {{ loop.index0 }}] = {{ "vec%du" % (unit // 4) if unit > 4 else "u32" }}(
+        {%- for w in words %}words[{{ w }}], {% endfor %});
+#         endif
+#       endfor
+#     endif
+}
+#   endif
+# endfor
+
+// The values of a thread's inputs, by turn, element and part. One that is the same along an axis is held once.
+struct Held {
+# for a in inputs
+    operand{{ a.number }}: array<array<array<Real, {{ a.parts }}>, {{ a.elements }}>, {{ a.turns }}>,
+# endfor
+    has_subnormal: bool,
+}
+
+fn fetch(own: Patch) -> Held {
+# for a in inputs
+#   for turn, element in a.accesses
+    let words{{ a.number }}_{{ turn }}_{{ element }} = load{{ a.number }}(
+        coordinates(own, {{ turn }}, {{ element }}),
+        {{ "has_turn(own, %d)" % turn if a.slot.by_turn else "true" }}
+            & {{ "has_element(own, %d)" % element if a.slot.by_lane else "true" }}
+#     if a.slot.scaled_by
+            & (false{% for k in a.slot.scaled_by %} | (order_of(given.number{{ k }}) != 0){% endfor %})
+#     endif
+    );
+#   endfor
+# endfor
+    var held: Held;
+# for a in inputs
+#   for turn, element in a.accesses
+#     for value in a.decoded("words%d_%d_%d" % (a.number, turn, element))
+#       set next, part = loop.index0 // a.parts, loop.index0 % a.parts
+    held.operand{{ a.number }}[{{ turn }}][{{ element + next }}][{{ part }}] = {{ value }};
+#     endfor
+#   endfor
+# endfor
+# if watches_subnormals
+    var least = SUBNORMAL_KEYS;
+#   for k in numbers
+    least = min(least, subnormal_key(given.number{{ k }}));
+#   endfor
+#   for a in inputs if a.dtype != "float16"
+#     for turn, element, k in product(range(a.turns), range(a.elements), range(a.parts))
+    least = min(least, subnormal_key(held.operand{{ a.number }}[{{ turn }}][{{ element }}][{{ k }}]));
+#     endfor
+#   endfor
+    held.has_subnormal = least < SUBNORMAL_KEYS;
+# endif
+    return held;
+}
