@@ -21,6 +21,8 @@ WORKERS = ("--numprocesses=logical", "--maxprocesses=8", "--dist=worksteal")
 QUICK_INDUCTOR = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
 #: A library's idle threads must not spin on the core of another test.
 IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+#: Mesa's software driver spends its time compiling. These spare it optimising, wide vectors and threads.
+QUICK_MESA = {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128", "LP_NUM_THREADS": "0"}
 
 
 def needs_gpu(session: nox.Session) -> None:
@@ -49,7 +51,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests that need no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
     provide(session, *PACKAGES, "scipy", TRANSFORMERS)
-    session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP)
+    session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP | QUICK_MESA)
     python(session, "-m", "pytest", *WORKERS, *session.posargs)
 
 
@@ -83,13 +85,14 @@ def add_conformance(backend: str) -> None:
             packages += ["geru-torch", "geru-cupy"]  # both kinds of arrays
         packages += ["geru-torch"] * (backend == "numba")
         provide(session, "geru-conformance", *packages)
+        session.env.update(QUICK_MESA if backend == "wgpu" else {})
         python(session, "-m", "geru_conformance", backend, *session.posargs)
 
     conformance.__doc__ = f"Judge the {backend} backend. Options go to `python -m geru_conformance`."
     nox.session(name=f"conformance-{backend}")(conformance)
 
 
-for name in (*KERNEL_BACKENDS, "numba", "torch", "numpy"):
+for name in (*KERNEL_BACKENDS, "wgpu", "numba", "torch", "numpy"):
     add_conformance(name)
 
 
@@ -120,11 +123,26 @@ def compare(session: nox.Session) -> None:
     python(session, "-m", "asv_bench.compare", *session.posargs)
 
 
+@nox.session
+def atlas(session: nox.Session) -> None:
+    """Check and time a few hundred random large calls, list the slowest, and write JSON and a plot."""
+    needs_gpu(session)
+    provide(session, *PACKAGES, "matplotlib")
+    python(session, "-m", "asv_bench.atlas", *session.posargs)
+
+
 @nox.session(name="compare-cpu")
 def compare_cpu(session: nox.Session) -> None:
     """Time the numba and numpy backends against BLAS, torch and plain NumPy, and write tables and JSON."""
     provide(session, "geru-numba", "geru-torch", "scipy", "tqdm", "matplotlib")
     python(session, "-m", "asv_bench.compare_cpu", *session.posargs)
+
+
+@nox.session(name="compare-wgpu")
+def compare_wgpu(session: nox.Session) -> None:
+    """Time the wgpu backend, beside cute and the CUDA roof if there is an NVIDIA card, and write a table and JSON."""
+    provide(session, "geru-wgpu", *["geru-cute"] * bool(cuda_version()))
+    python(session, "-m", "asv_bench.compare_wgpu", *session.posargs)
 
 
 @nox.session(name="gpu-tests")
@@ -167,7 +185,9 @@ def try_installs(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Check the generated parts of the pages, and build the site in build/site. `-- --update` rewrites them."""
-    provide(session, "geru-cute", "cogapp", "matplotlib", "mkdocs<2", "mkdocs-material")
+    provide(
+        session, "geru-cute", "geru-wgpu", "geru-conformance", "cogapp", "matplotlib", "mkdocs<2", "mkdocs-material"
+    )
     update = "--update" in session.posargs
     if update:
         python(session, "-m", "tools.drawings")

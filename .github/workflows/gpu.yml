@@ -1,5 +1,5 @@
-# This workflow has not yet run on a public host. It needs a runner of your own with an NVIDIA card and the
-# CUDA toolkit, so pull requests do not start it.
+# This workflow has not yet run on a public host. It needs a runner of your own with an NVIDIA card, its
+# Vulkan driver and the CUDA toolkit, so pull requests do not start it.
 name: GPU checks
 on:
   push:
@@ -17,6 +17,6 @@ jobs:
         with:
           fetch-depth: 0
       - run: nvidia-smi # without a card the sessions would be skipped, not fail
-      - run: ./dev conformance-cute conformance-triton conformance-cupy conformance-torch
-      - run: ./dev gpu-tests in-torch fuzz sanitize ladders
+      - run: ./dev conformance-cute conformance-triton conformance-cupy conformance-torch conformance-wgpu
+      - run: ./dev gpu-tests in-torch fuzz sanitize ladders atlas
       - run: ./dev asv -- continuous HEAD^ HEAD

@@ -17,12 +17,14 @@ import geru
 
 from . import host, startup
 from .cases import Case
-from .table import CASES
+from .ordinary import Call
+from .table import CASES, EXAMPLES
 from .timing import device_seconds, host_seconds, sets_of
 
 BACKENDS = ["cute", "triton", "cupy", "torch"]
 #: Processes that share the card to fill the compilers' disk caches.
 JOBS = min(12, os.cpu_count() or 1)
+TRACKED: list[Case | Call] = [*CASES, *EXAMPLES]
 Figures = dict[str, Any]
 Calls = dict[str, Callable[..., Any]]
 
@@ -37,11 +39,11 @@ def sampled(samples: list[float]) -> Figures:
     return {"samples": samples, "number": 1}
 
 
-def calls(case: Case, backends: list[str]) -> Calls:
+def calls(case: Case | Call, backends: list[str]) -> Calls:
     return {name: functools.partial(case.run, None if name == "auto" else name) for name in backends}
 
 
-def warm_up(case: Case, contestants: Calls) -> None:
+def warm_up(case: Case | Call, contestants: Calls) -> None:
     """Fill the compilers' disk caches. What fails here, as for want of memory, runs again when it is measured."""
     import torch
 
@@ -64,7 +66,7 @@ class _Measured:
 
 
 class Device(_Measured):
-    params = ([case.name for case in CASES], BACKENDS)
+    params = ([case.name for case in TRACKED], BACKENDS)
     param_names = ("case", "backend")
 
     def setup_cache(self) -> Figures:
@@ -72,7 +74,7 @@ class Device(_Measured):
             return {}
         importlib.import_module("torch")  # once, for all the forks
         compiling = [name for name in available() if name != "torch"]
-        cases = [case for case in CASES if case.exists]
+        cases = [case for case in TRACKED if case.exists]
         with ProcessPoolExecutor(JOBS, get_context("fork")) as pool:
             list(pool.map(warm_up, cases, [calls(case, compiling) for case in cases]))
         figures = {}

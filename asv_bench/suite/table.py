@@ -1,7 +1,11 @@
 """The one table of benchmark cases."""
 
+from typing import Any
+
 from .cases import Case, Fused, Step, Update
 from .layers import DeltaRule, Mamba
+from .operands import Layout
+from .ordinary import Call, StepCall, UpdateCall
 from .products import RankK
 from .tokens import Tokens
 
@@ -67,4 +71,20 @@ CASES: list[Case] = [
     *(RankK((8192, 8192), "float16", k=32, transposed=transposed) for transposed in ("", "X", "XY")),
     *(RankK((8192, 4096), dtype, k=16) for dtype in ("complex64", "complex128")),
     *(RankK((8191, 8193), dtype, k=32) for dtype in ("bfloat16", "float32")),
+]
+
+_COLUMN_MAJOR = Layout("column")
+_DELTA_RULE: dict[str, Any] = {"decay": "matrix", "probe": "y", "has_query": True}
+
+#: One call of each kind that is hard to run at the roof. asv tracks them, and the atlas begins with them.
+EXAMPLES: list[Call] = [
+    UpdateCall("geru", (8192, 8192), "bfloat16", out=_COLUMN_MAJOR, title="transposed out"),
+    UpdateCall("geru", (4096, 128, 128), layout=Layout("batch"), title="permuted batch"),
+    UpdateCall("geru", (8191, 8193), "bfloat16", epilogue=("sum",), title="odd sums"),
+    UpdateCall("geru", (1 << 20, 96), "bfloat16", Layout(padding=4), title="narrow view"),
+    StepCall("step", (10**6, 8, 8), **_DELTA_RULE, title="bank of filters"),
+    StepCall("step", (128, 384, 384), "complex128", **_DELTA_RULE, title="complex steps"),
+    StepCall("step", (8192, 8192), layout=_COLUMN_MAJOR, probe="y", title="Householder"),
+    StepCall("step", (32, 1 << 21), **_DELTA_RULE, title="long rows"),
+    UpdateCall("geru", (2_000_003, 50), "float16", _COLUMN_MAJOR, title="odd and flat"),
 ]

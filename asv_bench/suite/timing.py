@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .cases import Arrays, Case, random
+from .ordinary import Call
 
 #: Arrays take turns until they fill this much, or the L2 cache would be timed instead of memory.
 WORKING_SET_BYTES = 256 << 20
@@ -14,7 +15,7 @@ MIN_LAUNCHES = 6
 ROUNDS = 9
 
 
-def sets_of(case: Case) -> list[Arrays]:
+def sets_of(case: Case | Call) -> list[Arrays]:
     return [case.arrays() for _ in range(max(1, min(MAX_SETS, WORKING_SET_BYTES // case.size)))]
 
 

@@ -1,0 +1,67 @@
+"""The results of the atlas as text and as a plot."""
+
+from pathlib import Path
+from statistics import median
+
+from asv_bench.atlas import peer
+from asv_bench.atlas.measure import Record
+from asv_bench.report import Results, markdown, save
+
+
+def _timed(results: Results, name: str) -> list[Record]:
+    """One contestant's runs that have a time, each with the name of its case, slowest first."""
+    runs = [case["runs"].get(name, {}) | {"case": case["case"]} for case in results["cases"]]
+    return sorted((run for run in runs if "share" in run), key=lambda run: run["share"])
+
+
+def _spreads(results: Results) -> dict[str, list[Record]]:
+    """The runs of each contestant. The peer has only a sample, so automatic choice is given on that sample too."""
+    found = {name: _timed(results, name) for name in results["backends"]}
+    of_peer = _timed(results, peer.NAME)
+    sample = {run["case"] for run in of_peer}
+    found["auto, on the sample"] = [run for run in _timed(results, "auto") if run["case"] in sample]
+    found[f"{peer.NAME}, on the sample"] = of_peer
+    return {name: runs for name, runs in found.items() if runs}
+
+
+def failures(results: Results) -> list[str]:
+    runs = [(case["case"], name, run) for case in results["cases"] for name, run in case["runs"].items()]
+    return [f"{name} failed on {case}\n    {run['failure']}" for case, name, run in runs if "failure" in run]
+
+
+def text(results: Results, worst: int) -> str:
+    """The cases that are furthest under their floors, and then the spread of each contestant."""
+    lines = []
+    for name in results["backends"]:
+        lines.append(f"The worst of {name}, by share of the roof against its floor:")
+        for run in sorted(_timed(results, name), key=lambda run: run["share"] - run["floor"])[:worst]:
+            lines += [f"{run['share']:.2f} / {run['floor']:.2f}  {run['case']}", f"{'':13}{run['kernel']}"]
+        lines.append("")
+
+    def row(name: str, runs: list[Record]) -> list[str]:
+        shares = [run["share"] for run in runs]
+        misses = str(sum(run["share"] < run["floor"] for run in runs)) if "floor" in runs[0] else ""
+        return [name, str(len(runs)), f"{median(shares):.2f}", f"{min(shares):.2f}", misses]
+
+    header = ["Share of the roof", "Cases", "Median", "Minimum", "Under their floor"]
+    lines.append(markdown(header, (row(name, runs) for name, runs in _spreads(results).items())))
+    lines.append(f"\n{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s.")
+    lines.append(f"Seed {results['seed']}: {len(results['cases'])} of {results['count']} cases were run.")
+    return "\n".join(lines)
+
+
+def plot(results: Results, path: Path) -> None:
+    """For each contestant, how many of its cases are at or under each share."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((8.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for name, runs in _spreads(results).items():
+        axes.ecdf([run["share"] for run in runs], label=f"{name} ({len(runs)})", linestyle="--" if "," in name else "-")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlim=(0, 1.1), xlabel=f"Share of the memory roof, {results['card']}")
+    axes.set(ylabel="Fraction of cases at or under that share")
+    axes.grid(color="#e6e6e6")
+    axes.spines[:].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize=9)
+    save(figure, path)

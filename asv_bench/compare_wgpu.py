@@ -1,0 +1,134 @@
+"""The wgpu backend beside cute and the CUDA roof, all in one run. Without CUDA it is timed alone."""
+
+import argparse
+import functools
+import importlib.metadata
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+import geru
+import geru_wgpu
+from asv_bench import report
+from asv_bench.suite import timing, webgpu
+from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, on_host
+
+
+def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) -> None:
+    """The first, middle and last rows or entries of one call, against the reference."""
+    picks = sorted({0, case.shape[0] // 2, case.shape[0] - 1})
+
+    def picked(array: Any) -> Any:
+        return np.stack([read(array[pick]) for pick in picks]).astype(wide)
+
+    wide = np.complex128 if "complex" in case.dtype else np.float64
+    if isinstance(case, Step):
+        before = {name: picked(array) for name, array in arrays.items()}
+        expected: Any = geru.reference.step(**before, probe=before["y"])
+    else:
+        y = read(arrays["y"]).astype(wide)
+        expected = (geru.reference.geru(picked(arrays["A"]), picked(arrays["x"]), y, ALPHA),)
+    for output, wanted in zip(case.run(backend, **arrays), expected, strict=True):
+        error = np.linalg.norm(picked(output) - wanted) / np.linalg.norm(wanted)
+        if not error < (2**-8 if output.dtype.itemsize == 2 else 1e-6):
+            raise ValueError(f"wrong result, with a relative error of {error:.3g}")
+
+
+def on_wgpu(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
+    arrays = webgpu.arrays_of(case)
+    check(case, "wgpu", arrays, np.asarray)
+    seconds = webgpu.device_seconds(functools.partial(case.run, "wgpu", **arrays), submits)
+    return {"wgpu": seconds, "bytes": webgpu.traffic(case, arrays)}
+
+
+def by_config(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
+    """The seconds of each config of the best guess's walk. The results are not checked, as conformance does that."""
+    arrays = webgpu.arrays_of(case)
+    op: Callable[..., Any] = geru.step if isinstance(case, Step) else geru.geru
+    arguments = arrays | ({"probe": arrays["y"]} if isinstance(case, Step) else {"alpha": ALPHA})
+    configs, seconds = geru.plan(op=op, backend="wgpu", **arguments).configs, {}
+    for config in (config for config in configs if config["walk"] == configs[0]["walk"]):
+        plan = geru.plan(op=op, backend="wgpu", config=config, **arguments)
+        name = "{walk}, {threads} threads, unroll {unroll}".format(**config)
+        seconds[name] = webgpu.device_seconds(functools.partial(plan, **arguments), submits)
+    return {"configs": seconds}
+
+
+def on_cute(case: Case) -> dict[str, Any]:
+    call, sets = functools.partial(case.run, "cute"), timing.sets_of(case)
+    check(case, "cute", sets[0], on_host)
+    return {"cute": timing.device_seconds(call, sets)}
+
+
+def table(results: dict[str, Any]) -> str:
+    def row(name: str, found: dict[str, float]) -> list[str]:
+        shares = (f"{found['bytes'] / found[b] / results['roof']:.3f}" if b in found else "" for b in backends)
+        return [name, f"{found['wgpu'] * 1e6:.1f}", f"{found['bytes'] / found['wgpu'] / 1e9:.1f}", *shares]
+
+    backends = ["wgpu", "cute"] if "roof" in results else []
+    header = [results["adapter"], "µs", "GB/s", *(f"{name} ÷ roof" for name in backends)]
+    rows = []
+    for name, found in results["cases"].items():
+        if "wgpu" in found:
+            rows.append(row(name, found))
+            for config, seconds in found.get("configs", {}).items():
+                rows.append(row(f"… {config}", {"wgpu": seconds, "bytes": found["bytes"]}))
+    host = ([name, f"{seconds * 1e6:.1f}"] for name, seconds in results["host"].items())
+    return f"{report.markdown(header, rows)}\n\n{report.markdown(['Call', 'µs on the host'], host)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nox -s compare-wgpu --", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/compare-wgpu"), help="the folder for the results")
+    parser.add_argument("--small", action="store_true", help="tiny arrays and few calls, for a software driver")
+    parser.add_argument("--configs", action="store_true", help="also time the other shapes of block of each case")
+    options, backends = parser.parse_args(), geru.backends()
+    if not backends["wgpu"].available:
+        sys.exit(f"nothing was compared: {backends['wgpu'].reason}")
+    has_cute, cases, failures = "cute" in backends and backends["cute"].available, webgpu.CASES, []
+    if options.small:
+        cases = [
+            replace(case, shape=tuple(n if n <= 128 else n % 7 + n // 8192 + 3 for n in case.shape)) for case in cases
+        ]
+
+    info = geru_wgpu.asarray([0.0]).device.adapter.info
+    results: dict[str, Any] = {"adapter": f"{info['device']}, {info['backend_type']}", "driver": info["description"]}
+    results |= {"wgpu": importlib.metadata.version("wgpu"), "cases": {case.name: {} for case in cases}}
+
+    def save() -> None:
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "wgpu.json").write_text(json.dumps(results, indent=1) + "\n")
+
+    def measure(backend: str, how: Callable[[Case], dict[str, Any]]) -> None:
+        for case in cases:
+            try:
+                results["cases"][case.name] |= how(case)
+            except Exception as error:  # reported at the end, so that the other figures are not lost
+                failures.append(f"{case.name}, {backend}: {error!r}")
+                results["failures"] = failures
+            save()
+
+    host = webgpu.host_seconds(20) if options.small else webgpu.host_seconds()
+    results["host"] = {name: median(samples) for name, samples in host.items()}
+    submits = (2,) if options.small else webgpu.SUBMITS
+    measure("wgpu", functools.partial(on_wgpu, submits=submits))
+    if options.configs:
+        measure("configs", functools.partial(by_config, submits=submits[:3]))
+    if has_cute:
+        import torch
+
+        results |= {"card": torch.cuda.get_device_name(), "roof": timing.roof()}
+        measure("cute", on_cute)
+    print(table(results))
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()

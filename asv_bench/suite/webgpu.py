@@ -1,0 +1,126 @@
+"""Benchmarks of the `wgpu` backend. Without a GPU behind it they are skipped."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import geru
+
+from .cases import ALPHA, Arrays, Case, Step, Update
+
+LAYOUTS: tuple[Any, ...] = "row", "column"
+CASES: list[Case] = [
+    *(
+        Update((16384, 16384), dtype, layout)
+        for dtype in ("float32", "complex64", "float16", "bfloat16")
+        for layout in LAYOUTS
+    ),
+    *(Step((256, 32, 128, 128), layout=layout) for layout in LAYOUTS),
+    Update((8191, 8193), "bfloat16"),
+    Update((8191, 8191), layout="view"),
+    Update((1 << 23, 7)),
+]
+HOST_CALLS = ("geru", "geru, ragged", "plan", "step")
+#: The calls in each submit of a round. The first is short, as the card idles while the host prepares it.
+SUBMITS = (2, 6, 24, 96, 128)
+
+
+def arrays_of(case: Case) -> Arrays:
+    """Those of `case.arrays`, on the WebGPU device. The matrix is filled there, which is much quicker."""
+    from geru_wgpu import asarray, wrap
+
+    generator, (*batch, m, n) = np.random.default_rng(0), case.shape
+
+    def random(*shape: int, dtype: str = case.dtype, scale: float = 1) -> Any:
+        re, im = scale * generator.standard_normal((2, *shape), np.float32)
+        return asarray(re + 1j * im if "complex" in dtype else re, dtype)
+
+    x, y = random(*batch, m), random(*batch, n)
+    stored = (*batch, *{"row": (m, n), "column": (n, m), "view": (m + 1, n + 1)}[case.layout])
+    size = -(-math.prod(stored) * x.dtype.itemsize // 16) * 16
+    A = wrap(x.device.create_buffer(size=size, usage="STORAGE|COPY_SRC"), x.device, stored, case.dtype)
+    A = A.mT if case.layout == "column" else A[..., 1:, 1:] if case.layout == "view" else A
+    geru.geru(A, random(*batch, m), random(*batch, n), beta=0.0)
+    if not isinstance(case, Step):
+        return {"A": A, "x": x, "y": y}
+    x, y, query = (random(*batch, size, dtype="bfloat16", scale=size**-0.5) for size in (m, n, n))
+    alpha, decay = (asarray(generator.random(shape, np.float32)) for shape in (batch, (*batch, 1, 1)))
+    return {"S": A, "x": x, "y": y, "query": query, "alpha": alpha, "decay": decay}
+
+
+def traffic(case: Case, arrays: Arrays) -> int:
+    """As `Case.traffic`."""
+    return case.size + sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+
+
+def device_seconds(call: Callable[[], object], submits: tuple[int, ...] = SUBMITS) -> float:
+    """The time of one call by the host's clock, in the median of three rounds, with submits and the last wait."""
+    from geru_wgpu import flush
+
+    rounds = []
+    for _ in range(4):  # the first is not counted
+        flush(wait=True)
+        start = time.perf_counter()
+        for count in submits:
+            for _ in range(count):
+                call()
+            flush()
+        flush(wait=True)
+        rounds.append((time.perf_counter() - start) / sum(submits))
+    return statistics.median(rounds[1:])
+
+
+def host_seconds(count: int = 2000) -> dict[str, list[float]]:
+    """Five samples of the time per call of a loop, with all of its submits. Each update has a new alpha."""
+    from geru_wgpu import flush
+
+    even, ragged, step = map(arrays_of, [Update((64, 64)), Update((63, 63)), Step((1, 4, 64, 64))])
+    (A, x, y), (B, u, v), (S, value, key, query, beta, decay) = even.values(), ragged.values(), step.values()
+    plan, alphas = geru.plan(A, x, y, ALPHA), itertools.count(ALPHA)
+    calls: list[Callable[[], object]] = [
+        lambda: geru.geru(A, x, y, next(alphas)),
+        lambda: geru.geru(B, u, v, next(alphas)),
+        lambda: plan(A, x, y, next(alphas)),
+        lambda: geru.step(S, value, key, beta, decay=decay, probe=key, query=query),
+    ]
+    times: dict[str, list[float]] = {name: [] for name in HOST_CALLS}
+    for _, (name, call) in itertools.product(range(6), zip(HOST_CALLS, calls, strict=True)):
+        flush(wait=True)
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        flush()
+        times[name].append((time.perf_counter() - start) / count)
+    return {name: samples[1:] for name, samples in times.items()}  # the first compiles
+
+
+class WebGpu:
+    unit = "seconds"
+    timeout = 600
+    params = ([case.name for case in CASES] + [f"host: {name}" for name in HOST_CALLS],)
+    param_names = ("case",)
+
+    def setup_cache(self) -> dict[str, Any]:
+        if not (info := geru.backends().get("wgpu")) or not info.available:
+            return {}
+        from geru_wgpu import asarray
+
+        if asarray([0.0]).device.adapter.info["adapter_type"] == "CPU":
+            return {}
+        figures: dict[str, Any] = {f"host: {name}": {"samples": s, "number": 1} for name, s in host_seconds().items()}
+        for case in CASES:
+            figures[case.name] = device_seconds(functools.partial(case.run, "wgpu", **arrays_of(case)))
+        return figures
+
+    def setup(self, figures: dict[str, Any], case: str) -> None:
+        if not figures:
+            raise NotImplementedError("geru-wgpu is not installed, or has no GPU")
+
+    def track_call(self, figures: dict[str, Any], case: str) -> Any:
+        return figures[case]
