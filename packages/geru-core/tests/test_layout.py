@@ -166,3 +166,16 @@ def test_which_scans_take_tensor_cores_at_any_batch(change, walk):
         options = change(array(128, dtype="bfloat16"))
         (variant,) = scan(array(batch, 128, 128), target=Target(window_warps=4), **options)
         assert variant.walk == walk
+
+
+@pytest.mark.parametrize(("dtype", "n"), [("float32", 8), ("float32", 1025), ("float64", 8), ("complex64", 8)])
+def test_a_packed_scan_and_one_with_no_batch_are_scheduled_as_a_batched_one_is(dtype, n):
+    def choices(S, x, **options):
+        problem = Request(geru.scan, (S, x, array(n)), {"query": array(n), **options}).problem
+        schedule = schedule_of(problem, Target())
+        return schedule.configs(problem.shape), schedule.reason(problem.shape)
+
+    pool = array(2, 6, n, dtype=dtype)
+    batched = choices(pool, array(5, 2, 6))
+    assert choices(pool, array(5, 6), offsets=array(3, dtype="int32")) == batched
+    assert choices(pool[0], array(5, 6)) == batched

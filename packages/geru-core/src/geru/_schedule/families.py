@@ -144,12 +144,12 @@ class _ByTokens(Schedule):
     def configs(self, shape: Sizes) -> list[Config]:
         warps = dict.fromkeys([self._target.window_warps, 1, 2, 4, 8] if self._scans.window else [])
         windows: list[Config] = [{"walk": "windows", "threads": count * self._target.warp} for count in warps]
-        return windows + _configs_of({"tokens": self._scans.best_block(shape)})
+        return windows + _configs_of({"tokens": self._scans.best_block(self._scans.shape)})
 
     def reason(self, shape: Sizes) -> str:
         if self._scans.window:
             return "its vectors are 16-bit and a token has one decay, so tensor cores can take several tokens at once"
-        return self._scans.reason(shape)
+        return self._scans.reason(self._scans.shape)
 
     def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:
         if 0 in shape[:-1]:

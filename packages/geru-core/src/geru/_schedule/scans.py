@@ -41,6 +41,8 @@ class Scans(Lines):
         #: None if it must go token by token.
         self.window = window_of(problem, space, work.program) if target.window_warps else None
         space, shape = _with_tokens_and_entries(space, problem)
+        #: What the methods of `Lines` take. It has one axis more than a call that is packed or has no batch.
+        self.shape = shape
         super().__init__(space, shape, work, target, batch_invariant=True)
         self._sizes, self._arithmetic = self._in_order(shape), problem.arithmetic
         self._slots = problem.a.shape[0] if len(problem.a.shape) > 2 else 1
