@@ -78,7 +78,7 @@ class Blocks:
         return value[self._pickers[position]((*cuts, _WHOLE))]
 
     def _picker(self, position: int) -> Callable[[tuple[slice, ...]], Any]:
-        """It picks an array's slices from those of the call's axes. One more follows those, for what is never cut."""
+        """A function that picks an array's slices from a slice for each of the call's axes, followed by `_WHOLE`."""
         shape, whole = self._lined_up[position].shape, len(self.shape)
         axes = list(range(whole))
         if self.parsed.has_factors and position in (X, Y):

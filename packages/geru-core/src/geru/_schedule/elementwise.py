@@ -19,7 +19,7 @@ from geru._schedule.work import Block, Launchable, Tile, Work
 BEST = {"tiles": Block(256, 2), "flat": Block(128, 2)}
 #: Tiles finish this many bytes of every row before they move right, so a long `y` is read from memory once.
 PANEL_BYTES = 1 << 20
-#: With a crosswise operand they finish this many tiles, so that those in flight make runs in both directions.
+#: With a crosswise operand a panel is this many tiles wide, so that the tiles in flight make runs in both directions.
 PANEL_TILES = 32
 #: A flat walk reads `y` again for every row. From rows of this many bytes on, that no longer comes from L1.
 LONG_ROW_BYTES = 1 << 17
@@ -160,7 +160,7 @@ class Walks:
         return tall if wide.fill < 0.9 * tall.fill else wide
 
     def _covered(self, sizes: Sizes, tile: Tile, panel: int, ragged: bool = False) -> _Tiling:
-        """`panel` is in columns. `-(-a // b)` rounds a quotient up, with no call."""
+        """The grid of such tiles. `panel` is in columns. `-(-a // b)` is `ceil_div`, without the cost of a call."""
         columns, rows, (across, down, unroll, vector, packed) = sizes[0], sizes[1], tile
         width, height, period = across * vector, down * unroll, min(rows, self._period) if ragged else 1
         along = -(-(columns // vector * vector if packed else columns) // width) or 1
@@ -170,7 +170,7 @@ class Walks:
 
 
 def _strides_of_a_run(sizes: Sizes) -> tuple[int, ...]:
-    """Those with which an element's number is its offset."""
+    """The strides with which an element's number is its offset."""
     strides, count = [], 1
     for size in sizes:
         strides.append(count if size > 1 else 0)

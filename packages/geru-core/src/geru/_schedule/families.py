@@ -20,7 +20,7 @@ from geru._schedule.repacking import Repacking, scattered_operands
 from geru._schedule.scans import Scans
 from geru._schedule.schedule import Binder, Schedule, space_of
 from geru._schedule.segments import Passes
-from geru._schedule.space import VECTOR_BYTES, Space, bytes_of, dense_like
+from geru._schedule.space import VECTOR_BYTES, Space, aligned_half, bytes_of, dense_like
 from geru._schedule.strips import variations
 from geru._schedule.work import Block, Work
 
@@ -74,7 +74,7 @@ class _Elementwise(Schedule):
         self._known: dict[tuple[object, ...], Walks] = {}
 
     def _walks(self, piece: Piece) -> Walks:
-        """Sizes change these only by merging axes, or by moving the start of a reversed one."""
+        """Walks are kept, as sizes change them only by merging axes, or by moving the start of a reversed axis."""
         phases = tuple([origin % VECTOR_BYTES for origin in piece.origins]) if any(piece.origins) else piece.origins
         key = piece.axes, phases
         if (walks := self._known.get(key)) is None:
@@ -201,18 +201,18 @@ class _ProductThenLines(_ByLines):
         return one_after_another(launches), max(workspace for _, workspace in by_shape.values())
 
     def _bands(self, shape: Sizes, origins: tuple[int, ...]) -> Iterator[tuple[Sizes, tuple[int, ...]]]:
-        """The shape and the origins of each. Rows stay whole, and batch axes are cut first."""
+        """The shape and the origins of each band. Rows stay whole, and batch axes are cut first."""
         axes = [d for d, size in enumerate(shape[:-1]) if size > 1]
         if not axes or math.prod(shape) * ITEMSIZES[self.work.real] <= BAND_BYTES:
             yield shape, origins
             return
         d = axes[0]
-        half = shape[d] // 32 * 16 or shape[d] // 2
+        half = aligned_half(shape[d])
         for start, size in ((0, half), (half, shape[d] - half)):
             yield from self._bands((*shape[:d], size, *shape[d + 1 :]), self._space.moved(origins, d, start))
 
     def _band(self, shape: Sizes, config: Config | None, bind: Binder) -> tuple[Launch, int]:
-        """Its launch always takes a workspace. The second kernel finds the product in the place of `X`."""
+        """The launch for one band, which always takes a workspace. Its second kernel reads the product as `X`."""
         product = dense_like(self._space.strides[OUT], shape, self.work.real)
         size = bytes_of(product)
         multiply = one_after_another([])

@@ -15,7 +15,7 @@ def one_after_another(launches: list[Launch]) -> Launch:
 
 
 def moved(launch: Launch, origins: tuple[int, ...]) -> Launch:
-    """With so many bytes added to each argument."""
+    """The launch, with each operand's origin, in bytes, added to its address."""
 
     def launch_moved(stream: int, *operands: Any) -> None:
         launch(stream, *(value + origin if origin else value for value, origin in zip(operands, origins, strict=True)))
@@ -24,12 +24,12 @@ def moved(launch: Launch, origins: tuple[int, ...]) -> Launch:
 
 
 def picking(launch: Launch, positions: Sequence[int]) -> Launch:
-    """It is given only the arguments at those positions."""
+    """A launch that takes all the arguments, and passes on only those at the positions."""
     return lambda stream, *arguments: launch(stream, *[arguments[k] for k in positions])
 
 
 def in_workspace(launch: Launch, offsets: Mapping[int, int]) -> Launch:
-    """The result takes a workspace last. The launch finds, at each of those positions, an address so far into that.
+    """A launch that takes a workspace last. At each position in `offsets`, it passes on an address in the workspace.
 
     Positions past the last operand must come in their order.
     """
@@ -44,7 +44,7 @@ def in_workspace(launch: Launch, offsets: Mapping[int, int]) -> Launch:
 
 
 def workspace_last(launch: Launch, position: int) -> Launch:
-    """For a workspace that comes at that position, before the numbers that core adds."""
+    """Move the workspace from `position`, before the numbers that core adds, to the end of the arguments."""
     return lambda stream, *given: launch(stream, *given[:position], *given[position + 1 :], given[position])
 
 
@@ -53,7 +53,10 @@ def with_length(launch: Launch, length: float) -> Launch:
 
 
 def in_parts(launch: Launch, positions: list[int]) -> Launch:
-    """A kernel's numbers are real. An address is an int, whose real part is itself."""
+    """Pass complex numbers to a kernel as real parts, and append the imaginary parts of those at the positions.
+
+    An address is an int, whose real part is itself.
+    """
 
     def alpha_and_beta(stream: int, a: int, x: int, y: int, alpha: Any, beta: Any, *rest: Any) -> None:
         launch(stream, a, x, y, alpha.real, beta.real, *rest, float(alpha.imag), float(beta.imag))

@@ -22,7 +22,7 @@ RESIDENT = 1024
 #: An H200 starts about one block in a nanosecond, and in that time its memory moves 4 KiB. A block that reads and
 #: writes this much of the matrix leaves a margin of two.
 LEAST_BLOCK_BYTES = 4 << 10
-#: A block grows to meet that, up to this many threads.
+#: A block grows to reach `LEAST_BLOCK_BYTES`, up to this many threads.
 MOST_THREADS = 256
 #: A block takes at least this many lines that run along memory. With fewer it would load more of the vectors than of
 #: the matrix.
@@ -77,7 +77,7 @@ class LineTiles:
         return Block(128, 4) if self._reduced else Block(64, 4)
 
     def crosswise(self, sizes: Sizes, block: Block) -> tuple[int, ...]:
-        """The operands that the tile loads that way."""
+        """The positions of the operands that a tile of this block loads crosswise."""
         is_used = crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp)
         return self._crosswise if is_used else ()
 
@@ -98,11 +98,11 @@ class LineTiles:
         return self._kept_busy(tile)
 
     def tile_of_a_scan(self, sizes: Sizes, block: Block) -> LineTile:
-        """Its blocks last for many tokens, so small ones do no harm."""
+        """A scan's blocks last for many tokens, so small ones do no harm and are not enlarged."""
         return self._whole_warps(self._fitted(sizes, block))
 
     def _fitted(self, sizes: Sizes, block: Block) -> LineTile:
-        """No larger than the matrix needs, and so perhaps less than a warp."""
+        """A tile that is no larger than the matrix needs, and so may have less than a warp of threads."""
         (columns, rows), (threads, unroll), warp = sizes[:2], block, self._target.warp
         width, itemsize, looped = self._space.width, self._space.itemsize, sizes[self._reduced] > RESIDENT
         singly = max(1, min(min(width, 4) if self._reduced else 4, power_of_two(columns) // warp))
@@ -131,7 +131,7 @@ class LineTiles:
         return LineTile(across, down, unroll, vector, packed, looped)
 
     def _large_enough(self, tile: LineTile, sizes: Sizes) -> LineTile:
-        """With more lines of the same matrix, and then with more matrices. No sum changes its order."""
+        """Grow a tile to `LEAST_BLOCK_BYTES`, by more lines and then by more matrices. No sum changes its order."""
         kept, (width, height) = 1 - self._reduced, tile.extents
         least = LEAST_BLOCK_BYTES * (1 if sizes[0] % width == 0 else 2)  # up to half of the tile may not exist
         factor = max(
@@ -147,7 +147,10 @@ class LineTiles:
         return tile._replace(across=tile.across * factor) if self._reduced else tile._replace(down=tile.down * factor)
 
     def _kept_busy(self, tile: LineTile) -> LineTile:
-        """A step with gates, or whose lines run down the tile, computes for long with no load in flight."""
+        """Add register caps and prefetching, which keep memory busy.
+
+        A step with gates, or whose lines run down the tile, computes for long with no load in flight.
+        """
         itemsize, threads = self._space.itemsize, tile.across * tile.down
         if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.unroll == 8:
             # Cap registers at 128. Left alone the compilers take up to 170, and too few blocks fit on an SM.

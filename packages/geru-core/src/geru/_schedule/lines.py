@@ -1,9 +1,7 @@
 """One launch of the walk "lines", for a call that sums along the rows of the caller's matrix."""
 
-import itertools
 import math
 
-from geru._base.errors import Unsupported
 from geru._base.positions import A
 from geru._protocol.target import Target
 from geru._schedule import crosswise
@@ -11,13 +9,13 @@ from geru._schedule.line_tiles import RESIDENT, LineTile, LineTiles
 from geru._schedule.pieces import Sizes, memory_order
 from geru._schedule.space import Space, ceil_div, divisor
 from geru._schedule.variant import Geometry, Slot, Variant
-from geru._schedule.work import Block, Launchable, Work
+from geru._schedule.work import Block, Launchable, Work, check_grid, needs_64_bits
 
-#: Lines are cut into segments until there are this many blocks, or each has only so many chunks.
+#: Lines are cut into segments until there are `ENOUGH_BLOCKS`, or each segment has only `MIN_CHUNKS`.
 ENOUGH_BLOCKS = 2048
 MIN_CHUNKS = 4
-#: A step that is cut needs more launches, and cannot find its rows in L2 the second time. So its blocks have at least
-#: this many bytes, and it is cut into at least this many segments or not at all.
+#: A step that is cut needs more launches, and cannot find its rows in L2 the second time. So each of its blocks takes
+#: at least this many bytes, and it is cut into at least this many segments or not at all.
 MIN_BYTES_OF_A_STEP = 64 << 10
 MIN_SEGMENTS_OF_A_STEP = 4
 
@@ -59,22 +57,22 @@ class Lines:
         return f"a block must own whole rows to sum them; they run {where} memory, and {how}"
 
     def segments(self, shape: Sizes, block: Block) -> int:
-        """Into how many each line should be cut, to give every multiprocessor work. A step looks at one matrix only."""
+        """How many segments each line should have, to give every multiprocessor work. A step ignores its batch."""
         if shape[-1] <= RESIDENT or (self._batch_invariant and not self._target.cuts_steps):
             return 1
         sizes = self._in_order(shape)
         extents = self._tiles.tile(sizes, block).extents
-        chunks, strips = self._chunks_and_strips(sizes, extents)
+        chunks, bands = self._chunks_and_bands(sizes, extents)
         if not self._batch_invariant:
             return ceil_div(
-                chunks, max(MIN_CHUNKS, ceil_div(chunks, ceil_div(ENOUGH_BLOCKS, strips * math.prod(sizes[2:]))))
+                chunks, max(MIN_CHUNKS, ceil_div(chunks, ceil_div(ENOUGH_BLOCKS, bands * math.prod(sizes[2:]))))
             )
         least = ceil_div(MIN_BYTES_OF_A_STEP, math.prod(extents) * self._space.itemsize)
-        segments = ceil_div(chunks, max(least, ceil_div(chunks, ceil_div(ENOUGH_BLOCKS, strips))))
+        segments = ceil_div(chunks, max(least, ceil_div(chunks, ceil_div(ENOUGH_BLOCKS, bands))))
         return segments if segments >= MIN_SEGMENTS_OF_A_STEP else 1
 
-    def _chunks_and_strips(self, sizes: Sizes, extents: tuple[int, int]) -> tuple[int, int]:
-        """How many tiles there are along a line, and side by side in a matrix."""
+    def _chunks_and_bands(self, sizes: Sizes, extents: tuple[int, int]) -> tuple[int, int]:
+        """How many tiles there are along a line, and how many bands of lines, one tile thick, a matrix has."""
         reduced, kept = self._reduced, 1 - self._reduced
         return max(1, ceil_div(sizes[reduced], extents[reduced])), ceil_div(sizes[kept], extents[kept])
 
@@ -83,16 +81,14 @@ class Lines:
         sizes, reduced, kept = self._in_order(shape), self._reduced, 1 - self._reduced
         tile, turned = self._tiles.tile(sizes, block), self._tiles.crosswise(sizes, block)
         extents = tile.extents
-        chunks, strips = self._chunks_and_strips(sizes, extents)
-        chunks, grid = ceil_div(chunks, segments), [strips, segments, *sizes[2:]]
+        chunks, bands = self._chunks_and_bands(sizes, extents)
+        chunks, grid = ceil_div(chunks, segments), [bands, segments, *sizes[2:]]
         blocks = ceil_div(math.prod(grid), tile.stack)
-        if blocks * tile.stack > self._target.max_blocks:
-            raise Unsupported(f"a grid cannot hold {blocks * tile.stack} blocks; split the batch")
+        check_grid(blocks * tile.stack, self._target)
 
         bounds = sizes[0], sizes[1], chunks, slots, self._pool_stride
-        is_even = sizes[reduced] == segments * chunks * extents[reduced] and sizes[kept] == strips * extents[kept]
-        is_long = max(map(abs, itertools.chain(bounds, *self._strides))) >= 1 << 31
-        key = tile, turned, is_even and tile.stack == 1, is_long
+        is_even = sizes[reduced] == segments * chunks * extents[reduced] and sizes[kept] == bands * extents[kept]
+        key = tile, turned, is_even and tile.stack == 1, needs_64_bits(bounds, self._strides)
         variant = self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
         return Launchable(variant, Geometry(blocks, bounds, tuple(map(divisor, grid)), self._strides))
 

@@ -9,13 +9,13 @@ import operator
 from typing import NamedTuple
 
 from geru._base.positions import OUT
-from geru._schedule.space import Axis, Space
+from geru._schedule.space import Axis, Space, aligned_half
 
 Sizes = tuple[int, ...]
 
 
 class Piece(NamedTuple):
-    #: At least two of each, finest first.
+    #: There are at least two axes, finest first.
     sizes: Sizes
     axes: tuple[Axis, ...]
     #: As in `Space`.
@@ -48,7 +48,7 @@ class Cutter:
         ]
 
     def pieces(self, shape: Sizes) -> list[Piece]:
-        """None if the call is empty, and several only if some offset would be too large."""
+        """An empty call has no pieces. There are several only if some offset would be too large."""
         return [] if 0 in shape else self._cut(shape, self._space.origins)
 
     def _cut(self, shape: Sizes, origins: tuple[int, ...]) -> list[Piece]:
@@ -59,7 +59,7 @@ class Cutter:
         if max(map(sum, zip(*reaches, strict=True))) < self._max_offset:
             return [self._in_memory_order(shape, origins)]
         d = max(range(len(shape)), key=lambda d: max(reaches[d]))
-        half = shape[d] // 32 * 16 or shape[d] // 2  # a multiple of 16 leaves both halves as aligned as the whole
+        half = aligned_half(shape[d])
         first, second = ((*shape[:d], size, *shape[d + 1 :]) for size in (half, shape[d] - half))
         return self._cut(first, origins) + self._cut(second, self._space.moved(origins, d, half))
 

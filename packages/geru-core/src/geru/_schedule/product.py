@@ -1,10 +1,8 @@
 """The kernels for a call that multiplies two factors: the walk "product"."""
 
-import itertools
 import math
 from dataclasses import replace
 
-from geru._base.errors import Unsupported
 from geru._base.positions import OUT, A, X, Y
 from geru._base.types import ITEMSIZES
 from geru._ops.problem import Operand
@@ -14,7 +12,7 @@ from geru._schedule.pieces import Sizes
 from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, divisor, power_of_two
 from geru._schedule.strips import Strip
 from geru._schedule.variant import Factor, Geometry, Product, Slot, Variant
-from geru._schedule.work import REGISTERS, Launchable, Work
+from geru._schedule.work import REGISTERS, Launchable, Work, check_grid, needs_64_bits
 
 #: Up to this k, plain FMAs keep up with memory, unless the factors have 16 bits.
 SMALL_K = 4
@@ -24,7 +22,7 @@ LEAST_EDGE = 16
 FEW_BLOCKS = 256
 #: The most that a block's factors take of shared memory.
 FACTOR_BYTES = 48 << 10
-#: What CUDA keeps of it for each block.
+#: The shared memory that CUDA keeps for itself, for each block.
 RESERVED_BYTES = 1 << 10
 
 
@@ -41,7 +39,7 @@ class Products:
         self._space = space = space.with_axes([space.axes[d] for d in self._order])
         self._may_pack = space.width > 1 and all(space.alignment(k, space.width) for k in (A, OUT))
 
-        # That of the columns comes first.
+        # The factor of the kernel's columns comes first.
         factors = [(Y, y, y.conj != conjugates), (X, x, x.conj)][:: 1 if is_row_major else -1]
         self._factors = [self._factor(axis, *factor) for axis, factor in enumerate(factors)]
         self._depth_strides = tuple(operand.strides[-1] for _, operand, _ in factors)
@@ -102,7 +100,7 @@ class Products:
         return max(least, power_of_two(self._k) if self._k <= room else min(room, max(room // 2, 16)))
 
     def _resident_blocks(self, strip: Strip, depth: int) -> int:
-        """Tensor cores also pass their results through shared memory."""
+        """How many blocks fit on a multiprocessor. With tensor cores, the results take shared memory too."""
         results = strip.width * strip.height * ITEMSIZES[self._work.real] * max(self._parts) * self._tensor_cores
         by_memory = self._target.shared_bytes // (self._layer_bytes(strip) * depth + results + RESERVED_BYTES)
         return max(1, min(by_memory, REGISTERS // (strip.threads * strip.registers)))
@@ -115,11 +113,10 @@ class Products:
         abreast, at_once = column_tiles * math.prod(sizes[2:]), resident * max(1, self._target.processors)
         tiles = _tiles_for_full_waves(abreast, row_tiles, strip.tiles, at_once) if is_streamed else 1
         grid = column_tiles, ceil_div(row_tiles, tiles), *sizes[2:]
-        if math.prod(grid) > self._target.max_blocks:
-            raise Unsupported(f"a grid cannot hold {math.prod(grid)} blocks; split the batch")
+        check_grid(math.prod(grid), self._target)
 
         bounds = sizes[0], sizes[1], self._k, ceil_div(self._k, depth), tiles, *self._depth_strides
-        is_long = max(map(abs, itertools.chain(bounds, *self._space.strides))) >= 1 << 31
+        is_long = needs_64_bits(bounds, self._space.strides)
         each = zip(self._factors, sizes[:2], strict=True)
         vectors = tuple([f.vector if f.along_depth or lines % f.vector == 0 else 1 for f, lines in each])
         key = strip._replace(tiles=0), is_streamed, self._is_packed(sizes[0]), vectors, is_long

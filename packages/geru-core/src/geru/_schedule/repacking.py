@@ -20,7 +20,7 @@ from geru._schedule.schedule import Binder, Schedule
 from geru._schedule.space import Space, bytes_of, dense_like
 from geru._schedule.work import Work
 
-#: A smaller matrix is done about as soon as one more launch is.
+#: A smaller matrix is updated in about the time that the launch of a copy would add.
 LEAST_BYTES = 8 << 20
 #: The copy moves an operand twice more, which pays only if the call uses each element this often.
 LEAST_USES = 8
@@ -50,7 +50,7 @@ class Repacking(Schedule):
         self._latest: Bounded[Sizes, Schedule] = Bounded(1)
 
     def _copies(self, shape: Sizes) -> dict[int, Operand]:
-        """By position, those that are worth making."""
+        """By position, the layouts of the copies that are worth making."""
         copies, space, count = {}, self._space, math.prod(shape)
         for k in self._scattered if count * space.itemsize >= LEAST_BYTES else ():
             own = tuple(size if stride else 1 for size, stride in zip(shape, space.strides[k], strict=True))
@@ -59,7 +59,7 @@ class Repacking(Schedule):
         return copies
 
     def _schedule(self, shape: Sizes) -> Schedule:
-        """That of the launch which reads the copies."""
+        """The schedule of the launch that reads the copies."""
         if not (copies := self._copies(shape)):
             return self._as_given
         if (schedule := self._latest.get(shape)) is None:
@@ -88,7 +88,7 @@ class Repacking(Schedule):
         return one_after_another([*launches, in_workspace(launch, offsets | own)]), size + workspace
 
     def _copying(self, k: int, copy: Operand, offset: int, bind: Binder) -> Launch:
-        """It is an elementwise call with the operand for its matrix, and numbers where the vectors would be."""
+        """A copy is an elementwise call with the operand for its matrix, and numbers where the vectors would be."""
         source = self._space.operands[k]
         axes = tuple((axis[k], *[0] * (OUT - 1), own) for axis, own in zip(self._space.axes, copy.strides, strict=True))
         space = Space(axes, (source, *[None] * (OUT - 1), copy), (0,) * (OUT + 1))

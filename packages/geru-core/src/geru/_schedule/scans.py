@@ -1,10 +1,8 @@
 """The kernels for a scan: the walk "tokens", whose tiles are those of a step, and the walk "windows"."""
 
-import itertools
 import math
 from dataclasses import replace
 
-from geru._base.errors import Unsupported
 from geru._base.positions import OUT, A
 from geru._math.program import with_input_moved
 from geru._ops.problem import Problem
@@ -16,7 +14,7 @@ from geru._schedule.pieces import Sizes
 from geru._schedule.space import Space, ceil_div, dense_like, divisor, power_of_two
 from geru._schedule.variant import Geometry, Slot, Tokens, Variant
 from geru._schedule.windows import ROWS_OF_A_WARP, VECTOR, window_of
-from geru._schedule.work import REGISTERS, Block, Launchable, Work
+from geru._schedule.work import REGISTERS, Block, Launchable, Work, check_grid, needs_64_bits
 
 
 def _with_tokens_and_entries(space: Space, problem: Problem) -> tuple[Space, Sizes]:
@@ -38,7 +36,7 @@ class Scans(Lines):
     """For one problem, at its own sizes."""
 
     def __init__(self, space: Space, problem: Problem, work: Work, target: Target) -> None:
-        #: None if it must go token by token.
+        #: None if the scan must go token by token.
         self.window = window_of(problem, space, work.program) if target.window_warps else None
         space, shape = _with_tokens_and_entries(space, problem)
         #: What the methods of `Lines` take. It has one axis more than a call that is packed or has no batch.
@@ -62,7 +60,7 @@ class Scans(Lines):
         return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
 
     def by_tokens(self, block: Block) -> tuple[Launchable, int]:
-        """And the bytes of scratch memory, which is its last operand if it needs any."""
+        """The launch of the walk "tokens", and its bytes of scratch memory. If it has any, that is its last operand."""
         sizes, state = self._sizes, self._tokens.state
         tile = self._tiles.tile_of_a_scan(sizes, block)
         operands, strides = self._operands(tile), list(self._space.strides)
@@ -76,7 +74,10 @@ class Scans(Lines):
         return self._launchable(variant, tile.extents, strides), scratch_bytes
 
     def by_windows(self, threads: int) -> Launchable:
-        """Four threads share two rows. In a column-major matrix those are neighbours, and make a vector."""
+        """The launch of the walk "windows".
+
+        Four threads share two rows. In a column-major matrix those rows are neighbours, and make a vector.
+        """
         assert self.window
         space, sizes, reduced = self._space, self._sizes, self._reduced
         warps = min(threads // self._target.warp, power_of_two(ceil_div(sizes[1 - reduced], ROWS_OF_A_WARP)))
@@ -105,18 +106,17 @@ class Scans(Lines):
         return self._launchable(variant, extents, strides)
 
     def _launchable(self, variant: Variant, extents: tuple[int, int], strides: list[tuple[int, ...]]) -> Launchable:
-        """With all that both walks have in common. `extents` are those of a tile."""
+        """Complete a variant of either walk, and add its geometry. `extents` are a tile's columns and rows."""
         sizes, reduced = self._sizes, self._reduced
         counts = [max(1, ceil_div(size, extent)) for size, extent in zip(sizes[:2], extents, strict=True)]
         *batch, entries, token_count = sizes[2:]
+        # Packed tokens have two more entries, for the tokens that none owns: see `Tokens.offsets`.
         grid = [counts[1 - reduced], 1, *batch, entries + 2 * (self._tokens.offsets is not None), 1]
-        if math.prod(grid) > self._target.max_blocks:
-            raise Unsupported(f"a grid cannot hold {math.prod(grid)} blocks; split the batch")
+        check_grid(math.prod(grid), self._target)
         bounds = sizes[0], sizes[1], counts[reduced], self._slots, strides[A][-2], token_count, entries
         strides = [(*own[:-2], 0, 0) if k in (A, OUT) else own for k, own in enumerate(strides)]
         is_even = all(size == count * extent for size, count, extent in zip(sizes[:2], counts, extents, strict=True))
-        is_long = max(map(abs, itertools.chain(bounds, *strides))) >= 1 << 31
         return Launchable(
-            replace(variant, reduced=reduced, tokens=self._tokens, even=is_even, long=is_long),
+            replace(variant, reduced=reduced, tokens=self._tokens, even=is_even, long=needs_64_bits(bounds, strides)),
             Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), tuple(strides)),
         )

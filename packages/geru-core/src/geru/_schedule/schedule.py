@@ -23,7 +23,7 @@ def _in_parts(problem: Problem) -> list[int]:
 
 
 def space_of(problem: Problem, program: Program) -> Space:
-    """With the numbers that the lowering adds after the operands: imaginary parts, or the length of a row."""
+    """The problem's space, with the numbers that lowering adds after the operands: imaginary parts, or a row length."""
     return Space.of(problem, len(_in_parts(problem)) or int(len(problem.operands) in inputs_of(program.finish)))
 
 
@@ -44,7 +44,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def reason(self, shape: Sizes) -> str:
-        """Why that is the best guess."""
+        """Why the first of `configs` is the best guess."""
 
     @abstractmethod
     def bare_launch(self, shape: Sizes, slots: int, config: Config | None, bind: Binder) -> tuple[Launch, int]:

@@ -25,12 +25,12 @@ _KEPT = 16
 
 
 def _with_room(shape: Sizes, per_row: int) -> Sizes:
-    """That of an array with so many values for each row. It is rounded up, so that one serves many sizes."""
+    """The shape of an array with `per_row` values for each row. It is rounded up, so that one serves many sizes."""
     return (*shape[:-2], power_of_two(shape[-2]), power_of_two(per_row))
 
 
 def _with_arrays(space: Space, arrays: list[Operand]) -> tuple[Space, dict[int, int], int]:
-    """The space with those after its last operand; by position, their offsets in the workspace; and their bytes."""
+    """The space with the arrays as more operands; by position, their offsets in the workspace; and their bytes."""
     offsets, size = {}, 0
     for position, array in enumerate(arrays, len(space.operands)):
         space, offsets[position] = space.with_array(position, array), size
@@ -59,7 +59,7 @@ class Passes:
         self._apart: Bounded[Sizes, _Apart] = Bounded(_KEPT)
 
     def launch(self, shape: Sizes, block: Block, slots: int, bind: Binder) -> tuple[Launch, int]:
-        """It takes the operands of the space, and then a workspace of so many bytes if that is not 0."""
+        """The launch, and the bytes of its workspace. It takes the operands of the space, and then any workspace."""
         program, segments = self._work.program, self.lines.segments(shape, block)
         if segments > 1 and (program.norms.results or program.probe.results):
             room = _with_room(shape, 1)

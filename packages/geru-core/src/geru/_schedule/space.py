@@ -33,8 +33,13 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least that is no smaller."""
+    """The least power of two that is no smaller than `size`."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def aligned_half(size: int) -> int:
+    """Where to cut an axis in two. A multiple of 16, if it can be, leaves both halves as aligned as the whole."""
+    return size // 32 * 16 or size // 2
 
 
 def dense_like(strides: tuple[int, ...], shape: tuple[int, ...], dtype: str) -> Operand:
@@ -46,14 +51,14 @@ def dense_like(strides: tuple[int, ...], shape: tuple[int, ...], dtype: str) -> 
 
 
 def bytes_of(operand: Operand) -> int:
-    """Those of a dense array, rounded up so that what follows it in a workspace is aligned."""
+    """The bytes of a dense array, rounded up so that what follows it in a workspace is aligned."""
     return ceil_div(max(1, math.prod(operand.shape)) * operand.itemsize, VECTOR_BYTES) * VECTOR_BYTES
 
 
 @dataclass(frozen=True)
 class Space:
     axes: tuple[Axis, ...]
-    #: Of these only the types, misalignments and emptiness count. None is a number.
+    #: Only their types, their misalignments and whether they are empty are read. None stands for a number.
     operands: tuple[Operand | None, ...]
     #: Where each operand's index 0 lies, in bytes from the first element of the caller's array.
     origins: tuple[int, ...]
@@ -89,7 +94,7 @@ class Space:
         return Space(tuple(map(picked, self.axes)), picked(self.operands), picked(self.origins), matrices=(A,))
 
     def moved(self, origins: Sequence[int], axis: int, steps: int) -> tuple[int, ...]:
-        """Those origins, so many steps further along an axis."""
+        """The origins, moved by `steps` elements along an axis."""
         each = zip(origins, self.axes[axis], self.itemsizes, strict=True)
         return tuple(origin + steps * stride * itemsize for origin, stride, itemsize in each)
 
@@ -104,7 +109,7 @@ class Space:
 
     @property
     def itemsize(self) -> int:
-        """That of the matrix."""
+        """The bytes in an element of the matrix."""
         return self.itemsizes[A]
 
     @property

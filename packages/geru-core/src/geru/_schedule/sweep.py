@@ -10,7 +10,7 @@ from geru._math.lowering import Stored
 from geru._ops.problem import Problem
 from geru._ops.recipe import lower, parse, stored
 from geru._schedule.blocks import Blocks, Cuts, is_array
-from geru._schedule.tokens import Tokens
+from geru._schedule.token_sweep import TokenSweep
 
 
 class _Sweep:
@@ -31,7 +31,7 @@ class _Sweep:
     def __call__(self, *operands: Any) -> None:
         cut_up = Blocks(self._parsed, operands, self._strides, self._limit)
         if self._parsed.has_tokens:
-            return Tokens(cut_up, operands, self._table).run(self._functions.whole)
+            return TokenSweep(cut_up, operands, self._table).run(self._functions.whole)
         for band in cut_up.bands():
             blocks = [_Block(cut_up, cuts, operands, self._table) for cuts in band]
             values = self._whole_rows(blocks[0]) if len(blocks) == 1 else self._cut_rows(blocks)
@@ -43,7 +43,7 @@ class _Sweep:
         return block.write_matrix(self._functions.whole(block.read, (), block.product()))
 
     def _cut_rows(self, blocks: list["_Block"]) -> list[Any]:
-        """Likewise, with a pass over the blocks for each sum that the new matrix needs."""
+        """As `_whole_rows`, with a pass over the blocks for each sum that the new matrix needs."""
         program, functions = self._program, self._functions
         norms: list[Any] = []
         probed: list[Any] = []
@@ -72,7 +72,7 @@ class _Block:
         self._parsed, self._table = cut_up.parsed, table
 
     def _slots(self, position: int) -> tuple[Any, Any]:
-        """Those that a vector names for this block, and which of them are in the pool."""
+        """The slots that the index or the store at that position names for this block, and which are in the pool."""
         named = self._cut_up.view(position, self._cuts)
         return named.reshape(-1), (named >= 0) & (named < self._operands[A].shape[0])
 
@@ -85,7 +85,7 @@ class _Block:
         return self._table["load"](value)
 
     def product(self) -> list[Any]:
-        """That of the factors, if there are any."""
+        """The product of the factors, as a list of one, or an empty list if the call has no factors."""
         if not self._parsed.has_factors:
             return []
         x, y = self.read(X), self.read(Y)
@@ -94,7 +94,7 @@ class _Block:
         return [product(y, x).mT if self._cut_up.is_column_major else product(x, y)]
 
     def write_matrix(self, results: list[Any]) -> list[Any]:
-        """It is the first of the results, if it is written at all. Returns the others."""
+        """Store the first of the results, if the call writes a matrix. Returns the other results."""
         parsed = self._parsed
         if not parsed.writes_matrix:
             return results

@@ -123,12 +123,13 @@ class Window:
     Attributes:
         length: The most tokens at once: 8 or 16.
         width, height: The columns and the rows of the caller's matrix that a block holds. Each warp has 16 whole rows.
-        key, probe, query: The positions of the 16-bit arrays of which `y` and those two are multiples, if the call has
-            them. Their stride along a row is on axis 0, even if `reduced` is 1. Their vectors have 8 elements.
-        normed: For each norm, the position of the array whose squares it sums. It is one of those.
-        gates: It gives a token's decay and alpha.
-        scales: It gives, from the norms too, what each of those arrays is multiplied by.
-        values: It gives `x`.
+        key, probe, query: The positions of the 16-bit arrays of which the call's `y`, probe and query are multiples, or
+            None if it has no such part. Their stride along a row is on axis 0, even if `reduced` is 1. Their vectors
+            have 8 elements.
+        normed: For each norm, the position of the array whose squares it sums. It is `key`, `probe` or `query`.
+        gates: The formula for a token's decay and alpha.
+        scales: The formula for what each of the arrays `key`, `probe` and `query` is multiplied by. It may read norms.
+        values: The formula for `x`.
     """
 
     length: int
@@ -149,7 +150,7 @@ class Window:
 
     @property
     def value_inputs(self) -> tuple[int, ...]:
-        """Those that `values` reads."""
+        """The positions of the operands that `values` reads."""
         return inputs_of(self.values)
 
 
@@ -189,7 +190,7 @@ class Variant:
         looped: Whether a block loops over chunks: in "lines" of a line that is longer than a tile, and in "product" of
             a k that is more than the depth.
         even: For "lines", whether no tile hangs over an edge, so that only the padding of an index needs a mask.
-        long: For "lines" and "product", whether the geometry needs 64-bit integers.
+        long: For every walk but "tiles" and "flat", whether the geometry needs 64-bit integers.
         resident_blocks: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
         ahead: If not 0, a block should ask L2 for the tile of the matrix that lies so far on. That counts blocks in
             "lines" and "windows", and the block's own tiles in "product".
@@ -235,7 +236,7 @@ class Variant:
 
     @property
     def threads(self) -> int:
-        """Those of a block."""
+        """How many threads a block has."""
         return self.across * self.down * self.stack
 
     @property
@@ -245,7 +246,10 @@ class Variant:
 
     @property
     def finish_inputs(self) -> tuple[int, ...]:
-        """Those that `program.finish` reads. With none, sums of zero come out as zeros, and padding needs no mask."""
+        """The positions of the operands that `program.finish` reads.
+
+        With none, sums of zero come out as zeros, and padding needs no mask.
+        """
         return inputs_of(self.program.finish)
 
     @property
@@ -271,7 +275,7 @@ class Variant:
 class Geometry:
     """The run-time sizes of one launch: int32, unless the variant is `long`.
 
-    Offsets need 64 bits in "lines" and "product".
+    Offsets need 64 bits in every walk but "tiles" and "flat".
 
     In "flat", the divisors turn an element's number into its coordinates.
 

@@ -17,6 +17,7 @@ from geru._schedule.variant import Window
 ROWS_OF_A_WARP = 16
 #: The elements in a vector of a 16-bit array. A row must have a whole number of those, and fit in registers.
 VECTOR, SHORTEST_ROW, LONGEST_ROW = 8, 32, 256
+#: The kinds of a value that is the same all along a row, and of one that is neither that nor a multiple of one array.
 _UNIFORM, _NEITHER = -1, -2
 
 
@@ -39,7 +40,10 @@ def _with_ones(formula: Formula, positions: Collection[int]) -> Formula:
 
 
 def window_of(problem: Problem, space: Space, program: Program) -> Window | None:
-    """For one warp, or None if it must go token by token. `space` has the caller's axes. The batch is no part of it."""
+    """The window of one warp, or None if the scan must go token by token.
+
+    `space` has the caller's axes. The answer does not depend on the batch.
+    """
     parsed, (tokens, *_, columns) = parse(problem.recipe), problem.shape
     is_packed, varying = parsed.offsets is not None, {k for k, own in enumerate(space.strides) if any(own[-2:])}
     fits = columns % VECTOR == 0 and SHORTEST_ROW <= columns <= LONGEST_ROW

@@ -1,13 +1,17 @@
-"""What all the variants of one call have in common."""
+"""What the families of kernels share: the work of a call, shapes of block, and the limits of a launch."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from geru._base.errors import Unsupported
 from geru._base.positions import A
 from geru._math.program import Program
+from geru._protocol.target import Target
 from geru._schedule.variant import Geometry, Slot, Variant
 
-#: Those of a multiprocessor, which its threads share.
+#: How many registers a multiprocessor has. Its threads share them.
 REGISTERS = 1 << 16
 
 
@@ -31,14 +35,20 @@ class Tile(NamedTuple):
     def width(self) -> int:
         return self.across * self.vector
 
-    @property
-    def height(self) -> int:
-        return self.down * self.unroll
-
 
 class Launchable(NamedTuple):
     variant: Variant
     geometry: Geometry
+
+
+def check_grid(blocks: int, target: Target) -> None:
+    if blocks > target.max_blocks:
+        raise Unsupported(f"a grid cannot hold {blocks} blocks; split the batch")
+
+
+def needs_64_bits(bounds: tuple[int, ...], strides: Iterable[tuple[int, ...]]) -> bool:
+    """`Variant.long`, for a geometry with these bounds and strides."""
+    return max(map(abs, itertools.chain(bounds, *strides))) >= 1 << 31
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from geru._math.arrays import Function, Table
 from geru._schedule.blocks import Blocks, Cuts
 
 
-class Tokens:
+class TokenSweep:
     def __init__(self, cut_up: Blocks, operands: Sequence[Any], table: Table) -> None:
         self._cut_up, self._operands, self._table, self._parsed = cut_up, operands, table, cut_up.parsed
         self._count = cut_up.shape[0]
