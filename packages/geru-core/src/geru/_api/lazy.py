@@ -11,7 +11,7 @@ from geru._runtime.validate import ARRAY
 
 
 class Lazy(Node):
-    """Arithmetic on arrays that is recorded, and then done inside the kernel of the `step` that takes it.
+    """Arithmetic on arrays that is recorded, and then done inside the kernel of the `step` or `scan` that takes it.
 
     `geru.lazy` makes one. It has `+`, `-`, `*` and unary `-`, with a number, an array or another lazy value on either
     side. It can be indexed by `...` and then `None` and `:`, unless it has an `l2norm` in it.
@@ -129,7 +129,7 @@ def _name_of_type(dtype: Any) -> str:
 
 
 def _name_of_function(function: Callable[..., Any]) -> str:
-    """That of an operator is its method's. One that works in place keeps its last underscore."""
+    """Such as "mul", for `__mul__` too. A function that works in place keeps its last underscore."""
     return function.__name__.removeprefix("__").removesuffix("__")
 
 

@@ -50,7 +50,7 @@ def tune(*args: Any, op: Callable[..., Any] = geru, progress: bool = True, **kwa
 
 
 def _with_small_pool(problem: Problem) -> Problem:
-    """The caller's pool may fill the card. This one has just the slots that a scratch index counts through."""
+    """The problem with just the slots that a scratch index counts through, as the caller's pool may fill the card."""
     parsed = parse(problem.recipe)
     extras = [
         contiguous(operand.shape, operand.dtype) if operand and k in parsed.indices else operand

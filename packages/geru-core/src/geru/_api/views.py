@@ -50,7 +50,7 @@ def call_on_views(
 
 
 def _shortcut_from(arrays: list[Any], prepared: Prepared, operands: Sequence[Any], adapter: Adapter) -> Shortcut | None:
-    """None unless it is plain which array each operand is a view of."""
+    """A shortcut that takes the caller's arrays, or None unless it is plain which one each operand is a view of."""
     numbers = dict(prepared.kind.form.numbers)
     by_address = {adapter.address(array): k for k, array in enumerate(arrays)}
     if len(by_address) < len(arrays) or any(value is FRESH for value in operands):

@@ -15,7 +15,7 @@ _MAX_KERNEL_BYTES = 256 << 20
 
 
 def folder(name: str) -> Path:
-    """One of those in the cache directory."""
+    """The folder of that name in the cache directory."""
     return _folder_in(os.environ.get("GERU_CACHE_DIR", ""), name)
 
 

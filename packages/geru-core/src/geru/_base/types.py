@@ -24,5 +24,5 @@ def name_of(dtype: Hashable) -> str:
 
 
 def real_of(dtype: str) -> str:
-    """The type of that arithmetic, or of each part if it is complex."""
+    """The type in which a matrix of this type is updated, or that of each part if it is complex."""
     return "float64" if dtype in ("float64", "complex128") else "float32"

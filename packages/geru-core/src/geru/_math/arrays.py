@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from geru._math.program import Program
 from geru._math.tape import LEAVES, Formula, Tape, Value, apply
@@ -12,18 +12,19 @@ from geru._math.tape import LEAVES, Formula, Tape, Value, apply
 Table = Mapping[str, Callable[..., Any]]
 #: `function(read, norms, totals)` gives the results of a formula. `read(position)` gives an operand.
 Function = Callable[[Callable[[int], Any], Sequence[Any], Sequence[Any]], list[Any]]
+Pass = TypeVar("Pass", Formula, Function)
 
 
-class ArrayProgram(NamedTuple):
-    """Each is a `Formula`, or its `Function`. The new matrix, if there is one, is the first result of the last two."""
+class ArrayProgram(NamedTuple, Generic[Pass]):
+    """The passes of a program. The new matrix, if there is one, is the first result of `main` and of `whole`."""
 
     #: For rows that are cut into parts: the totals of one part, pass by pass, and then the values of the row outputs.
-    norms: Any
-    probe: Any
-    finish: Any
-    main: Any
+    norms: Pass
+    probe: Pass
+    finish: Pass
+    main: Pass
     #: For whole rows: the values of the row outputs. The passes are one, so what they share is worked out once.
-    whole: Any
+    whole: Pass
 
 
 class _Recorder:
@@ -47,7 +48,7 @@ class _Recorder:
 
 
 @functools.lru_cache(maxsize=256)
-def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram:
+def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram[Formula]:
     recorder = _Recorder(has_row_dot)
     formula, replay, totals = recorder.tape.formula, recorder.replay, recorder.totals
     matrices = len(program.main.results) - 2 * len(program.reductions)
@@ -84,7 +85,7 @@ def _code(formula: Formula) -> CodeType:
     return compile("\n".join(lines), "<geru formula>", "exec")
 
 
-def array_functions(program: Program, table: Table) -> ArrayProgram:
+def array_functions(program: Program, table: Table) -> ArrayProgram[Function]:
     def function(formula: Formula) -> Function:
         exec(_code(formula), names)
         return names.pop("function")

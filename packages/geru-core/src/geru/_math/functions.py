@@ -24,7 +24,7 @@ def scaled(beta: Any, a: Any) -> Any:
 
 
 def scaled_if_loaded(beta: Any, a: Any) -> Any:
-    """The same, for an `a` that reads as zeros where `beta` is zero."""
+    """`scaled`, for an `a` that reads as zeros where `beta` is zero."""
     # A complex 1 times Inf would make a NaN.
     return (beta * a).unless(beta.equals(1), a) if beta.tape.is_complex else beta * a
 

@@ -15,7 +15,7 @@ from geru._math.tape import Tape, Value, apply
 Number = Any
 
 
-#: Any k above 1. All of those have one program.
+#: Stands for any k above 1, as all of those have the same program.
 SEVERAL = 2
 
 
@@ -97,7 +97,7 @@ class Lowering:
         return -value if self.operands[X].neg != self.operands[Y].neg else value
 
     def sum_of_squares(self, value: Value) -> Value:
-        """Along a row, of a value that is the same in every row. All of these share one short pass."""
+        """The sum of squares along a row, of a value that is the same in every row. All such sums share one pass."""
         self._normed.setdefault(value.number, value)
         return self.tape.record("norm", list(self._normed).index(value.number))
 
@@ -116,7 +116,7 @@ class Lowering:
         self._row_values += self._written(value, position)
 
     def program(self, new_matrix: Number | None) -> Program:
-        """None means that no matrix is written."""
+        """All that has been recorded. A `new_matrix` of None means that no matrix is written."""
         formula = self.tape.formula
         main = formula([*([] if new_matrix is None else self._written(new_matrix, OUT)), *self._terms])
         norms = formula(factor for value in self._normed.values() for factor in (value, value))

@@ -41,7 +41,7 @@ class Program:
 
     @property
     def norm_reductions(self) -> tuple[str, ...]:
-        """Likewise for `norms`."""
+        """A "sum" for each term of `norms`."""
         return ("sum",) * (len(self.norms.results) // 2)
 
     @staticmethod
@@ -55,7 +55,7 @@ def formulas_of(program: Program) -> tuple[Formula, ...]:
 
 
 def inputs_of(*formulas: Formula) -> tuple[int, ...]:
-    """The positions of the operands that they read."""
+    """The positions of the operands that the formulas read."""
     return tuple(sorted({i[1] for formula in formulas for i in formula.instructions if i[0] == "input"}))
 
 
@@ -64,14 +64,14 @@ def primitives_of(program: Program) -> frozenset[str]:
 
 
 def without_finish(program: Program) -> Program:
-    """For a launch that sees part of each row, and stores its totals as they are."""
+    """The program of a launch that sees part of each row, and stores its totals as they are."""
     count = len(program.reductions)
     totals = Formula(tuple(("total", k) for k in range(count)), tuple(range(count)))
     return replace(program, finish=totals)
 
 
 def only_finish(program: Program, positions: Sequence[int]) -> Program:
-    """For the launch that follows it, whose operands are those at these positions. The first are the partial totals."""
+    """The program of the launch after `without_finish`. Its operands are those at the positions, totals first."""
     count = len(program.reductions)
     partials = tuple(("input", k, 0) for k in range(count))
     terms = Formula((*partials, ("const", 1.0)), tuple(n for k in range(count) for n in (k, count)))
@@ -97,7 +97,7 @@ def passes_apart(program: Program, first_total: int) -> tuple[Program, Program, 
 
 
 def with_input_moved(program: Program, old: int, new: int) -> Program:
-    """It reads the operand at the new position in place of that at the old."""
+    """The program, reading the operand at the new position in place of that at the old."""
 
     def moved(formula: Formula) -> Formula:
         return _with_leaves(formula, "input", lambda k, part: ("input", new if k == old else k, part))
@@ -106,17 +106,17 @@ def with_input_moved(program: Program, old: int, new: int) -> Program:
 
 
 def only_copy(parts: int) -> Program:
-    """For a launch that stores its first operand as it is."""
+    """The program of a launch that stores its first operand as it is."""
     return Program(NOTHING, Formula(tuple(("input", 0, k) for k in range(parts)), tuple(range(parts))), (), NOTHING)
 
 
 def only_product() -> Program:
-    """For a launch that stores a real product as it is."""
+    """The program of a launch that stores a real product as it is."""
     return Program(NOTHING, Formula((("total", 0),), (0,)), (), NOTHING)
 
 
 def after_product(program: Program, product_input: int) -> Program:
-    """For the launch that follows it, and reads the product as an operand."""
+    """The program of the launch after `only_product`, which reads the product as an operand."""
     return replace(program, main=_with_leaves(program.main, "total", lambda _: ("input", product_input, 0)))
 
 

@@ -20,7 +20,7 @@ def scaled(beta: Any, a: Any) -> Any:
 
 
 def outer(x: Any, y: Any, like: Any) -> Any:
-    """Laid out like the matrix, or NumPy would walk one of the two against the grain when it adds them."""
+    """The product, laid out like the matrix. Otherwise adding the two would stride through the memory of one."""
     return np.multiply(x, y, out=np.empty_like(like, y.dtype))
 
 

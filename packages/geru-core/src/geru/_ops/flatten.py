@@ -50,7 +50,7 @@ def flatten(recipe: str, operands: list[Any]) -> str:
 
 
 def _check(value: Node, name: str, lacked: int) -> None:
-    """What the shapes of its leaves would not show."""
+    """Check what the shapes of its leaves would not show."""
     if value._has_norm and lacked != _M:
         raise ValueError(f"{name} has an l2norm in it, which is for y, probe and query; normalise it beforehand")
     if value._ndim == 1 and not lacked:
@@ -76,7 +76,7 @@ class _Flattener:
         self._along_rows = False
 
     def argument(self, position: int, value: Node, lacked: int) -> int:
-        """The number of its value."""
+        """Flatten one lazy argument, and return the number of its value."""
         self._operands[position], self._free, self._along_rows = 1.0, position, lacked == _M
         return self._number_of(value, lacked, 0)
 

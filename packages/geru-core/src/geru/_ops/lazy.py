@@ -42,7 +42,7 @@ class Node:
 
     def __init__(self, op: str, children: tuple["Node", ...], datum: Any, ndim: int, has_norm: bool) -> None:
         self._op, self._children, self._ndim, self._has_norm = op, children, ndim, has_norm
-        #: For an "array" or a "number", that. For an "index", whether each of its last axes is new, the last first.
+        #: The array or the number itself. For an "index", whether each of its last axes is new, the last first.
         self._datum = datum
 
 
@@ -73,7 +73,7 @@ class Graph:
         self.parameters = self._parameters(declared) if words else tuple(declared)
 
     def _parameters(self, declared: Sequence[Parameter]) -> tuple[Parameter, ...]:
-        """Those of the operation, with one for each leaf in the place of the lazy arguments."""
+        """The operation's parameters, with one for each leaf in the place of the lazy arguments."""
         found = dict(enumerate(declared))
         found[A] = replace(found[A], if_complex=_IF_COMPLEX)
         found |= {k: Parameter(declared[k].name, may_be_number=True) for k in self._roots}

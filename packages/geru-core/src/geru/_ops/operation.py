@@ -131,7 +131,7 @@ class Operation(ABC):
 
     @abstractmethod
     def formula(self, parts: Parts) -> str:
-        """The same for people to read."""
+        """The formula, for people to read."""
 
     def kept_by_plans(self, parts: Parts) -> dict[str, Any]:
         """The arguments, other than numbers, that keep their planned values when a plan's caller omits them."""

@@ -56,7 +56,7 @@ class Operand:
 
     @property
     def is_complex(self) -> bool:
-        """Whether the type is."""
+        """Whether the type is complex."""
         return self.dtype.startswith("complex")
 
     @property

@@ -46,7 +46,7 @@ class RankK(Operation):
         return {"rank-k": "updates of rank k"} | ({"epilogue": "epilogues"} if parts else {})
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
-        """Below two there is nothing to sum, so the kernels of the plain update serve."""
+        """With a k below 2 there is nothing to sum, so the kernels of the plain update serve."""
         old, depth = call.scaled_matrix(), call.operands[X].depth
         if depth == 0 and call.for_kernel:
             new = old

@@ -89,7 +89,7 @@ parse = functools.lru_cache(maxsize=1024)(Parsed)
 def lower(
     recipe: str, operands: tuple[Stored, ...], natives: frozenset[str] = frozenset(), numbers_in_memory: bool = False
 ) -> Program:
-    """See `Lowering` for the last two."""
+    """The program of a call. `Lowering` describes `natives` and `numbers_in_memory`."""
     parsed, lowering = parse(recipe), Lowering(operands, natives, numbers_in_memory)
     parsed.lazy.lower(lowering)
     new_matrix = parsed.operation.lower(lowering, parsed.parts)

@@ -15,7 +15,7 @@ class ArrayInfo:
 
     Attributes:
         shape, byte_strides, dtype, device: Its layout, NumPy's name for its type, and where it lives.
-        address: That of its first element.
+        address: The address of its first element.
         writable: Whether it may be written just now.
         conj, neg: torch's lazy bits.
         tracked: Whether autograd records operations on it just now.
@@ -89,7 +89,7 @@ class Adapter(ABC):
         return True
 
     def is_complex(self, array: Any) -> bool:
-        """Whether its type is. This runs while tracing."""
+        """Whether the array's type is complex. This runs while tracing."""
         return array.dtype.kind == "c"
 
     def number(self, array: Any) -> complex | None:

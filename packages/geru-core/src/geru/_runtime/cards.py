@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from geru._base.locks import preparing
@@ -35,8 +36,8 @@ def nvidia_driver() -> Driver:
             _answer(pynvml.nvmlShutdown)
 
 
-def _answer(question: Any, *arguments: Any) -> Any:
-    """None if there is none. A container may deny access to one card, and on WSL a name may not be UTF-8."""
+def _answer(question: Callable[..., Any], *arguments: Any) -> Any:
+    """NVML's answer, or None. A container may deny access to one card, and on WSL a name may not be UTF-8."""
     import pynvml
 
     try:

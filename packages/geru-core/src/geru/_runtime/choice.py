@@ -110,7 +110,7 @@ def build(installed: Installed, problem: Problem, config: Config | None = None) 
 
 
 def build_if_offered(installed: Installed, problem: Problem, config: Config) -> Choice:
-    """A plan's config, which the backend may not offer at another alignment or in another release."""
+    """Compile a plan's config, or the default if the backend no longer offers it, as at another alignment."""
     return build(installed, problem, config if config in configs_of(installed, problem) else None)
 
 

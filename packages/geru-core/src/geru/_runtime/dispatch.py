@@ -78,7 +78,7 @@ class _ReplayedCalls(Calls):
 
 
 shared_calls = Calls(_SHAPES)
-#: Apart from those, since a library calls back in a state of its own, which their shortcuts would not fit.
+#: These are kept apart: a library replays a call in a mode of its own, which the shared shortcuts would not fit.
 replayed_calls = _ReplayedCalls(_SHAPES)
 
 
@@ -170,7 +170,7 @@ def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_o
     if len(operands) != len(parse(recipe).roles):
         raise ValueError(f"{recipe!r} takes {len(parse(recipe).roles)} operands, not {len(operands)}")
     route = ambient_backend() if backend is None else backend
-    for error in (TypeError, ValueError):
+    for error in (TypeError, ValueError):  # `trace` sends an error that a compiled graph must raise as the route
         if isinstance(route, str) and route.startswith(prefix := f"{error.__name__}: "):
             raise error(route.removeprefix(prefix))
     quick = replayed_calls.shortcuts.get((recipe, route, getattr(operands[A], "shape", None)), missing)

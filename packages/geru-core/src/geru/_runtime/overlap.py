@@ -16,6 +16,8 @@ from geru._ops.rules import is_full
 # Steps that NumPy's exact solver may take. Slices of one array need a handful.
 _MAX_WORK = 100_000
 _MAX_VERDICTS = 256
+#: The address of a result that is yet to be made, and so is far from every array.
+FAR_AWAY = -1 << 62
 
 
 class _Extent:
@@ -59,8 +61,8 @@ class Watch:
         self._extents = [(k, _Extent(self.arrays[k])) for k in watched]
         self._folded: dict[Pair, list[tuple[int, _Extent, _Extent]]] = {}
 
-    def windows(self, shapes: Sequence[Any]) -> list[int]:
-        """For each pair, a low and a high. The two can meet only if their addresses differ by something between."""
+    def limits(self, shapes: Sequence[Any]) -> list[int]:
+        """For each pair, a low and a high limit. Its arrays can overlap only if their distance lies between those."""
         spans = {k: extent.at(shapes[k]) for k, extent in self._extents}
         bounds: list[int] = []
         for k, output in self.pairs:
@@ -84,15 +86,15 @@ class Watch:
 
 
 class Aliasing:
-    """The rule at one size. Addresses change from call to call, so it runs on each.
+    """The aliasing rule at one size. Addresses change from call to call, so it runs on each.
 
     Smaller arrays at the same addresses have only some of the same elements, so what is harmless here is so for them.
     """
 
-    __slots__ = ("_shapes", "_watch", "harmless", "windows")
+    __slots__ = ("_shapes", "_watch", "harmless", "limits")
 
     def __init__(self, watch: Watch, shapes: Sequence[Shape | None]) -> None:
-        self._watch, self._shapes, self.windows = watch, shapes, watch.windows(shapes)
+        self._watch, self._shapes, self.limits = watch, shapes, watch.limits(shapes)
         #: By a pair's number and the distance between its addresses, whether the operand needs no copy.
         self.harmless: dict[tuple[int, int], bool] = {}
 
@@ -105,10 +107,10 @@ class Aliasing:
 
     def inputs_to_copy(self, addresses: Sequence[Any]) -> list[int]:
         """The positions of the inputs that the launch would overwrite before it has read them."""
-        clashes, windows = [], self.windows
+        clashes, limits = [], self.limits
         for number, pair in enumerate(self._watch.pairs):
             distance = addresses[pair.operand] - addresses[pair.output]
-            if windows[2 * number] < distance < windows[2 * number + 1]:
+            if limits[2 * number] < distance < limits[2 * number + 1]:
                 is_harmless = self.harmless.get((number, distance))
                 if is_harmless is None:
                     is_harmless = self._watch.interleave(pair, self._shapes, distance) or self._judge(pair, distance)
@@ -142,7 +144,7 @@ class Aliasing:
 
 class _Layout(NamedTuple):
     shape: Shape
-    #: Only its strides and its type count.
+    #: Only its strides and its type are read.
     like: Operand
 
     def footprint(self) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from geru._ops.recipe import Shape, parse
 from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Launch
 from geru._runtime.choice import Choice
-from geru._runtime.overlap import Aliasing, Watch
+from geru._runtime.overlap import FAR_AWAY, Aliasing, Watch
 from geru._runtime.registry import adapter_named
 from geru._runtime.shortcut import Form, Shortcut, shortcut_maker
 from geru._runtime.validate import lends_its_type
@@ -37,7 +37,7 @@ class Kind:
         given = [(k, o) for k, o in enumerate(problem.operands) if o and k == firsts[k] and operands[k] is not FRESH]
         #: The positions of the distinct arrays that the caller gives.
         self.given = [k for k, _ in given]
-        #: There are always several, so this gives a tuple.
+        #: Picks those arrays from a call's operands. There are always several, so it gives a tuple.
         self.arrays_among = operator.itemgetter(*self.given)
         self.form = Form(
             recipe=problem.recipe,
@@ -85,25 +85,24 @@ class Prepared:
     ) -> None:
         """`shape` is `(..., m, n)`."""
         self.kind, self._launch, self._result_shape, self._aliasing = kind, launch, shape[:-1], aliasing
-        #: In elements of the matrix's type.
+        #: The size of the workspace, in elements of the matrix's type.
         self._workspace = workspace_bytes and -(-workspace_bytes // kind.problem.a.itemsize)
         self.shortcut = self.shortcut_with(kind.adapter.matcher(kind.arrays_among(operands)))
 
     def shortcut_with(self, matches: Callable[..., bool]) -> Shortcut:
-        """One that takes the call if its distinct arrays pass this test."""
+        """A shortcut that takes the call if its distinct arrays pass this test."""
         make = self.kind.maker(self._workspace > 0)
         return make(matches, self._launch, self._aliasing, self._result_shape, self._workspace)
 
     def inputs_to_copy(self, operands: Sequence[Any]) -> list[int]:
-        """Those that the launch would overwrite before it has read them. Raises if the arrays cannot be used."""
+        """The positions of the inputs that the launch would overwrite unread. Raises if the arrays cannot be used."""
         kind, addresses = self.kind, {}
         for k in kind.given:
             if not kind.adapter.has_memory(operands[k]):
                 name = kind.parsed.roles[k].name
                 raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
             addresses[k] = kind.adapter.address(operands[k])
-        # A result that is yet to be made is far from everything.
-        return self._aliasing.inputs_to_copy([addresses.get(first, -1 << 62) for first in kind.form.firsts])
+        return self._aliasing.inputs_to_copy([addresses.get(first, FAR_AWAY) for first in kind.form.firsts])
 
     def launch(self, operands: Sequence[Any]) -> Any:
         """The general way, which also changes device. No input may need a copy. Returns as a shortcut does."""

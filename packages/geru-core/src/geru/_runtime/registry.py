@@ -24,7 +24,7 @@ class BackendInfo:
     """The state of an installed backend.
 
     Attributes:
-        version: That of its package.
+        version: The version of its package.
         available: Whether it can run on this machine.
         reason: What is wrong and what to do about it; None when the backend is available.
     """

@@ -93,13 +93,15 @@ class Resizer:
         return Resizer(kind, matches) if matches else None
 
     def misalignment_of(self, operands: Sequence[Any]) -> int | None:
-        """That of their matrix; or None, unless their arrays have this kind's types and strides."""
+        """The address of the matrix modulo 16; or None, unless the arrays have this kind's types and strides."""
         kind = self._kind
         return kind.adapter.address(operands[A]) & 15 if self._matches(*kind.arrays_among(operands)) else None
 
     def prepare(self, operands: Sequence[Any], only_for_shortcut: bool) -> Prepared | None:
-        """For operands that passed `misalignment_of`. None if they are of another kind after all, or are invalid, or
-        if their kernel is not loaded yet."""
+        """The prepared call, for operands that passed `misalignment_of`.
+
+        None if they are of another kind after all, or are invalid, or if their kernel is not loaded yet.
+        """
         kind = self._kind
         if not self._is_alike_otherwise(operands):
             return None

@@ -4,7 +4,7 @@ Each line here costs about a hundredth of the whole call, so the function is wri
 no loop and no branch that could have been decided before. For a plain update in place it comes to:
 
     def make(matches, launch, aliasing, result_shape, workspace):  # once for each size
-        low0, high0, low1, high1 = aliasing.windows
+        low0, high0, low1, high1 = aliasing.limits
 
         def shortcut(v0, v1, v2, v3, v4, v5, matches=matches, launch=launch, ...):
             if v5 is None and matches(v0, v1, v2) and (type(v3) is float or ...) and ...:
@@ -29,7 +29,7 @@ from geru._base.positions import OUT, A
 from geru._ops.operation import FRESH
 from geru._ops.recipe import parse
 from geru._protocol.adapter import Adapter
-from geru._runtime.overlap import Pair
+from geru._runtime.overlap import FAR_AWAY, Pair
 from geru._runtime.validate import as_number
 
 _ADAPTER_CALLS = ("address", "current_device", "empty", "empty_of_type", "has_memory", "mark_written", "stream")
@@ -79,11 +79,11 @@ def shortcut_maker(form: Form, has_workspace: bool, adapter: Adapter, ordinal: i
 @functools.lru_cache(maxsize=256)
 def _code(form: Form, has_workspace: bool) -> CodeType:
     given = ["matches", "launch", "aliasing", "result_shape", "workspace"]
-    windows = [f"{end}{number}" for number in range(len(form.pairs)) for end in ("low", "high")]
-    parameters = [f"v{k}" for k in range(len(form.firsts))] + [f"{name}={name}" for name in given + windows]
+    limits = [f"{end}{number}" for number in range(len(form.pairs)) for end in ("low", "high")]
+    parameters = [f"v{k}" for k in range(len(form.firsts))] + [f"{name}={name}" for name in given + limits]
     lines = [
         f"def make({', '.join(given)}):",
-        f"    [{', '.join(windows)}] = aliasing.windows",
+        f"    [{', '.join(limits)}] = aliasing.limits",
         f"    def shortcut({', '.join(parameters)}):",
         f"        if {' and '.join(_is_the_right_call(form))}:",
         f"            {'; '.join(f'p{k} = address(v{k})' for k, _ in form.arrays)}",
@@ -122,7 +122,7 @@ def _needs_the_general_way(form: Form) -> list[str]:
                 f"low{number} < {distance} < high{number} and not aliasing.harmless.get(({number}, {distance}))"
             )
     if near:
-        addresses = ", ".join(f"p{first}" if first in given else "-1 << 62" for first in form.firsts)
+        addresses = ", ".join(f"p{first}" if first in given else str(FAR_AWAY) for first in form.firsts)
         tests.append(f"({' or '.join(near)}) and not aliasing.is_harmless(({addresses}))")
     return tests + ["current_device() != ordinal"] * form.has_other_gpus
 

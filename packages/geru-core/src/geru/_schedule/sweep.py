@@ -90,7 +90,7 @@ class _Block:
             return []
         x, y = self.read(X), self.read(Y)
         y, product = self._table["conj"](y) if self._parsed.operation.conjugates else y, self._table["product"]
-        # It is laid out like the matrix, or adding the two would walk one of them against the grain.
+        # It is laid out like the matrix. Otherwise adding the two would stride through the memory of one.
         return [product(y, x).mT if self._cut_up.is_column_major else product(x, y)]
 
     def write_matrix(self, results: list[Any]) -> list[Any]:

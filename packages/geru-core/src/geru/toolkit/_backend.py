@@ -64,7 +64,7 @@ class Kernel(ABC):
 class KernelBackend(Backend):
     """A backend that implements the walks of `Variant`, and leaves layouts and arithmetic to core.
 
-    The defaults of `features` and of these two never grow: a backend takes on new work by adding to them.
+    The defaults of `features` and of the attributes below never grow: a backend takes on new work by adding to them.
 
     Attributes:
         supported_walks: The walks that `kernel` can compile.
