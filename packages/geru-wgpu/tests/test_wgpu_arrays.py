@@ -66,6 +66,8 @@ def test_bad_input():
         (ValueError, "bytes -4 to 4", lambda: wrap(buffer, device, (2,), "f4", strides=(-4,))),
         (ValueError, "whole float32", lambda: wrap(buffer, device, (2,), "f4", offset=2)),
         (ValueError, "a stride for each", lambda: wrap(buffer, device, (2, 2), "f4", strides=(4,))),
+        (TypeError, "^x must be a geru_wgpu array, not list", lambda: geru.geru(A, [1.0] * 4, A[0])),
+        (TypeError, "^alpha must be a number or a geru_wgpu array, not str", lambda: geru.geru(A, A[0], A[0], "1")),
         (ValueError, "^x is on wgpu", lambda: geru.geru(A, asarray(A[0], device=other), A[0])),
     ]:
         with pytest.raises(error, match=words):

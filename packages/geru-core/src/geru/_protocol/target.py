@@ -14,7 +14,7 @@ class Target:
         max_offset: "tiles" and "flat" index with integers of 32 bits, so a call is cut into launches in which every
             offset is below this. It is at most 2³⁰, which leaves room for the two parts of a complex number.
         prefetch_bytes: How far ahead a slow block asks the L2 cache for the matrix, or 0 for not at all.
-        processors: How many multiprocessors it has, or 0 if that is not known. `KernelBackend` asks the arrays' library.
+        processors: How many multiprocessors it has, or 0 if that is unknown. `KernelBackend` asks the arrays' library.
         shared_bytes: The shared memory of one multiprocessor.
         tensor_types: The real types that the backend multiplies on tensor cores.
         tensor_rows: The rows of the largest result that it can get from one instruction there: 16, or 64.

@@ -90,8 +90,10 @@ def lends_its_type(x_is_lazy: bool, matrix_is_complex: bool) -> int | None:
     return None if x_is_lazy else A if matrix_is_complex else X
 
 
-def wrong_kind(role: Role, value: Any) -> str:
-    return f"{role.name} must be {'a number or ' * role.may_be_number}{ARRAY}, not {type(value).__name__}"
+def wrong_kind(role: Role, value: Any, library: str = "") -> str:
+    """`library` is that of the matrix, if it is known. `ARRAY` names no plugin's arrays, so the message must."""
+    array = ARRAY if library in ("", "numpy", "torch", "cupy") else f"a {library} array"
+    return f"{role.name} must be {'a number or ' * role.may_be_number}{array}, not {type(value).__name__}"
 
 
 def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dict[int, ArrayInfo]]:
@@ -101,7 +103,7 @@ def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dic
         name, scalar = roles[k].name, roles[k].may_be_number
         library = library_of(type(array))
         if not library:
-            raise TypeError(wrong_kind(roles[k], array))
+            raise TypeError(wrong_kind(roles[k], array, first))
         try:
             info = infos[k] = adapters[library].describe(array)
         except TypeError as error:
