@@ -19,7 +19,14 @@ nav:
   - Tutorials:
       - tutorials/index.md
       - tutorials/triton.md
+      - tutorials/triton-sums.md
+      - tutorials/triton-rank-k.md
       - tutorials/cute.md
+      - tutorials/cute-copies.md
+      - tutorials/cute-sums.md
+      - tutorials/cute-rank-k.md
       - tutorials/cupy.md
+      - tutorials/cupy-sums.md
+      - tutorials/wgsl.md
       - tutorials/side-by-side.md
   - Extending geru: [architecture.md, writing-a-backend.md, plugin-api.md, contributing.md, glossary.md]

@@ -19,9 +19,21 @@ import geru_wgpu
 from asv_bench import cpu_report, report
 from geru_torch import decode
 
-__all__ = ["api", "code", "cpu_figures", "cpu_headline", "features", "figures", "headline", "ladder", "plugin_api"]
+__all__ = [
+    "api",
+    "code",
+    "cpu_figures",
+    "cpu_headline",
+    "features",
+    "figures",
+    "headline",
+    "ladder",
+    "plugin_api",
+    "rung",
+]
 
 DATA = Path("docs/data")
+LANGUAGES = {".py": "py", ".cu": "cpp", ".wgsl": "wgsl"}
 FEATURES = {
     "Six types, mixed too": ["types", "precision"],
     "Any strides, batches, `out=`": ["layouts", "batches", "out"],
@@ -100,9 +112,11 @@ def features() -> None:
 
 
 @_paragraph()
-def ladder(name: str) -> None:
+def ladder(name: str, job: str = "update") -> None:
     results = _data("ladders")
-    rungs = results["ladders"][name]
+    if not (rungs := results["ladders"].get(name, {}).get(job)):
+        print("No run on a card is on record for this section. `./dev ladders` checks and times it on yours.")
+        return
     rows = (
         [f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items()
     )
@@ -115,9 +129,14 @@ def code(path: str, start: str = "", end: str = "") -> None:
     lines = Path(path).read_text().splitlines()
     first = next(k for k, line in enumerate(lines) if re.search(start, line))
     last = next((k for k in range(first + 1, len(lines)) if end and re.search(end, lines[k])), len(lines))
-    shown = "\n".join(line for line in lines[first:last] if not re.search("# (rung|part):", line))
+    shown = "\n".join(line for line in lines[first:last] if not re.search("(#|//) (rung|part):", line))
     shown = re.sub(r"\n+@[\w.]+$", "", textwrap.dedent(shown).strip())
-    print(f"```{'cpp' if path.endswith('.cu') else 'py'}\n{shown}\n```")
+    print(f"```{LANGUAGES[Path(path).suffix]}\n{shown}\n```")
+
+
+def rung(file: str, name: str) -> None:
+    """A marked part of a tutorial's file."""
+    code(f"docs/tutorials/{file}", f"(rung|part): {name}$", "(rung|part): ")
 
 
 def _entry(name: str, value: Any, level: str) -> None:

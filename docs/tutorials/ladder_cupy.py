@@ -1,6 +1,7 @@
 """The rank-1 update in CuPy, rung by rung. Matrices are row-major, with fewer than 2³¹ elements."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -34,44 +35,35 @@ def python(A: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, alpha: float) -> N
     python_jitted((-(-n // 256), -(-m // 4)), (256,), (A.ravel(), x, y, *scalars))
 
 
-# rung: vectors
-VECTORS = r"""
-#include <cuda_fp16.h>
-constexpr int VECTOR = 16 / sizeof(T), ROWS = 2;
-struct alignas(16) Pack { T items[VECTOR]; };  // moves with one 16-byte instruction
-
-extern "C" __global__ void update(Pack* a, const T* x, const Pack* y, float alpha, int m, int packs) {
-    const int j = blockIdx.x * 256 + threadIdx.x, i = blockIdx.y * ROWS;
-    if (j >= packs) return;
-    const Pack ys = y[j];
-    Pack held[ROWS];
-    for (int r = 0; r < ROWS; ++r)  // every load before any store
-        if (i + r < m) held[r] = a[(i + r) * packs + j];
-    for (int r = 0; r < ROWS; ++r) {
-        if (i + r >= m) break;
-        const float scale = alpha * float(x[i + r]);
-        for (int k = 0; k < VECTOR; ++k) held[r].items[k] = float(held[r].items[k]) + scale * float(ys.items[k]);
-        a[(i + r) * packs + j] = held[r];
-    }
-}
-"""
+# part: module
+SOURCE = Path(__file__).with_name("ladder.cu").read_text()
+C_TYPES = {"float16": "__half", "float32": "float"}
 
 
 @functools.cache
-def vectors_kernel(itemsize: int) -> cupy.RawKernel:
-    return cupy.RawKernel(
-        VECTORS.replace("constexpr", f"using T = {'__half' if itemsize == 2 else 'float'};\nconstexpr"), "update"
-    )
+def kernel(name: str) -> cupy.RawKernel:
+    """The name is as in C++, such as "vectors<float>"."""
+    return cupy.RawModule(code=SOURCE, options=("--std=c++17",), name_expressions=[name]).get_function(name)
+
+
+def packs_in(vector: cupy.ndarray) -> int:
+    if vector.nbytes % 16:
+        raise ValueError("this rung needs rows of whole vectors")
+    return vector.nbytes // 16
 
 
 def vectors(A: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, alpha: float) -> None:
-    m, (packs, rest) = len(x), divmod(y.nbytes, 16)
-    if rest:
-        raise ValueError("rows must be whole vectors")
+    m, packs = len(x), packs_in(y)
     # A RawKernel converts nothing: a Python float would arrive as the bits of a double.
     scalars = cupy.float32(alpha), cupy.int32(m), cupy.int32(packs)
-    vectors_kernel(A.itemsize)((-(-packs // 256), -(-m // 2)), (256,), (A, x, y, *scalars))
+    kernel(f"vectors<{C_TYPES[A.dtype.name]}>")((-(-packs // 256), -(-m // 2)), (256,), (A, x, y, *scalars))
+
+
+# part: peeled
+def peeled(A: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, alpha: float) -> None:
+    grid = -(-y.nbytes // (16 * 256)), len(x)
+    kernel(f"peeled<{C_TYPES[A.dtype.name]}>")(grid, (256,), (A, x, y, cupy.float32(alpha), cupy.int32(len(y))))
 
 
 # rung: end
-RUNGS = (elementwise, python, vectors)
+RUNGS = {"update": [elementwise, python, vectors, peeled]}

@@ -1,13 +1,10 @@
 """The rank-1 update in the CuTe DSL, rung by rung. Each kernel is compiled for the exact shape of its matrix."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import cutlass
-import torch
+from cute_launch import needs
 from cutlass import Float32, cute
-from torch import Tensor
 
 THREADS = 256
 
@@ -41,6 +38,7 @@ def vectors_kernel(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float3
 @cute.jit
 def vectors(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, stream: Any) -> None:
     vector = 128 // a.element_type.width
+    needs(a.shape[1] % vector == 0, "rows of whole vectors")
     cut_a = cute.zipped_divide(a, (1, vector))  # ((1, vector), (m, n / vector))
     cut_y = cute.logical_divide(y, cute.make_layout(vector))  # (vector, n / vector)
     blocks = cute.ceil_div(cute.size(cut_a, mode=[1]), THREADS)
@@ -75,8 +73,10 @@ def tiles_kernel(
 
 @cute.jit
 def tiles(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, stream: Any) -> None:
+    vector = 128 // a.element_type.width
+    needs(a.shape[1] % vector == 0, "rows of whole vectors")
     threads = cute.make_ordered_layout((1, THREADS), order=(1, 0))
-    values = cute.make_ordered_layout((2, 128 // a.element_type.width), order=(1, 0))
+    values = cute.make_ordered_layout((2, vector), order=(1, 0))
     tiler, layout = cute.make_layout_tv(threads, values)  # (thread, value) -> a coordinate in the tile
     # A stride of 0 spreads a vector over the matrix, so that one layout cuts all four alike.
     wide_x = cute.make_tensor(x.iterator, cute.make_layout(a.shape, stride=(1, 0)))
@@ -86,26 +86,5 @@ def tiles(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, stream
     tiles_kernel(*cut, alpha, layout, a.shape).launch(grid=[across, down, 1], block=[THREADS, 1, 1], stream=stream)
 
 
-# rung: compile
-@functools.cache
-def compiled(rung: Any, m: int, n: int, dtype: torch.dtype, options: str = "") -> Any:
-    """Fake tensors give the types and layouts, so this needs no GPU. tvm-ffi then takes torch tensors directly."""
-    kind = {torch.float16: cutlass.Float16, torch.float32: Float32}[dtype]
-    layouts = [((m, n), (n, 1)), ((m,), (1,)), ((n,), (1,))]
-    fakes = [cute.runtime.make_fake_tensor(kind, shape, stride, assumed_align=16) for shape, stride in layouts]
-    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)  # torch's current one
-    return cute.compile(rung, *fakes, Float32(1), stream, options=f"--enable-tvm-ffi {options}")
-
-
 # rung: end
-def _callable(rung: Any, whole_vectors: bool) -> Callable[[Tensor, Tensor, Tensor, float], None]:
-    def call(A: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
-        if whole_vectors and len(y) * A.itemsize % 16:
-            raise ValueError("rows must be whole vectors")
-        compiled(rung, len(x), len(y), A.dtype)(A, x, y, alpha)
-
-    call.__name__ = rung.__name__
-    return call
-
-
-RUNGS = (_callable(elements, False), _callable(vectors, True), _callable(tiles, True))
+RUNGS = {"update": [elements, vectors, tiles]}

@@ -64,4 +64,4 @@ def peeled(A: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
 
 
 # rung: end
-RUNGS = (elements, tiles, peeled)
+RUNGS = {"update": [elements, tiles, peeled]}
