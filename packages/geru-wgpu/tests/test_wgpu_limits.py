@@ -8,7 +8,7 @@ from pytest import mark
 
 import geru
 import geru_wgpu
-from geru_wgpu._kernel import _OTHER_TURNS
+from geru_wgpu._kernel import _OTHER_ITERATIONS
 
 TINY = {"max-storage-buffer-binding-size": 16384, "max-compute-workgroups-per-dimension": 5}
 
@@ -98,7 +98,7 @@ def test_a_row_too_long_for_one_loop_of_the_driver(rig_on):
 def test_a_loop_that_the_driver_would_cut_short_is_refused(rig_on, monkeypatch):
     """Long rows are cut into segments, so only many gigabytes would reach Mesa's own limit."""
     rig = rig_on("impatient")
-    monkeypatch.setattr(rig.place._gpu, "quirks", rig.place._gpu.quirks._replace(most_turns=_OTHER_TURNS + 2))
+    monkeypatch.setattr(rig.place._gpu, "quirks", rig.place._gpu.quirks._replace(most_iterations=_OTHER_ITERATIONS + 2))
     S, x, y = rig.operands((2, 9000))
-    with rig.raises(geru.Unsupported, f"ends a loop after {_OTHER_TURNS + 2} turns", S):
+    with rig.raises(geru.Unsupported, f"ends a loop after {_OTHER_ITERATIONS + 2} iterations", S):
         rig.call(geru.step, S, x, y)

@@ -20,7 +20,7 @@ class Sequence:
     def __init__(self, walk: Walk, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         tokens, self._walk, self._given = walk.variant.tokens, walk, (arguments, divisors, strides)
         assert tokens is not None
-        self.strip, _, *self._batch, entry, _ = map(Int64, unravel(block, divisors))
+        self.band_number, _, *self._batch, entry, _ = map(Int64, unravel(block, divisors))
         *self._size, _, slots, _, token_count, entries = map(Int64, bounds)
         first, end = Int64(0), token_count
         if tokens.offsets is not None:

@@ -39,9 +39,9 @@ class Lines(Walk):
             exists = last < divisors[-1][0]
             last, *sizes = (TABLE["where"](exists, n, type(n)(0)) for n in (last, *bounds[:2]))
             coordinates, bounds = (*finer, last), (*sizes, *bounds[2:])
-        strip, segment, *batch = map(Int64, coordinates)
+        band_number, segment, *batch = map(Int64, coordinates)
         matrices = self.matrices(arguments, list(map(Int64, bounds[:2])), batch, divisors, strides)
-        return Band(v, matrices, bounds, strip, segment)
+        return Band(v, matrices, bounds, band_number, segment)
 
     def run(self, *given: Any) -> None:
         v, block, board = self.variant, cute.arch.block_idx()[0], Band.new_board(self.variant)

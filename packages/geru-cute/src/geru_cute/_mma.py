@@ -52,10 +52,10 @@ def wide_gemm(accumulator: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
     float32 takes three products: low × high, high × low and high × high. The fourth is too small to matter.
     """
     left, right = _parts(a), _parts(b)
-    places = list(itertools.product(range(len(left[0])), range(len(right[0]))))
-    sums = {(i, j): [accumulator[k, i, j] for k in range(4)] for i, j in places}
+    instructions = list(itertools.product(range(len(left[0])), range(len(right[0]))))
+    sums = {(i, j): [accumulator[k, i, j] for k in range(4)] for i, j in instructions}
     for p, q in [(1, 0), (0, 1), (0, 0)] if len(left) > 1 else [(0, 0)]:
-        for i, j in places:
+        for i, j in instructions:
             sums[i, j] = _mma(left[p][i], right[q][j], sums[i, j])
-    for (i, j), k in itertools.product(places, range(4)):
+    for (i, j), k in itertools.product(instructions, range(4)):
         accumulator[k, i, j] = sums[i, j][k]

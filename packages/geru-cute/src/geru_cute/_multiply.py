@@ -16,8 +16,9 @@ from geru_cute._memory import Coord
 from geru_cute._mma import wide_gemm
 from geru_cute._primitives import PART_TYPES
 from geru_cute._tile import tiling
+from geru_cute._walk import WARP
 
-WARP = 32
+#: With at most this many threads on a multiprocessor, each can have as many registers as any thread may.
 THREADS_WITH_ALL_REGISTERS = 256
 #: Gives a part of the product, at a coordinate of the thread's patch.
 Totals = Callable[[Coord, int], Any]
@@ -48,7 +49,7 @@ class Multiplier(ABC):
 
     @abstractmethod
     def layout(self, axis: int) -> cute.Layout:
-        """That of a factor's tile in shared memory."""
+        """The layout of a factor's tile in shared memory."""
 
     @abstractmethod
     def totals(self) -> Totals:

@@ -10,9 +10,8 @@ from geru_cute._crosswise import tile_type
 from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._tile import Tile
-from geru_cute._walk import repeat, when
+from geru_cute._walk import WARP, repeat, when
 
-WARP = 32
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
 
 
@@ -91,11 +90,11 @@ class Ends(Tile):
 
 
 class Band:
-    """The lines of one block: a strip of one matrix, one tile thick."""
+    """The lines of one block: a band of one matrix, one tile thick. `number` says which band of that matrix it is."""
 
-    def __init__(self, v: Variant, matrices: list[Any], bounds: Any, strip: Int64, segment: Int64) -> None:
-        self.v, self.matrices, self.strip, self.segment = v, matrices, strip, segment
-        #: Its number within its group, if the block has a stack of those.
+    def __init__(self, v: Variant, matrices: list[Any], bounds: Any, number: Int64, segment: Int64) -> None:
+        self.v, self.matrices, self.number, self.segment = v, matrices, number, segment
+        #: The thread's number within its group, if the block has a stack of those.
         self.thread = cute.arch.thread_idx()[0] & (v.across * v.down - 1) if v.stack > 1 else cute.arch.thread_idx()[0]
         *self.size, self.chunks, self.pool, self.pool_stride = map(Int64, bounds[:5])  # offsets need 64 bits here
         #: What the index says of the block's entry, if the variant has one.
@@ -113,7 +112,7 @@ class Band:
         return cute.make_tensor(start, state.layout), (slot >= 0) & (slot < self.pool)
 
     def position(self, chunk: Any) -> tuple[Any, Any]:
-        return (self.strip, chunk) if self.v.reduced else (chunk, self.strip)
+        return (self.number, chunk) if self.v.reduced else (chunk, self.number)
 
     def tile(self, chunk: Any) -> Tile:
         position = self.position(self.segment * self.chunks + chunk)
@@ -160,7 +159,7 @@ class Band:
         self.write_lines(finish)
 
     def write_lines(self, values: Callable[[Ends], Results]) -> None:
-        """To the line outputs. The first thread of each line does it."""
+        """Write those values to the line outputs. The first thread of each line does it."""
         v, (first, end) = self.v, sharers(self.v)
 
         def write() -> None:

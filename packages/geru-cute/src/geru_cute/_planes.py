@@ -73,7 +73,7 @@ class Gram:
         self._table = cute.make_tensor(memory, cute.make_layout(((2, 4, length // 8), length)))
 
     def fill(self) -> None:
-        """One warp does this."""
+        """Work out the products. One warp does this."""
         shares, halves = self._shares, range(self._shares.window.length // 8)
         (totals,) = overlaps(shares, lambda run: [self._left.words(k, run) for k in (0, halves[-1])], [self._right])
         for eight, four in enumerate(totals):
@@ -82,12 +82,12 @@ class Gram:
                     self._table[(k, shares.c, eight), shares.g + 8 * half] = four[2 * half + k]
 
     def diagonal(self) -> Float32:
-        """For the token of the lane's own number."""
+        """The product of the left's token with the right's, where both have the lane's own number."""
         token = self._shares.lane & (self._shares.window.length - 1)
         return self._table[token, token]
 
     def row(self, token: int, eight: int) -> cute.Tensor:
-        """For that token of the left, and two of those for which the thread has cells."""
+        """The products of that token of the left with two of the tokens for which the thread has cells."""
         registers = cute.make_rmem_tensor(2, Float32)
         cute.autovec_copy(self._table[(None, self._shares.c, eight), token], registers)
         return registers

@@ -16,23 +16,23 @@ VECTOR = 8
 
 
 class Share(Patch):
-    """`place(element, turn)` gives a value's coordinates on the first two axes, its token, and whether it exists."""
+    """`locate(element, turn)` gives a value's coordinates on the first two axes, its token, and whether it exists."""
 
-    def __init__(self, v: Variant, tensors: list[Any], shape: Coord, place: Callable[..., tuple[Any, ...]]) -> None:
+    def __init__(self, v: Variant, tensors: list[Any], shape: Coord, locate: Callable[..., tuple[Any, ...]]) -> None:
         super().__init__(v, tensors)
-        (self.elements, self.turns), self._place = shape, place
+        (self.elements, self.turns), self._locate = shape, locate
 
     def pointer(self, k: int, coord: Coord) -> cute.Pointer:
-        return cute.domain_offset(tuple(map(Int64, self._place(*coord)[:3])), self.arguments[k]).iterator
+        return cute.domain_offset(tuple(map(Int64, self._locate(*coord)[:3])), self.arguments[k]).iterator
 
     def has(self, operand: Slot, coord: Coord) -> Boolean:
-        return self._place(*coord)[3]
+        return self._locate(*coord)[3]
 
 
 class Shares:
     """A thread has two rows, called halves, and a quarter of their columns."""
 
-    def __init__(self, v: Variant, tensors: list[Any], bounds: Any, strip: Int64) -> None:
+    def __init__(self, v: Variant, tensors: list[Any], bounds: Any, band_number: Int64) -> None:
         assert v.window
         self.v, self.window, self._tensors, self._pool_stride = v, v.window, tensors, Int64(bounds[4])
         self.thread = cute.arch.thread_idx()[0]
@@ -40,7 +40,7 @@ class Shares:
         self.g, self.c = self.lane >> 2, self.lane & 3
         #: How many of its columns are neighbours.
         self.run = 4 if v.reduced else v.vector
-        first = strip * v.window.height + Int64(16 * self.warp)
+        first = band_number * v.window.height + Int64(16 * self.warp)
         self._rows = [first + Int64(2 * self.g + half if v.reduced else self.g + 8 * half) for half in range(2)]
         self._has_row = [Boolean(True) if v.even else row < Int64(bounds[1 - v.reduced]) for row in self._rows]
         self._columns = Int32(bounds[v.reduced])
@@ -56,7 +56,7 @@ class Shares:
         return (element, turn) if self.v.reduced else (turn % 2, turn // 2 * self.run + element)
 
     def state(self, position: int, slot: Int64) -> Share:
-        def place(element: int, turn: int) -> tuple[Any, ...]:
+        def locate(element: int, turn: int) -> tuple[Any, ...]:
             half, own = self.in_state(element, turn)
             start, later = self.c * self.run, own // self.run * 4 * self.run + own % self.run
             inside = self._has_row[half] & self._has_column(start + later)
@@ -64,7 +64,7 @@ class Shares:
 
         tensors, pool = list(self._tensors), self._tensors[position]
         tensors[position] = cute.make_tensor(pool.iterator + slot * self._pool_stride, pool.layout)
-        return Share(self.v, tensors, (self.v.vector, self.v.unroll), place)
+        return Share(self.v, tensors, (self.v.vector, self.v.unroll), locate)
 
     def token(self, turn: int) -> Int32:
         """The number in the window of one of the tokens for which the thread has cells."""
@@ -73,14 +73,14 @@ class Shares:
     def cells(self, first: Int32, count: Int32) -> Share:
         """A value for each half and each of its tokens."""
 
-        def place(half: int, turn: int) -> tuple[Any, ...]:
+        def locate(half: int, turn: int) -> tuple[Any, ...]:
             token = self.token(turn)
             return *self._at(self._rows[half], 0), first + token, self._has_row[half] & (token < count)
 
-        return Share(self.v, self._tensors, (2, self.window.length // 4), place)
+        return Share(self.v, self._tensors, (2, self.window.length // 4), locate)
 
     def gates(self, first: Int32, count: Int32) -> Share:
-        """A lane has the token of its own number."""
+        """One value for each token. A lane has the token of its own number."""
         return Share(self.v, self._tensors, (1, 1), lambda *_: (0, 0, first + self.lane, self.lane < count))
 
     def staged(self, turn: int) -> tuple[Int32, Int32]:
@@ -89,10 +89,10 @@ class Shares:
         return number >> (in_a_row.bit_length() - 1), number & (in_a_row - 1)
 
     def vectors(self, first: Int32, count: Int32) -> Share:
-        def place(element: int, turn: int) -> tuple[Any, ...]:
+        def locate(element: int, turn: int) -> tuple[Any, ...]:
             token, along = self.staged(turn)
             inside = (token < count) & self._has_column(along * VECTOR)
             return Int64(along * VECTOR) + element, 0, first + token, inside
 
         turns = -(-self.window.length * self.window.width // (VECTOR * self.v.threads))
-        return Share(self.v, self._tensors, (VECTOR, turns), place)
+        return Share(self.v, self._tensors, (VECTOR, turns), locate)

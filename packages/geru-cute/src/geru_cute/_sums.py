@@ -34,10 +34,10 @@ class Sums:
         shares, eight, own, owner = self._shares, token // 8, token // 8 * 2 + token % 2, token % 8 // 2
         so_far, coming = self._turns[: 2 * eight + 2], self._turns[2 * eight :]
         self.fade[0] *= decay
-        for place in itertools.product(HALVES, so_far):
-            self.weights[place] *= decay
-        for place in itertools.product(HALVES, coming) if "probe" in self.of else ():
-            self.of["probe"][place] *= decay
+        for cell in itertools.product(HALVES, so_far):
+            self.weights[cell] *= decay
+        for cell in itertools.product(HALVES, coming) if "probe" in self.of else ():
+            self.of["probe"][cell] *= decay
 
         weights = [cute.arch.shuffle_sync(weight_of(half, own), shares.lane & ~3 | owner) for half in HALVES]
         for half in HALVES:

@@ -21,12 +21,12 @@ class Token(Band):
     """
 
     def __init__(self, v: Variant, sequence: Sequence, number: Any, bounds: Any, registers: cute.Tensor) -> None:
-        super().__init__(v, sequence.matrices(number), bounds, sequence.strip, Int64(0))
+        super().__init__(v, sequence.matrices(number), bounds, sequence.band_number, Int64(0))
         assert v.tokens is not None
         self._state, self._registers, self._parts = v.tokens.state, registers, range(v.slots[0].parts)
 
     def _reader(self, tile: Tile, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
-        """Of those inputs, and of the state as it is now."""
+        """What reads those inputs, and the state as it is now."""
         read = tile.fetch(inputs)
         if self.v.looped:
             return read

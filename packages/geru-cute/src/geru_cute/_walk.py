@@ -8,6 +8,8 @@ from cutlass import Boolean, Int32, Int64, cute
 import geru
 from geru.toolkit import Slot, Variant, overlaps_launches
 
+WARP = 32
+
 
 def unravel(number: Int32, divisors: Any) -> tuple[Int32, ...]:
     """Like `cute.idx2crd`, but each division is a multiply and a shift. A real one takes some twenty instructions."""

@@ -27,7 +27,7 @@ def ballot(condition: Boolean) -> Int32:
 
 
 def lowest_bit(bits: Int32) -> Int32:
-    """Its number."""
+    """The number of the lowest bit that is set."""
     return _word("popc.b32 $0, $1;", "=r,r", (bits & -bits) - 1, is_collective=False)
 
 

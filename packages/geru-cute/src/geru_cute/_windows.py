@@ -27,7 +27,7 @@ def _nothing() -> None:
     pass
 
 
-class Strip:
+class StateRows:
     """A block's rows of one state, which stay in registers from window to window."""
 
     def __init__(self, walk: Walk, sequence: Sequence, bounds: Any) -> None:
@@ -36,7 +36,7 @@ class Strip:
         assert v.tokens
         self.v, self.window, self.tokens, self.sequence, self.slots = v, v.window, v.tokens, sequence, Int64(bounds[3])
         self.tensors = sequence.tensors()
-        self.shares = shares = Shares(v, self.tensors, bounds, sequence.strip)
+        self.shares = shares = Shares(v, self.tensors, bounds, sequence.band_number)
         self.state = cute.make_rmem_tensor((2, v.window.width // 4), Float32)
         #: The number of the first token of the next window.
         self.next = cute.make_rmem_tensor(1, Int32)
@@ -164,12 +164,12 @@ class Strip:
             keys = [self.keys.words(eight, run) for eight in eights]
             for pair in range(shares.run // 2):
                 column = run * shares.run + 2 * pair
-                places = [(half, column + k) for half in range(2) for k in range(2)]
-                four = [sums.fade[0] * state[place] for place in places]
+                cells = [(half, column + k) for half in range(2) for k in range(2)]
+                four = [sums.fade[0] * state[cell] for cell in cells]
                 for eight in eights:
                     four = add_product(four, left[eight][0], left[eight][1], list(map(transposed, keys[eight][pair])))
-                for place, value in zip(places, four, strict=True):
-                    state[place] = value
+                for cell, value in zip(cells, four, strict=True):
+                    state[cell] = value
 
     def save(self, slot: Int64) -> None:
         target = self.tokens.target
@@ -179,7 +179,7 @@ class Strip:
             when((slot >= 0) & (slot < self.slots), lambda: share.store(target, values))
 
     def write_zeros(self, number: Int32) -> None:
-        """For a window of padding."""
+        """Write the outputs of a window of padding."""
         first = number * self.window.length
         cells = self.shares.cells(first, self.sequence.count - first)
         for position in self.v.line_outputs:
@@ -195,16 +195,18 @@ class Windows(Walk):
         self.wait_for_previous_kernel()
         v, block = self.variant, cute.arch.block_idx()[0]
         sequence = Sequence(self, block, arguments, bounds, divisors, strides)
-        strip = Strip(self, sequence, bounds)
+        rows = StateRows(self, sequence, bounds)
 
         def look_ahead() -> None:
             """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
             if v.ahead:
                 exists = cute.arch.grid_dim()[0] - block > v.ahead
                 later = Sequence(self, block + Int32(exists) * v.ahead, arguments, bounds, divisors, strides)
-                Shares(v, later.tensors(), bounds, later.strip).state(0, later.slot).prefetch(exists & later.is_used)
+                Shares(v, later.tensors(), bounds, later.band_number).state(0, later.slot).prefetch(
+                    exists & later.is_used
+                )
 
         def pad() -> None:
-            repeat((sequence.count + strip.window.length - 1) // strip.window.length, strip.write_zeros)
+            repeat((sequence.count + rows.window.length - 1) // rows.window.length, rows.write_zeros)
 
-        either(sequence.is_used, lambda: strip.scan(look_ahead), pad)
+        either(sequence.is_used, lambda: rows.scan(look_ahead), pad)

@@ -59,7 +59,7 @@ def run_stages(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
 
 @jitable
 def integer(job: Any, frame: Any, which: int, entry: int, otherwise: int) -> int:
-    """From the index, the store or the offsets, if the call has that."""
+    """An entry's value in the index, the store or the offsets; or `otherwise`, if the call lacks that array."""
     array = words_at(job[w.TABLE], which)
     if array[0] == 0:
         return otherwise

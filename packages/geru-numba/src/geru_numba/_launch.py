@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from geru.plugin import Compiled, Launch, Problem
+from geru.plugin import Compiled, Config, Launch, Problem
 from geru_numba import _words as w
 from geru_numba._blocks import Blocks
 from geru_numba._frames import give_back, take_frame
@@ -33,7 +33,7 @@ _TINY = 2.0**-126
 
 @functools.cache
 def _driver(has_entries: bool) -> tuple[int, Callable[[int, int], None]]:
-    """Its address, and a function through which ctypes lets other threads run Python meanwhile."""
+    """The driver's address, and a function that calls it. ctypes releases the GIL during that call."""
 
     def write() -> tuple[str, str]:
         from geru_numba._driver import compile_driver
@@ -78,6 +78,7 @@ class _Call:
         used = [stage for stage in range(w.START, w.FINISH + 1) if self.passes[stage]] or [w.MAIN]
         self._first_and_last_stage = used[0], used[-1]
         number = "dd" if problem.a.is_complex else "d"
+        #: Writes the words of a frame from `SELF` on: see `_words.py`.
         self._pack = struct.Struct("QQqqd" + "".join("Q" if o else number for o in problem.operands)).pack_into
 
     def _job(self, shape: tuple[int, ...], slots: int, table: "array[int]") -> "array[int]":
@@ -112,6 +113,7 @@ class _Call:
             team_code()  # so that a launch never compiles
         numbers = [k for k, operand in enumerate(problem.operands) if not operand]
 
+        # The driver knows the jobs and the tables only by their addresses, so the launch must hold them.
         def launch(stream: int, *operands: Any, _keeps_alive: Any = (self, jobs)) -> None:
             address = plain if operands[BETA] == 1 and abs(operands[ALPHA].real) > _TINY else general
             if is_complex:
@@ -148,7 +150,7 @@ def compiled(problem: Problem, block_bytes: int) -> Compiled:
         tiles = dict.fromkeys(own.tile for passes in call.passes.values() for own in passes)
         return "\n".join([Path(__file__).with_name("_driver.py").read_text(), *(write_tile(tile)[0] for tile in tiles)])
 
-    def resize(shape: tuple[int, ...], slots: int, config: Any) -> tuple[Launch, int] | None:
+    def resize(shape: tuple[int, ...], slots: int, config: Config | None) -> tuple[Launch, int] | None:
         return None if call.stages.keeps_state else (call.launch(shape, slots), 0)
 
     return Compiled(call.launch(problem.shape, problem.a.shape[0]), source, resize=resize)

@@ -10,12 +10,12 @@ _INTEGERS = {"index": w.INDEX, "store": w.STORE, "offsets": w.OFFSETS}
 
 
 class Layout:
-    """It holds for every size of a kind of call."""
+    """One layout serves every size of a kind of call."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._recipe, shape = problem, Recipe(problem.recipe), problem.shape
         rank, roles = len(shape), problem.roles
-        #: By their place in the table, the positions of the index, the store and the offsets.
+        #: By their word in the table, the positions of the index, the store and the offsets.
         self.integers = {_INTEGERS[role.name]: k for k, role in enumerate(roles) if role.name in _INTEGERS}
         self.has_tokens, self.is_packed = self._recipe.has_tokens, w.OFFSETS in self.integers
         self.has_entries = self.has_tokens or bool(self.integers)

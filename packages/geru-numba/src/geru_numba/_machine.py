@@ -18,7 +18,7 @@ _loaded: dict[str, int] = {}
 
 @functools.cache
 def _processor() -> tuple[str, str]:
-    """Its name and its features. Numba's settings for both hold here too."""
+    """The processor's name and its features. Numba's settings for both hold here too."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
@@ -32,7 +32,7 @@ def has_fma() -> bool:
 
 
 def converts_float16() -> bool:
-    """Whether the processor has instructions for that."""
+    """Whether the processor has instructions that convert to and from float16."""
     return "+f16c" in _processor()[1].split(",") or llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
 

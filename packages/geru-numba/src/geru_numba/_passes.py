@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 
 
 class Passes:
-    """Makes those of one call, and hands out the memory for their buffers."""
+    """Makes the passes of one call, and hands out the memory for their buffers."""
 
     def __init__(self, real: str, inner: int, has_length: Sequence[bool]) -> None:
         """`has_length` says for each axis whether it is longer than 1."""
@@ -41,7 +41,7 @@ class Passes:
         self.frame_bytes = w.BUFFERS
 
     def buffer(self, dtype: str, steps: tuple[int, int], length: int) -> Array:
-        """`steps` and `length` count elements. The extra cache line keeps buffers off each other's sets."""
+        """`steps` and `length` count elements. A spare cache line keeps buffers in different sets of the cache."""
         size, offset = ITEMSIZES[dtype], self.frame_bytes
         self.frame_bytes += (length * size // 64 + 2) * 64
         return Array(dtype, size, w.SELF, offset, steps=(steps[ROWS] * size, steps[COLUMNS] * size))
@@ -51,11 +51,11 @@ class Passes:
         return self.buffer(self._real, (axis == ROWS, axis == COLUMNS), 1 if axis is None else BUFFER_LENGTH)
 
     def along(self, axis: int | None, writes: Sequence[Write]) -> list[Pass]:
-        """For values that do not vary along the other axis; or with None, along either."""
+        """The pass for values that vary along this axis alone; or with None, along neither."""
         return [self._pass(writes, None, axis, {})] if writes else []
 
     def over_block(self, writes: Sequence[Write]) -> list[Pass]:
-        """The last is over both axes. Any others fill its buffers."""
+        """The passes for values that vary over a block. The last is over both axes, and any others fill its buffers."""
         if not writes:
             return []
         results, inner = [value for write in writes for value in write.values], self._inner

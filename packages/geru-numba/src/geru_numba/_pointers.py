@@ -24,7 +24,7 @@ def words_at(typing: Any, address: Any, first: Any) -> Any:
 
 @intrinsic
 def integer_at(typing: Any, address: Any, size: Any) -> Any:
-    """One of 4 or 8 bytes, at any alignment."""
+    """An integer of 4 or 8 bytes, at any alignment."""
 
     def write(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         narrow = builder.sext(builder.load(_pointer(builder, given[0], ir.IntType(32)), align=1), _WORD)

@@ -35,7 +35,7 @@ class Stages:
         return self._passes.frame_bytes
 
     def passes(self, block_rows: int) -> dict[int, list[Pass]]:
-        """Only if it keeps the state do they depend on the size: on that of a row, and on the rows of a block."""
+        """The passes by stage. Only with `keeps_state` do they depend on sizes: a row's length, and `block_rows`."""
         program, passes, layout, roles = self.program, self._passes, self._layout, self._problem.roles
         stages: dict[int, list[Pass]] = {}
         matrix, target = layout.array(A), layout.array(OUT)

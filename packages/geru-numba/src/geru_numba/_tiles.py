@@ -24,7 +24,10 @@ from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 _VECTOR_BYTES = (128, 32, 16)
 #: The loop in which a value is worked out.
 _ONCE, _OUTER, _INNER = range(3)
-_LINE_BYTES, _LONG_ROW = 64, 512
+_CACHE_LINE_BYTES = 64
+#: From this many elements on, a row is worth aligning to the lines of the cache.
+_LONG_ROW = 512
+#: The last three arguments of `llvm.prefetch`.
 _READ_DATA_INTO_FIRST_LEVEL = 0, 3, 1
 
 
@@ -43,7 +46,7 @@ class Access(NamedTuple):
 
 
 class Output(NamedTuple):
-    """It takes a result for each part of an element; or to reduce, the two factors of a term."""
+    """An array that a pass writes. A store takes a result for each part, and a reduction the factors of a term."""
 
     array: int
     how: str
@@ -154,13 +157,13 @@ class _Writer:
         return [j, *(self._folded(o.how, *pair) for o, *pair in zip(self._held, totals, partial, strict=True))]
 
     def _inner_loops(self) -> list[tuple[int, Any]]:
-        """The width and the end of each."""
+        """The width and the end of each inner loop, in the order in which they run."""
         b, widths, written = self._builder, self._widths(), self._tile.outputs[0].array
         loops, access = [(width, self._inner) for width in widths], self._tile.arrays[written]
         if self._held or not access.moves_in_outer_loop or access.in_inner_loop != "packed":
             return loops
         # With no sum to keep in order, a long row may begin with short steps, until its stores fill whole cache lines.
-        gap = b.and_(b.neg(b.ptrtoint(self._rows[written], INT64)), INT64(_LINE_BYTES - 1))
+        gap = b.and_(b.neg(b.ptrtoint(self._rows[written], INT64)), INT64(_CACHE_LINE_BYTES - 1))
         head = b.udiv(gap, INT64(BYTES[access.dtype] * access.parts))
         is_long = b.icmp_signed(">=", self._inner, INT64(_LONG_ROW))
         return [(widths[-2] if len(widths) > 3 else 1, b.select(is_long, head, INT64(0))), *loops]
@@ -208,14 +211,14 @@ class _Writer:
         return self._primitives.fma(value, factor, total) if how == "sum" else self._table[how](total, value)
 
     def _folded(self, how: str, total: Vector, partial: Vector) -> Vector:
-        """With all the elements of a vector, which are combined half with half."""
+        """The total, combined with all the elements of a vector. Those are first combined half with half."""
         combine, picked = self._table["add" if how == "sum" else how], self._primitives.picked
         while (count := partial.type.count) > 1:
             partial = combine(picked(partial, range(count // 2)), picked(partial, range(count // 2, count)))
         return combine(total, partial)
 
     def _pointers(self, array: int, j: Any, width: int) -> list[Any]:
-        """To one vector of all the parts in memory; or if strided, to each part."""
+        """A pointer to one vector of all the parts in memory; or if the array is strided, one to each part."""
         b, access = self._builder, self._tile.arrays[array]
         part = PARTS[access.dtype]
         if access.in_inner_loop == "strided":
@@ -245,7 +248,7 @@ class _Writer:
         prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         ahead = b.gep(b.bitcast(pointer, byte_pointer), [self._aheads[array]])
         size = vector.count * BYTES[self._tile.arrays[array].dtype]
-        for offset in range(0, size, _LINE_BYTES):
+        for offset in range(0, size, _CACHE_LINE_BYTES):
             b.call(prefetch, [b.gep(ahead, [INT64(offset)]), *map(INT32, _READ_DATA_INTO_FIRST_LEVEL)])
 
     def _store(self, array: int, j: Any, parts: Sequence[Vector]) -> None:

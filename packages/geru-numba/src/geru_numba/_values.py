@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from geru.toolkit import Formula
@@ -35,7 +35,7 @@ class Value:
     #: For an "input", an array and one of its parts. For a "const", the number.
     data: tuple[Any, ...] = ()
     #: The axes along which it varies.
-    axes: frozenset[int] = field(default=frozenset())
+    axes: frozenset[int] = frozenset()
     is_never_zero: bool = False
 
 
@@ -52,7 +52,7 @@ def constant(number: float) -> Value:
 
 
 def applied(name: str, *uses: Value) -> Value:
-    """Without the instruction, if its result is known to the last bit."""
+    """The value of a primitive. If that is known to the last bit, no instruction is made for it."""
     match name, uses:
         case "eq", (Value("const") as p, Value("const") as q):
             return _TRUE if p.data == q.data else _FALSE

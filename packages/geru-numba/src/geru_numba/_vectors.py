@@ -1,4 +1,4 @@
-"""core's primitives on LLVM's vectors. LLVM maps a vector of any length onto the registers that the processor has."""
+"""Core's primitives on LLVM's vectors. LLVM maps a vector of any length onto the registers that the processor has."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def filled(like: Vector, value: float, element: Any = None) -> Vector:
 
 @functools.lru_cache(maxsize=1024)
 def _mask(elements: tuple[int, ...]) -> Vector:
-    """It is kept, because building these is a slow part of compiling."""
+    """The mask of a shuffle. It is cached, because building these is a slow part of compiling."""
     return ir.Constant(ir.VectorType(INT32, len(elements)), list(elements))
 
 

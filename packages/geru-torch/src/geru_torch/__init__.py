@@ -1,1 +1,1 @@
-"""torch tensors for geru, and the `torch` backend. Both arrive by entry points; `operators` alone is public."""
+"""torch tensors for geru, and the `torch` backend. Both arrive by entry points. `decode` and `operators` are public."""

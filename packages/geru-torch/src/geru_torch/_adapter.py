@@ -44,7 +44,7 @@ def _intercepts(operands: Sequence[Any]) -> bool:
 
 
 class _Guard:
-    """Around Dynamo's guard, which is C++, and takes a fifth of the time of `signature`.
+    """A wrapper of Dynamo's guard, which is C++, and takes a fifth of the time of `signature`.
 
     That compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
     """
@@ -172,7 +172,7 @@ class TorchAdapter(Adapter):
         return Recipe(recipe).is_update
 
     def is_traced_number(self, value: Any) -> bool:
-        if isinstance(value, np.ndarray):  # Dynamo sees NumPy's scalars so
+        if isinstance(value, np.ndarray):  # to Dynamo, NumPy's scalars are 0-d arrays
             return value.ndim == 0 and (is_dynamo_compiling() or not np.ma.is_masked(value))
         return isinstance(value, (int, float, complex, numbers.Complex, np.bool_, torch.SymInt, torch.SymFloat))
 

@@ -65,7 +65,7 @@ def _tamed(value: Tensor, scalar: Any, axes: int) -> Tensor:
 
 
 def _product(matrix: Tensor, other: Tensor, own_axes: int) -> Tensor:
-    """With a vector or a factor. float16 is widened, as its sums could overflow before alpha has scaled them."""
+    """`matrix` times a vector or a factor. float16 is widened, as its sums could overflow before alpha scales them."""
     if own_axes == 1 and (other.ndim > 1 or other.dtype == torch.float16):
         return _product(matrix, other[..., None], 2)[..., 0]
     dtype = torch.promote_types(matrix.dtype, other.dtype)
@@ -77,8 +77,11 @@ def _product(matrix: Tensor, other: Tensor, own_axes: int) -> Tensor:
 
 
 class _Update(_private.SingleLevelFunction):
-    """It takes the target, the matrix if that is another, x, y, alpha, beta, and a pair: whether beta is tracked, and
-    how many axes follow the batch axes of x and y."""
+    """The history of an update, for the inputs that `inputs_to_record` gives.
+
+    Those are the target, the matrix if that is another, x, y, alpha, beta, and a pair: whether beta is tracked, and
+    how many axes follow the batch axes of x and y.
+    """
 
     @staticmethod
     def forward(target: Tensor, *others: Any) -> Tensor:

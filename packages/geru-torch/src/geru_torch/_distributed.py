@@ -101,7 +101,7 @@ class Shards:
 
 @torch.compiler.allow_in_graph
 def empty_result(recipe: str, matrix: DTensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """It lies as its rows do, so that nothing need move."""
+    """A new result that is sharded as the rows of the matrix are, so that nothing need move between ranks."""
     shards = Shards(Recipe(recipe), matrix)
     position = max(k for k, role in enumerate(shards.recipe.roles) if role.written)
     whole = shards.distributed(torch.empty(shape, dtype=dtype, device=matrix.device))

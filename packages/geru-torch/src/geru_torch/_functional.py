@@ -42,7 +42,7 @@ def functionalize(*arguments: Any) -> None:
 
 
 def serve_compilers(operator: Any, library: torch.library.Library) -> None:
-    """They functionalize in a mode of their own, in which a view's base can be found. Without this they copy more."""
+    """Compilers functionalize in a mode of their own, in which a view's base can be found. That saves them copies."""
 
     def rule(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> None:
         from geru_torch import _inductor  # noqa: F401 (importing it teaches Inductor, which takes seconds to import)

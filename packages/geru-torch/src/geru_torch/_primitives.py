@@ -96,7 +96,7 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def recorded_scatter(pool: Tensor, slots: Tensor, valid: Tensor, value: Tensor) -> None:
-    """The same in operations that autograd can follow. Padding goes to a spare slot."""
+    """`scatter` in operations that autograd can follow. Padding goes to a spare slot."""
     roomy = torch.cat([pool, pool.new_zeros((1, *pool.shape[1:]))])
     roomy[torch.where(valid.reshape(-1), slots, len(pool))] = value.to(pool.dtype)
     pool.copy_(roomy[:-1])
@@ -108,7 +108,7 @@ def owners(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def table(dtype: torch.dtype, device: torch.device, recorded: bool) -> dict[str, Callable[..., Any]]:
-    """For that arithmetic type. If autograd records the call, it saves copies, as the arguments get overwritten."""
+    """The primitives of an arithmetic type. In a recorded call "load" copies, as the arguments get overwritten."""
 
     def load(value: Any) -> Tensor:
         if isinstance(value, Tensor):

@@ -16,13 +16,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import geru
+from geru_torch._backend import TorchBackend
 
-SUPPORTED = "torch 2.11 to 2.13"
+SUPPORTED = TorchBackend.needs
 _C: Any = torch._C
 
 
 def if_it_works(private: Callable[[], Any], test: Callable[[Any], object], public: Any) -> Any:
-    """The test has a thread of its own, where no mode or tracer of the caller's is active."""
+    """What `private` gives if that passes the test, and otherwise `public`.
+
+    The test has a thread of its own, where no mode or tracer of the caller's is active.
+    """
     found = [public]
 
     def attempt() -> None:
@@ -76,7 +80,7 @@ def gpu_functions(ordinal: int) -> dict[str, Callable[..., int]]:
 
 
 increment_versions = if_it_works(lambda: _C._increment_version, _bumps_versions, torch.autograd.graph.increment_version)
-#: Makes Dynamo's check of class, type, device, shape, strides, requires_grad and dispatch keys. Or it is None.
+#: Makes Dynamo's check of class, type, device, shape, strides, requires_grad and dispatch keys. None if that fails.
 guard = if_it_works(lambda: _guard, lambda f: _tells_tensors_apart(f) and _dispatch_state(), None)
 #: The thread's dispatch keys, which autocast and the like change. A guard fails under other ones.
 dispatch_state: Callable[[], Hashable] = _dispatch_state if guard else tuple
@@ -158,7 +162,7 @@ def _apply_at_this_level(function: Any, *arguments: Any) -> None:
 
 @contextmanager
 def _honouring_lazy_bits() -> Iterator[None]:
-    """A compiled graph may call an operator with the dispatch keys that honour them switched off."""
+    """A compiled graph may call an operator with the dispatch keys for conj and neg switched off."""
     keys, excluding = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
     with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
         yield

@@ -49,7 +49,7 @@ class Static:
     """A variant as a constexpr. Triton keys its cache on the text of one, and names functions by it."""
 
     def __init__(self, variant: Variant, architecture: str = "", stages: int = 1) -> None:
-        """`stages` is how many turns of a product's loop are under way at once."""
+        """`stages` is how many iterations of a product's loop are under way at once."""
         self._variant, self.overlaps, self.stages = variant, overlaps_launches(architecture), stages
         self.on_amd, self.is_interpreted = architecture.startswith("gfx"), not architecture
         self._name = hashlib.sha256(f"{variant!r} {architecture} {stages}".encode()).hexdigest()[:32]

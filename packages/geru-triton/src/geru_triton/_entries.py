@@ -10,7 +10,7 @@ from geru_triton._kernels import wide_coordinates
 def sequence_of(
     arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, V: tl.constexpr
 ) -> tl.tuple:
-    """Its coordinates but for the token; its first token and their end; and the slot that it reads, or -1."""
+    """The program's coordinates but for the token; the start and end of its tokens; and the slot it reads, or -1."""
     block = wide_coordinates(tl.program_id(0), divisors)
     slots, tokens, entries = bounds[3], bounds[5].to(tl.int64), bounds[6]
     entry, first, end = block[V.rank - 2], tl.full((), 0, tl.int64), tokens

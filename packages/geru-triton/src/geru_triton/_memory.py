@@ -49,7 +49,7 @@ def _locate(strides: tl.tuple, patch: tl.tuple, S: tl.constexpr, ALIGNMENT: tl.c
 def _pointers(
     base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, S: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> tl.tuple:
-    """And their mask. For wide accesses, Triton must also know where a run of neighbours starts.
+    """The pointers and their mask. For wide accesses, Triton must also know where a run of neighbours starts.
 
     It has no complex type: complex64 travels as an int64, and complex128 gets a third axis for its parts. Its first two
     are then swapped, since Triton sees no neighbours on either, and so spreads a warp along the first.

@@ -10,7 +10,7 @@ from geru_triton._sums import accumulate, combine_lines, identities
 
 @triton.jit
 def lines_of_a_stack(V: tl.constexpr) -> tl.tensor:
-    """Their numbers. The tiles of a stack lie side by side, and make one larger tile with as many more lines."""
+    """The numbers of a stack's lines. Its tiles lie side by side, and make one larger tile with as many more lines."""
     if V.reduced:
         numbers = tl.arange(0, V.stack * V.across * V.vector)[None, :]
     else:
@@ -97,7 +97,7 @@ def _sweep(
 def write_lines(
     arguments: tl.tuple, strides: tl.tuple, block: tl.tuple, sizes: tl.tuple, results: tl.tuple, V: tl.constexpr
 ) -> None:
-    """A value for each line, to each of the line outputs."""
+    """Store a value for each line to each of the line outputs."""
     at, segment, always = first_tile(block, sizes, V)[0], block[1], tl.full((1, 1), True, tl.int1)
     if V.reduced:
         ends = (at[0], segment) + at[2:], at[0] < sizes[0], always, ()

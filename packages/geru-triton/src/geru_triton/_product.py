@@ -26,7 +26,7 @@ def _opaque(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_factor(given: tl.tuple, line: tl.tensor, along: tl.tensor, AXIS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """The parts of the elements at these lines and these places along k. Those that do not exist are zeros."""
+    """The parts of the elements at these lines and these positions along k. Those that do not exist are zeros."""
     arguments, bounds, strides, batch = given
     F: tl.constexpr = _factor(V, AXIS)
     S: tl.constexpr = operand(V, F.position)

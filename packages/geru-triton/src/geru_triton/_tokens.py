@@ -23,7 +23,7 @@ def _copy(
     FROM: tl.constexpr,
     TO: tl.constexpr,
 ) -> None:
-    """Long lines, between the pool and the scratch memory."""
+    """Copy long lines between the pool and the scratch memory."""
     chunk = tl.full((), 0, tl.int64)
     while chunk < bounds[2]:
         patch = tile_of_lines(block, chunk, bounds[:2], V)

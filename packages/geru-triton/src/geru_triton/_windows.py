@@ -60,7 +60,7 @@ def _patch(
 
 @triton.jit
 def _rows(given: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    """This program's, and which of them exist."""
+    """This program's rows, and which of them exist."""
     rows = given[3][0] * V.window.height + tl.arange(0, V.window.height)[:, None]
     count = given[1][1 - V.reduced]
     if V.reduced and operand(V, 0).alignment:  # Triton makes wide accesses only if it sees that the mask allows them
@@ -106,7 +106,7 @@ def _exactly_split(vectors: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> tl.t
 
 @triton.jit
 def _overlaps(state: tl.tuple, keys: tl.tuple, vectors: tl.tuple) -> tl.tuple:
-    """Of the state's rows with each token's vector, and of each token's key with those."""
+    """The products of the state's rows with each token's vector, and of each token's key with those vectors."""
     of_rows = _add_product(tl.zeros((state[0].shape[0], TOKENS), tl.float32), state, vectors, True)
     return of_rows, _add_product(tl.zeros((TOKENS, TOKENS), tl.float32), keys, vectors, True)
 

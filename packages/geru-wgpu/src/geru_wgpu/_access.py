@@ -12,7 +12,7 @@ class Access:
         self.slot = slot = v.slots[number]
         self.number, self.axes, self.binding, self.is_written = number, axes, binding, is_written
         self.itemsize, self.parts = slot.itemsize, slot.parts
-        #: That of each part.
+        #: The type of each part of an element.
         self.dtype = {"complex64": "float32", "complex128": "float64"}.get(str(slot.dtype), str(slot.dtype))
         #: One access moves these bytes, which are these elements, in these words.
         self.bytes = max(slot.alignment if slot.alignment >= 4 else 0, slot.itemsize)

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from geru_wgpu._device import Gpu, gpu_of
 from geru_wgpu._memory import Memory
 
-#: Those of geru's calls, and bytes.
+#: The address of a NumPy array whose memory is never read.
+_NOWHERE = 1 << 60
+#: The types that geru's calls take, and bytes.
 _TYPES: tuple[str, ...] = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int32", "int64")
 _TYPES += ("float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 
@@ -69,7 +71,7 @@ class Array:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes."""
+        """Its stride on each axis, in bytes."""
         return self._layout.strides
 
     @property
@@ -149,9 +151,6 @@ class Array:
         return _array(Layout(self._layout.gpu, self.dtype, phantom.shape, phantom.strides), self._memory, offset)
 
 
-_NOWHERE = 1 << 60
-
-
 def _array(layout: Layout, memory: Memory, offset: int) -> Array:
     array = object.__new__(Array)
     array._layout, array._memory, array._address = layout, memory, memory.address + offset
@@ -159,12 +158,12 @@ def _array(layout: Layout, memory: Memory, offset: int) -> Array:
 
 
 def empty(layout: Layout) -> Array:
-    """For a row-major layout."""
+    """A new array. The layout must be row-major."""
     return _array(layout, layout.gpu.heap.allocate(layout.nbytes), 0)
 
 
 def copied(array: Array) -> Array:
-    """In new, row-major memory."""
+    """A copy in new, row-major memory."""
     target = empty(Layout(array._layout.gpu, array.dtype, array.shape))
     _copy(array, target)
     return target

@@ -16,6 +16,8 @@ from geru_wgpu._queue import Work
 _BLOCK = {"threads": 128, "unroll": 4}
 #: With one vector to a thread, a longer row that runs down a tile could need more threads than a group has.
 _SHORT_ROW = 256
+#: The positions of the matrix and of `out` among a launch's operands.
+_A, _OUT = 0, 5
 
 
 class WgpuBackend(KernelBackend):
@@ -37,7 +39,7 @@ class WgpuBackend(KernelBackend):
         return f"wgpu {importlib.metadata.version('wgpu')}"
 
     def describe_target(self, architecture: str, card: str) -> Target:
-        """Every device allows groups of this size."""
+        """Every WebGPU device allows groups of 256 threads."""
         return Target(max_threads=256, cuts_steps=True)
 
     def configs(self, problem: Problem) -> Sequence[Config]:
@@ -58,7 +60,7 @@ class WgpuBackend(KernelBackend):
     def compile(self, problem: Problem, config: Config) -> Compiled:
         compiled, queue = super().compile(problem, config), _device.gpus[problem.device.ordinal].queue
         gather = compiled.launch
-        gather(None, *_stand_ins(problem, compiled.workspace > 0))
+        gather(None, *_stand_ins(problem, compiled.workspace > 0))  # with no list for its work, it only compiles
 
         def launch(stream: int, *operands: Any) -> None:
             """Nothing is queued until all of the call is ready."""
@@ -87,5 +89,5 @@ def _stand_ins(problem: Problem, has_workspace: bool) -> list[Any]:
     addresses = [(2 * k + 1) << (OFFSET_BITS - 1) for k in range(len(problem.operands) + 1)]
     found = [address + o.misalignment if o else 0.0 for address, o in zip(addresses, problem.operands, strict=False)]
     if "out" not in problem.features:
-        found[5] = found[0]
+        found[_OUT] = found[_A]
     return found + addresses[-1:] * has_workspace

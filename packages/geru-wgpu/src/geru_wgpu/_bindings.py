@@ -20,7 +20,7 @@ class Binding(NamedTuple):
 
 
 def bindings_of(spans: Mapping[int, tuple[int, int]], written: Collection[int], alignment: int) -> list[Binding]:
-    """`spans` has each operand's lowest address, and one past its highest. Their order is that of their members."""
+    """`spans` has each operand's lowest address, and one past its highest. The result is sorted by members."""
     writable = {spans[k][0] >> OFFSET_BITS for k in written}
     found: list[Binding] = []
     for k, (low, high) in sorted(spans.items(), key=lambda item: item[1]):

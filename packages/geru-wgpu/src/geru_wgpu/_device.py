@@ -22,7 +22,7 @@ class Gpu:
         self.has_float64 = set(device.features) >= _FLOAT64
         self.queue = Queue(device)
         self.heap = Heap(device, self.queue)
-        #: By their source, which several variants may share.
+        #: The compiled pipelines by their source, which several variants may share.
         self.pipelines: dict[str, Any] = {}
 
     @functools.cached_property
@@ -30,7 +30,7 @@ class Gpu:
         return quirks_of(self.device)
 
 
-#: By their ordinals. They last as long as the process, as do core's kernels.
+#: The devices by their ordinals. They last as long as the process, as do core's kernels.
 gpus: list[Gpu] = []
 #: The one that core is compiling for.
 current: ContextVar[Gpu] = ContextVar("geru_wgpu.current")
@@ -39,7 +39,7 @@ _lock = threading.RLock()
 
 @functools.cache
 def _default_device() -> Any:
-    """wgpu gives it all of its adapter's limits."""
+    """A device on the best adapter. wgpu gives it all of that adapter's limits."""
     adapters = _drivers.adapters()
     if not adapters:
         raise geru.BackendUnavailable(_drivers.NO_DRIVER)

@@ -9,9 +9,9 @@ from geru.toolkit import Formula, Program, Variant
 from geru_wgpu._access import Access
 from geru_wgpu._quirks import Quirks
 
-#: What a compiler could merge with the arithmetic that follows.
+#: The primitives that round, and that a compiler could merge with the arithmetic that follows.
 _ROUNDED = {"add", "sub", "mul", "div", "fma", "rcp", "rsqrt", "exp2", "erf"}
-#: What `subnormals.wgsl` has another way to do.
+#: The primitives of which `subnormals.wgsl` has a careful form.
 CAREFUL = {"add", "sub", "mul", "fma"}
 
 #: A turn or an element: a constant, or the name of a loop's variable.
@@ -56,7 +56,7 @@ class Pass:
                 if not quirks.fuses_fma and (primitive == "div" or self._after_division.intersection(arguments)):
                     self._after_division.add(number)
 
-    def places(self, way: str) -> list[tuple[Index, Index]]:
+    def coords(self, way: str) -> list[tuple[Index, Index]]:
         """The turns and elements that are written out. The "careful" way is a loop, so it has just its variables."""
         if way == "careful":
             return [("turn", "element")]
@@ -74,8 +74,8 @@ class Pass:
     def statements(self, way: str) -> Iterator[str]:
         """`way` is "op", or "careful" for a thread that has read a subnormal number."""
         for number in range(len(self._instructions)):
-            for place in dict.fromkeys(self._own(number, *place) for place in self.places(way)):
-                yield f"let {self.value(number, *place)} = {self._expression(number, way, *place)};"
+            for coord in dict.fromkeys(self._own(number, *coord) for coord in self.coords(way)):
+                yield f"let {self.value(number, *coord)} = {self._expression(number, way, *coord)};"
 
     def _expression(self, number: int, way: str, turn: Index, element: Index) -> str:
         primitive, *arguments = self._instructions[number]

@@ -19,7 +19,7 @@ from geru_wgpu._source import Sharing, source
 #: Kernels count elements with 31 bits.
 _MAX_BINDING_BYTES = 1 << 31
 #: Enough for the loops that are not over chunks: those that combine the totals of a block's threads.
-_OTHER_TURNS = 4096
+_OTHER_ITERATIONS = 4096
 
 
 class _Pipeline(NamedTuple):
@@ -71,11 +71,13 @@ class WgpuKernel(Kernel):
         return "\n".join(compiled.source for compiled in list(self._pipelines.values()))
 
     def _check_loops(self, geometry: Geometry) -> None:
-        program, most = self._variant.program, self._gpu.quirks.most_turns
+        program, most = self._variant.program, self._gpu.quirks.most_iterations
         if self._variant.walk == "lines" and most is not None:
             passes = 1 + bool(program.norms.results) + bool(program.probe.results)
-            if geometry.bounds[2] * passes > most - _OTHER_TURNS:
-                raise geru.Unsupported(f"its rows are too long for this driver, which ends a loop after {most} turns")
+            if geometry.bounds[2] * passes > most - _OTHER_ITERATIONS:
+                raise geru.Unsupported(
+                    f"its rows are too long for this driver, which ends a loop after {most} iterations"
+                )
 
     def _dispatches(
         self, space: Space, geometry: Geometry, addresses: tuple[int, ...], only_compile: bool = False

@@ -63,7 +63,7 @@ class Queue:
         self._device.queue.on_submitted_work_done_sync()
 
     def write(self, buffer: Any, data: NDArray[np.uint8]) -> None:
-        """To the start of the buffer, and on to the end of a word."""
+        """Write the data at the start of the buffer, padded with zeros to a whole word."""
         self.flush()
         for start in range(0, len(data), _TRANSFER_BYTES):
             part = data[start : start + _TRANSFER_BYTES]

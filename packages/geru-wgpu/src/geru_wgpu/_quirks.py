@@ -6,9 +6,10 @@ import numpy as np
 
 from geru_wgpu._templates import render
 
-#: The feature, as wgpu names it and as the standard does.
+#: The name of the feature for subgroups, in wgpu and in the standard.
 SUBGROUPS = {"subgroup", "subgroups"}
-_TURNS = 1 << 16
+#: The probe runs a loop of this length, to see whether the driver ends it early.
+_ITERATIONS = 1 << 16
 #: The most that the standard lets a subgroup have.
 _SUBGROUP_THREADS = 128
 #: Ties in both directions, values just past them, subnormal numbers, and what overflows.
@@ -21,8 +22,8 @@ class Quirks(NamedTuple):
     keeps_subnormals: bool
     #: Whether `pack2x16float` and `unpack2x16float` follow IEEE rules.
     converts_float16: bool
-    #: After how many turns it silently ends a kernel's loops, if it does.
-    most_turns: int | None
+    #: After how many iterations it silently ends a kernel's loops, if it does.
+    most_iterations: int | None
     has_int64: bool
     #: How many neighbouring threads can exchange values with no shared memory, or 0.
     subgroup_threads: int
@@ -32,15 +33,15 @@ def quirks_of(device: Any) -> Quirks:
     singles = np.array(_SINGLES, np.float32)
     with np.errstate(over="ignore"):
         halves = singles.astype(np.float16)
-    fields = [("factor", "f4"), ("addend", "f4"), ("subnormal", "f4"), ("turns", "u4")]
+    fields = [("factor", "f4"), ("addend", "f4"), ("subnormal", "f4"), ("iterations", "u4")]
     layout = np.dtype([*fields, ("singles", "f4", len(singles)), ("halves", "f2", len(halves)), ("padding", "u4")])
-    trial = np.array((1 + 2**-12, -1 - 2**-11, 2.0**-130, _TURNS, singles, halves, 0), layout)
+    trial = np.array((1 + 2**-12, -1 - 2**-11, 2.0**-130, _ITERATIONS, singles, halves, 0), layout)
     found = np.frombuffer(_run(device, render("probe", pairs=len(singles) // 2), trial.tobytes()), layout)[0]
     return Quirks(
         fuses_fma=bool(found["addend"] == 2**-24),
         keeps_subnormals=bool(found["subnormal"] > trial["subnormal"]),
         converts_float16=all(np.array_equal(found[name], halves, equal_nan=True) for name in ("singles", "halves")),
-        most_turns=None if found["turns"] == _TURNS else int(found["turns"]),
+        most_iterations=None if found["iterations"] == _ITERATIONS else int(found["iterations"]),
         has_int64="shader-int64" in device.features,
         subgroup_threads=_subgroup_threads(device),
     )

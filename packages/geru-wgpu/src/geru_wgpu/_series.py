@@ -9,7 +9,7 @@ from numpy.polynomial import chebyshev
 
 
 def exp2_series(is_double: bool) -> list[float]:
-    """Taylor's, as far as matters between -1/2 and 1/2."""
+    """Taylor's series, as far as matters between -1/2 and 1/2."""
     return [math.log(2) ** k / math.factorial(k) for k in range(14 if is_double else 8)]
 
 

@@ -30,7 +30,7 @@ def _one_element_each(v: Variant) -> Variant:
 def source(
     variant: Variant, grid: Grid, sharing: Sharing, numbers: list[int], fields: list[str], quirks: Quirks
 ) -> str:
-    """`numbers` are the positions of the operands that are, and `fields` the names of the other parameters."""
+    """`numbers` has the positions of the operands that are numbers, and `fields` the names of the other parameters."""
     v = _one_element_each(variant) if grid.is_rim else variant
     program, is_double = v.program, v.real == "float64"
     binding_of = {k: number for number, (members, _) in enumerate(sharing) for k in members}

@@ -7,7 +7,7 @@ are packed, in its place.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -118,7 +118,7 @@ def _run(
     options: tuple[Any, ...],
     cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    if state is None or not isinstance(v, Tensor) or v.ndim != 4:
+    if state is None or not isinstance(v, Tensor) or v.ndim != 4:  # for a bad `v`, `_sizes` raises
         sequences, _, _, _, HV, K, V = _sizes(k, v, cu_seqlens)
         state_v_first = options[3]
         state = v.new_zeros((sequences, HV, V, K) if state_v_first else (sequences, HV, K, V), dtype=torch.float32)
@@ -143,9 +143,9 @@ def _sizes(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
 class _Layer:
     """The arguments of the step or the scan, but for its decay."""
 
-    def __init__(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    def __init__(self, tensors: Sequence[Any], options: Sequence[Any]) -> None:
         out, state, q, k, v, beta, cu_seqlens = tensors
-        scale, normalises, has_sigmoid, allows_negative, state_v_first = options[:5]
+        scale, normalises, has_sigmoid, allows_negative, state_v_first = options
         sequences, *sizes = _sizes(k, v, cu_seqlens)
         self.B, self.T, self.H, self.HV, self.K, self.V = B, T, H, HV, K, V = sizes
         self._is_packed = cu_seqlens is not None
@@ -186,7 +186,7 @@ class _Layer:
         return tensor[:, 0] if self.T == 1 else tensor.transpose(0, 1)
 
     def by_head(self, tensor: Tensor) -> Tensor:
-        """The same for `(B, T, HV, ...)`, with HV cut into `(H, G)`."""
+        """`_by_token` for `(B, T, HV, ...)`, with HV cut into `(H, G)`."""
         return self._by_token(tensor.unflatten(2, (self.H, self.HV // self.H)))
 
     def weight(self, tensor: Tensor, *rest: int) -> Tensor:
@@ -195,8 +195,8 @@ class _Layer:
 
 
 def _gated(*given: Any) -> dict[str, Any]:
-    g, gk, gv, A_log, dt_bias, options = given[-6:]
-    layer, decays = _Layer(given[:-6], options), []
+    *tensors, g, gk, gv, A_log, dt_bias, options = given
+    layer, decays = _Layer(tensors, options), []
     check_shape("g", g, "(B, T, HV)", (layer.B, layer.T, layer.HV))
     check_shape("gk", gk, "(B, T, HV, K)", (layer.B, layer.T, layer.HV, layer.K))
     check_shape("gv", gv, "(B, T, HV, V)", (layer.B, layer.T, layer.HV, layer.V))
@@ -217,8 +217,8 @@ def _gated(*given: Any) -> dict[str, Any]:
 
 
 def _kda(*given: Any) -> dict[str, Any]:
-    g, A_log, dt_bias, options = given[-4:]
-    layer, lower_bound = _Layer(given[:-4], options), options[-1]
+    *tensors, g, A_log, dt_bias, (*options, lower_bound) = given
+    layer = _Layer(tensors, options)
     HV, K = layer.HV, layer.K
     check_axes("g", g, 4, meaning="(B, T, HV, K)")
     check_shape("g", g, "(B, T, HV, K)", (layer.B, layer.T, HV, K))

@@ -16,7 +16,7 @@ fn {{ f.name }}_{{ way }}(own: Patch, held: Held, norms: Sums, totals: Sums, so_
 #   for line in f.statements(way)
         {{ line }}
 #   endfor
-#   for turn, element in f.places(way)
+#   for turn, element in f.coords(way)
 #     for k in range(f.values)
         outcome.values[{{ turn }}][{{ element }}][{{ k }}] = {{ f.value(f.results[k], turn, element) }};
 #     endfor

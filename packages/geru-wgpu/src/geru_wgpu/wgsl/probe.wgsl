@@ -4,7 +4,7 @@ struct Trial {
     factor: f32,
     addend: f32,
     subnormal: f32,
-    turns: u32,
+    iterations: u32,
     singles: array<vec2f, {{ pairs }}>,
     halves: array<u32, {{ pairs }}>,
 }
@@ -24,10 +24,10 @@ fn main() {
 # endfor
 
     // The sum keeps a compiler from working out the count with no loop.
-    let wanted = trial.turns;
-    var turns = 0u;
+    let wanted = trial.iterations;
+    var iterations = 0u;
     for (var sum = 0f; sum < f32(wanted); sum += floor(factor)) {
-        turns++;
+        iterations++;
     }
-    trial.turns = turns;
+    trial.iterations = iterations;
 }
