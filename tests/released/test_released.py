@@ -76,5 +76,10 @@ def test_its_tuning_files_open_whole_and_are_used(monkeypatch):
 
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(np, "__version__", "2.4.6")
+    # A result holds for the version that was timed, as it does for that version's NumPy.
+    fingerprint = tuned._fingerprint
+    monkeypatch.setattr(
+        tuned, "_fingerprint", lambda backend: fingerprint(dataclasses.replace(backend, version="0.1.0"))
+    )
     A, v = np.zeros((32, 64, 64), np.complex64).mT, np.ones((32, 64), np.complex64)
     assert geru.plan(A, v, v, backend="numpy").config == {"block": 16384}
