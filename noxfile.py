@@ -150,7 +150,7 @@ def gpu_tests(session: nox.Session) -> None:
     """Run the examples and the tests that need a card, with fla as a peer."""
     needs_gpu(session)
     provide(session, *PACKAGES, "scipy", "fla-core==0.6.0", TRANSFORMERS)
-    files = [f"tests/test_{name}.py" for name in ("slim_hosts", "gpu", "examples", "decode", "transformers")]
+    files = [f"tests/test_{name}.py" for name in ("slim_hosts", "gpu", "docs", "examples", "decode", "transformers")]
     python(session, "-m", "pytest", *files, "--numprocesses=logical", "--dist=worksteal", *session.posargs)
 
 
