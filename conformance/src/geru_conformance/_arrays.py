@@ -21,7 +21,7 @@ class Layout:
     offset: int = 0
 
     def strides(self, shape: tuple[int, ...], signed: bool) -> tuple[list[int], int]:
-        """In elements, and how many elements that covers."""
+        """The strides in elements, and how many elements they cover."""
         axes = [len(shape) + axis for axis in self.order if -axis <= len(shape)]
         axes += [axis for axis in reversed(range(len(shape))) if axis not in axes]
         strides, covered = [0] * len(shape), 1

@@ -11,7 +11,7 @@ import geru
 from geru_conformance._arrays import LAYOUTS, Array
 from geru_conformance._features import Choices
 from geru_conformance._lazy import Lazy
-from geru_conformance._rig import REAL_TYPES, SYMMETRIC, TYPES, Rig
+from geru_conformance._rig import COMPLEX_TYPES, QUANTIZED, REAL_TYPES, SYMMETRIC, TYPES, Rig
 
 #: For each size, the ranges of m and of n.
 _SIZES = {
@@ -29,7 +29,6 @@ _DEPTHS = {
     "whole vectors": range(8, 72, 8),
     "long": range(129, 300),
 }
-_QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 _STAND_INS = {"float8_e4m3fn": "int8", "float8_e5m2": "int8", "bfloat16": "float16"}
 _STAND_INS |= {"float64": "float32", "complex128": "complex64"}
 _ACTIVATIONS = [("relu",), ("silu",), ("tanh",), ("gelu", "none"), ("gelu", "tanh"), ("clamp", -1, 0.5)]
@@ -151,7 +150,7 @@ class Call:
             others = [name for name in LAYOUTS if name != choices["layout"]]
             layout = choices["layout"] if choices["out"] == "same layout" else self.draw.choice(others)
             out = self.output(
-                self.matrix.host.shape, _QUANTIZED if "quantize" in choices["epilogue"] else [self.dtype], layout
+                self.matrix.host.shape, QUANTIZED if "quantize" in choices["epilogue"] else [self.dtype], layout
             )
         args = self.matrix, x, y, self.scalar("alpha")
         rest |= {"beta": self.scalar("beta"), "out": out, "steps": self.steps(), "op": op}
@@ -201,7 +200,7 @@ class Call:
         if choices["result"] != "none":
             rest["query"] = self.operand(self.n, scale=small**2)
         if choices["result"] == "out":
-            types = TYPES[4:] if self.dtype.startswith("complex") else REAL_TYPES
+            types = COMPLEX_TYPES if self.dtype.startswith("complex") else REAL_TYPES
             rest["out"] = self.output((*self.batch, self.m), types, self.draw.choice(["row", "stepped"]))
         if choices["skip and gate"] != "none":
             for name in self.draw.choice([["skip"], ["gate"], ["skip", "gate"]]):

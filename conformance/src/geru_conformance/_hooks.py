@@ -71,10 +71,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         raise pytest.UsageError(f"these expected failures are not tests: {', '.join(sorted(unknown))}")
     if chosen["clauses"]:
         items[:] = [item for item in items if dict(item.user_properties)["clause"] in chosen["clauses"]]
-    items.sort(key=lambda item: _turn(item, chosen["places"]))
+    items.sort(key=lambda item: _order(item, chosen["places"]))
 
 
-def _turn(item: Any, places: list[str]) -> int:
+def _order(item: Any, places: list[str]) -> int:
     """Slow tests go first, or workers would idle at the end. Then a place at a time, as the next reuses its kernels."""
     return -1 if item.get_closest_marker("slow") else places.index(item.callspec.params["rig"])
 

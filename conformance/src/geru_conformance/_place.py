@@ -21,7 +21,7 @@ class Place(ABC):
         library, kind: As in `Backend.libraries` and `Backend.devices`.
         capabilities: Any of "streams" and "graphs". The tests that need another are left out.
         negative_strides: Whether its arrays can have them.
-        name: That of its entry point, which `--on` takes. The suite sets it.
+        name: The name of its entry point, which `--on` takes. The suite sets it.
     """
 
     library: str

@@ -1,5 +1,6 @@
 """What a test works with: arrays in one place, and calls on one backend that are checked as they are made."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,9 +13,12 @@ from geru_conformance._arrays import LAYOUTS, Array, Layout, native, wide
 from geru_conformance._bounds import Arithmetic, Bounded, Steps
 from geru_conformance._lazy import Lazy, arrays_in, as_passed
 from geru_conformance._place import Place
+from geru_conformance._places import declared
 
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-REAL_TYPES = TYPES[:4]
+REAL_TYPES, COMPLEX_TYPES = TYPES[:4], TYPES[4:]
+#: The types that `quantize` writes.
+QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 #: The updates that take one vector, each with the update that takes it twice.
 SYMMETRIC = {"syr": "geru", "her": "gerc"}
 #: How a skip begins when the place cannot express the case. The report leaves those out.
@@ -43,6 +47,9 @@ class Rig:
 
     def needs(self, capability: str) -> None:
         self.only(capability in self.place.capabilities, f"a place with {capability}")
+
+    def needs_promise(self, clause: str) -> None:
+        self.only(clause in declared(self.backend).promises, "a backend that promises it")
 
     def share(self, configs: list[Any], number: int) -> list[Any]:
         """A third of the configs, so that several workers can compile them."""
@@ -91,9 +98,12 @@ class Rig:
         return [self.random((*batch, size, k), dtype, layout, guard=np.nan) for size, layout in each]
 
     def call(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Unchecked. `op` is a call, or `geru.plan` or `geru.tune`."""
+        """Make a call without checking it. `op` is one of geru's operations, or `geru.plan` or `geru.tune`."""
         keywords = {name: as_passed(value) for name, value in kwargs.items()}
         return op(*map(as_passed, args), **keywords, backend=self.backend)
+
+    def _on_backend(self, op: str) -> Callable[..., Any]:
+        return functools.partial(getattr(geru, op), backend=self.backend)
 
     def update(
         self,
@@ -128,7 +138,7 @@ class Rig:
         if op not in SYMMETRIC:
             args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
-            run = via or (lambda *args, **kwargs: getattr(geru, op)(*args, **kwargs, backend=self.backend))
+            run = via or self._on_backend(op)
             assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
 
     def step(
@@ -143,7 +153,7 @@ class Rig:
         op: str = "step",
         **others: Any,
     ) -> None:
-        """Likewise for the recurrent step, or for a "scan"."""
+        """As `update`, for the recurrent step or for a "scan"."""
         others, bounds = {name: value for name, value in others.items() if value is not None}, Arithmetic(S.host.dtype)
 
         def exactly(value: Any) -> Any:
@@ -157,7 +167,7 @@ class Rig:
         is_stored, before = others.get("store") is not False, S.host.copy()
         outputs = [("the state", S, state)] * is_stored + ([("out", out, o)] if out and o else [])
         with self.checking([S, x, y, alpha, out, *others.values()], outputs):
-            run = via or (lambda *args, **kwargs: getattr(geru, op)(*args, **kwargs, backend=self.backend))
+            run = via or self._on_backend(op)
             keywords = {name: as_passed(value) for name, value in others.items()}
             got = run(*map(as_passed, (S, x, y, alpha)), out=native(out), **keywords)
             if o is None or out:

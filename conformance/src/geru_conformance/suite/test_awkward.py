@@ -6,7 +6,6 @@ from pytest import mark
 import geru
 from geru_conformance._arrays import Layout
 from geru_conformance._lazy import Lazy as L
-from geru_conformance._places import declared
 
 pytestmark = mark.clause("layouts")
 
@@ -134,7 +133,7 @@ def test_small_or_long_matrices_in_a_pool(rig, entries, m, n, layout):
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize(("entries", "m", "n"), [(70, 4, 8), (4, 4, 20_000)])
 def test_small_or_long_matrices_have_the_same_bits_in_any_batch(rig, entries, m, n, order):
-    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    rig.needs_promise("batch-invariance")
     S, arrays = rig.random((entries, m, n), layout=Layout(order)), arrays_of_a_layer(rig, entries, m, n)
     o = rig.place.download(rig.call(geru.step, S, **layer(arrays)))
     for offset in (0, 1):

@@ -6,7 +6,7 @@ import pytest
 from pytest import mark
 
 import geru
-from geru_conformance._rig import REAL_TYPES, chain
+from geru_conformance._rig import QUANTIZED, REAL_TYPES, chain
 
 pytestmark = mark.clause("epilogue")
 
@@ -19,7 +19,6 @@ ACTIVATIONS = [
     ("clamp", -0.5, None),
     ("clamp", -1, 2),
 ]
-QUANTIZED = ["float8_e4m3fn", "float8_e5m2", "int8", "float16", "bfloat16"]
 
 
 def exactly(rig, values, dtype):
@@ -88,7 +87,7 @@ def test_the_longest_chain(rig):
     ids=str,
 )
 def test_reductions(rig, shape, layout):
-    # Lanes past an edge would hold the bias, or 0: either would show in one of these.
+    # Elements past an edge would hold the bias, or 0: either would show in one of these.
     steps = [("reduce", "mean", rig.output(shape[:-1])), ("bias", -50.0), ("reduce", "max", rig.output(shape[:-1]))]
     steps += [("bias", 100.0), ("reduce", "min", rig.output(shape[:-1], layout="stepped"))]
     rig.update(*rig.operands(shape, layout=layout), steps=[*steps, ("reduce", "sum", rig.output(shape[:-1]))])

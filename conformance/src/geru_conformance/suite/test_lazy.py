@@ -9,7 +9,6 @@ import geru
 from geru_conformance._arrays import Layout
 from geru_conformance._bounds import Arithmetic
 from geru_conformance._lazy import Lazy as L
-from geru_conformance._places import declared
 from geru_conformance._rig import REAL_TYPES
 
 pytestmark = mark.clause("lazy")
@@ -167,7 +166,7 @@ def test_the_most_operations_and_arrays(rig):
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
 def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
-    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    rig.needs_promise("batch-invariance")
     S, arrays = rig.random((5, 2, *matrix), layout=Layout(order)), projections(rig, (5, 2, *matrix))
     o = rig.place.download(rig.call(geru.step, S, **delta_rule(arrays)))
     for offset in (0, 1):
@@ -183,7 +182,7 @@ def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
 @mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_an_entry_has_the_same_bits_in_a_batch_that_fills_the_card(rig, dtype):
     """Alone, it is shared among more blocks."""
-    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    rig.needs_promise("batch-invariance")
     rig.only(rig.place.kind != "cpu", "a GPU")
     S, arrays = rig.random((150, 2, 128, 128), dtype, "column"), projections(rig, (150, 2, 128, 128))
     part, own = rig.array(S.host[3:4], dtype, "column"), [rig.array(array.host[3:4]) for array in arrays[:5]]

@@ -6,7 +6,7 @@ import numpy as np
 from pytest import mark
 
 import geru
-from geru_conformance._rig import TYPES
+from geru_conformance._rig import REAL_TYPES, TYPES
 
 nan, inf = np.nan, np.inf
 
@@ -80,7 +80,7 @@ def test_small_values_are_not_flushed_on_the_way_in(rig, dtype):
 
 
 @mark.clause("zeros")
-@mark.parametrize("dtype", TYPES[:4])
+@mark.parametrize("dtype", REAL_TYPES)
 def test_a_zero_in_y_skips_nothing(rig, dtype):
     got = result(rig, dtype, np.zeros((2, 2)), [nan, 1], [0, 2])
     np.testing.assert_array_equal(got, [[nan, nan], [0, 2]])

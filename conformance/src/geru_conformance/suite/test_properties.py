@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pytest import mark
 
 from geru_conformance._arrays import Layout
-from geru_conformance._rig import REAL_TYPES, TYPES
+from geru_conformance._rig import QUANTIZED, REAL_TYPES, TYPES
 
 pytestmark = [mark.clause("properties"), mark.parametrize("number", range(5))]
 
@@ -86,7 +86,7 @@ def test_chains(rig, number):
         steps, out = [d.one_of(makers)() for _ in range(draw(st.integers(1, 5)))], None
         if draw(st.booleans()):
             steps.append(("quantize", d.one_of([0.03, 1.0])))
-            out = d.output(d.shape, ["int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16"])
+            out = d.output(d.shape, QUANTIZED)
         rig.update(d.matrix, *d.vectors(), d.scalar(), steps=steps, out=out)
 
     for_random(number, test)

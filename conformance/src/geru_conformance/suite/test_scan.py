@@ -9,7 +9,6 @@ import geru
 from geru import reference
 from geru_conformance._arrays import Layout, wide
 from geru_conformance._lazy import Lazy
-from geru_conformance._places import declared
 from geru_conformance._rig import TYPES
 
 pytestmark = mark.clause("scan")
@@ -238,7 +237,7 @@ def test_what_is_not_finite_goes_only_where_it_must(rig, dtype):
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize(("dtype", "matrix"), [("float16", (64, 128)), ("float32", (7, 45))], ids=str)
 def test_an_entry_of_a_scan_has_the_same_bits_in_any_batch(rig, dtype, matrix, order):
-    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    rig.needs_promise("batch-invariance")
     start, arguments = rig.random((5, *matrix)).host, tokens(rig, (PACKED,), matrix, dtype)
     arguments["x"] = rig.random((PACKED, matrix[0]))
 

@@ -11,7 +11,6 @@ from pytest import mark
 
 import geru
 from geru_conformance._arrays import Layout
-from geru_conformance._places import declared
 from geru_conformance._rig import TYPES
 
 pytestmark = mark.clause("step")
@@ -219,7 +218,7 @@ def test_a_repeated_slot_spoils_nothing_else(rig):
 @mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
 @mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
 def test_an_entry_has_the_same_bits_in_any_batch(rig, dtype, matrix, order):
-    rig.only("batch-invariance" in declared(rig.backend).promises, "a backend that promises it")
+    rig.needs_promise("batch-invariance")
     S = rig.random((9, *matrix), dtype, Layout(order))
     arguments = everything(rig, (9, *matrix), dtype if "16" in dtype else "float32")
     # A float32 result shows a change in the order of a sum, which rounding to 16 bits would mostly hide.
