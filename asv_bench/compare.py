@@ -42,13 +42,13 @@ def compile_all(case: Case) -> None:
 
 
 def checker(case: Case) -> Callable[[peers.Peer], None]:
-    """It checks the first, middle and last rows or entries, loosely: some peers round intermediates to 16 bits."""
+    """A function that checks a contestant on the case's picks, loosely: some peers round intermediates to 16 bits."""
 
     def same_arrays() -> Arrays:
         torch.manual_seed(0)
         return case.arrays()
 
-    picks = sorted({0, case.shape[0] // 2, case.shape[0] - 1})
+    picks = case.picks
     expected = case.expected(same_arrays(), picks)
 
     def check(call: peers.Peer) -> None:

@@ -33,7 +33,7 @@ def contestants(case: CpuCase, arrays: dict[str, Any]) -> dict[str, Callable[[],
 
 
 def check(case: CpuCase, arrays: dict[str, Any], calls: dict[str, Callable[[], Any]]) -> None:
-    """The change to the matrix, loosely: some peers round intermediates to 16 bits."""
+    """Check every 97th row or entry of the matrix, loosely: some peers round intermediates to 16 bits."""
     matrix, *vectors = list(arrays.values())[:3]
     matrix[...] = 0 if case.op in ("geru", "rank_k") else matrix
     start, expected = (

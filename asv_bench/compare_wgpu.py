@@ -21,11 +21,10 @@ from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, on_host
 
 
 def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) -> None:
-    """The first, middle and last rows or entries of one call, against the reference."""
-    picks = sorted({0, case.shape[0] // 2, case.shape[0] - 1})
+    """Compare the case's picks after one call with the reference."""
 
     def picked(array: Any) -> Any:
-        return np.stack([read(array[pick]) for pick in picks]).astype(wide)
+        return np.stack([read(array[pick]) for pick in case.picks]).astype(wide)
 
     wide = np.complex128 if "complex" in case.dtype else np.float64
     if isinstance(case, Step):

@@ -4,16 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.linalg import blas
 
-from asv_bench.suite.cpu_cases import ALPHA, BLAS_TYPES, Arrays, CpuCase, as_tensor
+from asv_bench.suite.cpu_cases import ALPHA, BLAS_TYPES, Arrays, CpuCase
 
 Peers = dict[str, Callable[[], Any]]
 _PREFIXES = dict(zip(BLAS_TYPES, "sdcz", strict=True))
 
 
+def as_tensor(array: Any) -> torch.Tensor:
+    """A tensor on the same memory."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def peers_of(case: CpuCase, arrays: Arrays) -> Peers:
-    """ "NumPy" is the plain formula."""
+    """By name. The one called "NumPy" is the plain formula."""
     if case.op in ("step", "scan"):
         return {"NumPy": lambda: (_step if case.op == "step" else _scan)(**arrays)}
     A, x, y = arrays.values()

@@ -33,7 +33,7 @@ def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
 def medians(
     works: dict[str, Callable[[], object]], repeats: int, before_each_round: Callable[[], object] = lambda: None
 ) -> dict[str, float]:
-    """They take turns, seven times."""
+    """The median seconds of each work, over seven rounds in which they alternate."""
     rounds = []
     for _ in range(7):
         before_each_round()

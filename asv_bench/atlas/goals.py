@@ -30,7 +30,7 @@ def traffic(call: Call) -> int:
 
 
 def sectors(operand: Operand) -> int:
-    """How many hold an element of it."""
+    """How many sectors hold an element of the operand."""
     itemsize = np.dtype(operand.dtype).itemsize
     axes = [(stride * itemsize, size) for stride, size in zip(operand.strides, operand.shape, strict=True) if size > 1]
     return _sectors(tuple(sorted(axes, reverse=True)), operand.layout.offset * itemsize % SECTOR_BYTES)

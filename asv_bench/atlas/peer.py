@@ -17,13 +17,13 @@ torch._inductor.config.autotune_local_cache = False
 
 
 def sample(calls: list[Call], count: int, seed: int) -> list[Call]:
-    """Of real types alone, since Inductor generates no complex code."""
+    """Some of the calls, of real types alone, since Inductor generates no complex code."""
     real = [call for call in calls if not call.dtype.startswith("complex")]
     return Random(seed).sample(real, min(count, len(real)))
 
 
 def forms(call: Call) -> list[Callable[..., Any]]:
-    """Each writes the arrays that geru does. Inductor's tuning at times picks the slower kernel, so one has none."""
+    """The call compiled with and without Inductor's tuning, which at times picks the slower kernel."""
     real = getattr(torch, call.real)
 
     def in_place(**arrays: Any) -> None:

@@ -39,13 +39,18 @@ class Case(ABC):
 
     @property
     def size(self) -> int:
-        """Of the matrix, in bytes."""
+        """The bytes of the matrix."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def exists(self) -> bool:
         """Whether the geru that is installed has this call. asv also measures old commits."""
         return True
+
+    @property
+    def picks(self) -> list[int]:
+        """The first, middle and last rows or entries, which are those that a check compares."""
+        return sorted({0, self.shape[0] // 2, self.shape[0] - 1})
 
     def matrix(self) -> Any:
         *batch, m, n = self.shape

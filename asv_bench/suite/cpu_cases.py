@@ -15,15 +15,6 @@ BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
 Arrays = dict[str, Any]
 
 
-def as_tensor(array: Any) -> Any:
-    """On the same memory."""
-    import torch
-
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 @dataclass(frozen=True)
 class CpuCase:
     #: The table that it stands in.
@@ -59,8 +50,6 @@ class CpuCase:
         return {"S": matrix, "x": random(*batch, m), "y": key, "decay": decay, "probe": key, "query": random(*batch, n)}
 
     def call(self, arrays: Arrays, backend: str) -> Callable[[], Any]:
-        if backend == "torch":
-            arrays = {name: as_tensor(array) for name, array in arrays.items()}
         first, rest = list(arrays.values())[:3], dict(list(arrays.items())[3:])
         return functools.partial(getattr(geru, self.op), *first, ALPHA, **rest, backend=backend)
 

@@ -45,7 +45,7 @@ class Call(ABC):
 
     @property
     def size(self) -> int:
-        """Of the matrix, in bytes."""
+        """The bytes of the matrix."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
@@ -85,7 +85,7 @@ class Call(ABC):
 
     @abstractmethod
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
-        """Those of geru's function, by name."""
+        """The arguments of geru's function, by name."""
 
 
 @dataclass(frozen=True, kw_only=True)

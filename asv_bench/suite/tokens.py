@@ -8,7 +8,7 @@ import numpy as np
 import geru
 
 from .cases import Arrays, on_host
-from .layers import RAW, DeltaRule
+from .layers import DeltaRule
 
 _BY_TOKEN = ("q", "k", "v", "g", "beta")
 
@@ -42,14 +42,10 @@ class Tokens(DeltaRule):
         return arrays
 
     def run(self, backend: str | None, **arrays: Any) -> tuple[Any, ...]:
-        from geru_torch import decode
+        if not self.stored:
+            return super().run(backend, **arrays)
 
         S, L, (_, HV, _, K) = arrays.pop("S"), geru.lazy, self.shape
-        if not self.stored:
-            function = decode.kda_ if self.model == "KDA" else decode.gated_delta_rule_
-            with geru.use(backend):
-                return S, function(**arrays, initial_state=S, state_v_first=True, **RAW)[0]
-
         heads, o = (arrays["k"].shape[2], -1), arrays["v"].new_empty(arrays["v"].shape)
         given = [*(arrays[name] for name in _BY_TOKEN), o]
         q, k, v, g, beta, out = (tensor.transpose(0, 1).unflatten(2, heads) for tensor in given)

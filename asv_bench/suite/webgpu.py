@@ -32,7 +32,7 @@ SUBMITS = (2, 6, 24, 96, 128)
 
 
 def arrays_of(case: Case) -> Arrays:
-    """Those of `case.arrays`, on the WebGPU device. The matrix is filled there, which is much quicker."""
+    """Arrays like `case.arrays`, on the WebGPU device. The matrix is filled there, which is much quicker."""
     from geru_wgpu import asarray, wrap
 
     generator, (*batch, m, n) = np.random.default_rng(0), case.shape
