@@ -104,7 +104,12 @@ def features() -> None:
         n = sum((Counter(run["clauses"].get(clause, {})) for clause in clauses), Counter[str]())
         if n["failed"]:
             return "fails"
-        return ("in part" if n["unsupported"] else "yes") if n["passed"] else "no" if n["unsupported"] else "n/a"
+        if n["skipped"] > n["passed"]:
+            return "untested"
+        if not n["passed"]:
+            return "no" if n["unsupported"] else "n/a"
+        is_promise = clauses == ["batch-invariance"]  # which a backend keeps even if it refuses some calls
+        return "in part" if n["unsupported"] and not is_promise else "yes"
 
     rows = [["Tested on", *(", ".join(run["places"]) for run in runs.values())]]
     rows += [[title, *(cell(run, clauses) for run in runs.values())] for title, clauses in FEATURES.items()]

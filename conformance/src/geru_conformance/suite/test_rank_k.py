@@ -166,6 +166,7 @@ def test_a_graph_reads_its_factors_when_it_is_replayed(rig):
     rig.update(A, X, Y, op="rank_k", via=lambda A, *_, **__: (replay(), A)[1])
 
 
+@mark.clause("errors")
 def test_bad_factors_are_refused(rig):
     A, (X, Y) = rig.random((3, 4)), rig.factors((3, 4), 2)
     for error, match, factors in [
