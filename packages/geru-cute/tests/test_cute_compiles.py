@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import cutlass
 import pytest
 
 import geru
-from geru_cute import _stored
+from geru._runtime import registry
+from geru_cute import _stored, _walk
 from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
 from tests.variants import (
@@ -70,5 +69,16 @@ def test_whatever_changes_the_binary_changes_the_key(monkeypatch, change):
         monkeypatch.setenv("CUTE_DSL_ENABLE_ASSERTIONS", "1")
     else:
         opposite = not geru.backends()["cute"].available
-        monkeypatch.setattr(geru, "backends", lambda: {"cute": SimpleNamespace(available=opposite)})
+        monkeypatch.setattr(_walk, "_has_card", lambda: opposite)
     assert _stored.key_of(variant, "sm_90", "toolchain") != before
+
+
+@pytest.mark.parametrize("missing", [None, "no GPU was found"])
+def test_the_occupancy_hint_follows_the_card_and_waits_for_no_other_backend(monkeypatch, missing):
+    (variant,), asked = PREFETCHING["prefetching step"], []
+    monkeypatch.setattr(registry, "missing_gpu", lambda kinds: missing)
+    for installed in registry.working():
+        monkeypatch.setattr(installed.backend, "hardware", lambda name=installed.name: asked.append(name))
+    assert variant.resident_blocks > 1
+    assert _walk.occupancy_hint(variant) == (1 if missing else variant.resident_blocks)
+    assert set(asked) == {"cute"}

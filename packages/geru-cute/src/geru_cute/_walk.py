@@ -32,10 +32,19 @@ def unknown_strides(v: Variant) -> list[tuple[int, int]]:
     return [(k, axis) for k, operand in enumerate(v.slots) for axis in operand.axes if (k, axis) not in known]
 
 
+def _has_card() -> bool:
+    """`geru.backends` would say too, but it waits for every other backend to look for its devices."""
+    try:
+        with geru.use("cute"):
+            return True
+    except geru.BackendUnavailable:
+        return False
+
+
 def occupancy_hint(v: Variant) -> int:
     """Blocks on an SM, and at least 1. With no hint, ptxas saves registers by delaying loads, which is slower."""
     # DSL 4.3.5 asks the driver about a larger hint, so a compilation with no GPU goes without.
-    return v.resident_blocks if v.resident_blocks and geru.backends()["cute"].available else 1
+    return v.resident_blocks if v.resident_blocks and _has_card() else 1
 
 
 @cute.jit
