@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import json
 import math
 import os
 import sys
@@ -20,7 +19,7 @@ from tqdm import tqdm
 
 from asv_bench import deferral, generation, jobs, layer_peers, peers, report
 from asv_bench.suite import host, startup
-from asv_bench.suite.cases import Arrays, Case, Update, on_host
+from asv_bench.suite.cases import Arrays, Case, Update, check_close, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
 from asv_bench.suite.layers import Layer
 from asv_bench.suite.table import CASES
@@ -55,8 +54,7 @@ def checker(case: Case) -> Callable[[peers.Peer], None]:
         for output, wanted in zip(call(**same_arrays()), expected, strict=True):
             got, has_16_bits = np.stack([on_host(output[p]) for p in picks]), "16" in f"{case.dtype} {output.dtype}"
             tolerance = 5e-2 if output.element_size() == 1 else 2e-2 if has_16_bits else 1e-3
-            if not (error := np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) < tolerance:
-                raise ValueError(f"wrong result, with a relative error of {error:.3g}")
+            check_close(got, wanted, tolerance)
 
     return check
 
@@ -99,11 +97,6 @@ def versions() -> dict[str, str]:
     return {name: found[name] for name in wanted if name in found}
 
 
-def save(results: dict[str, Any], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
@@ -122,7 +115,7 @@ def main() -> None:
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
     for case in tqdm(cases, "timing", mininterval=2):
         results.setdefault("cases", []).append(measure(case))
-        save(results, options.out)  # after each case and part, in case a later one fails
+        report.write_json(results, options.out / "compare.json")  # after each case and part, in case a later one fails
     parts: dict[str, Callable[[], Any]] = {
         "host": host_times,
         "jobs": jobs.all_jobs,
@@ -132,7 +125,7 @@ def main() -> None:
     }
     for name, measure_part in parts.items():
         results[name] = measure_part()
-        save(results, options.out)
+        report.write_json(results, options.out / "compare.json")
 
     if failures := [f"{c['case']}, {name}: {why}" for c in results["cases"] for name, why in c["failures"].items()]:
         sys.exit("\n".join(failures))

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import json
 import os
 import time
 from collections.abc import Callable
@@ -13,13 +12,13 @@ from statistics import median
 from typing import Any
 
 import llvmlite.binding
-import numpy as np
 from tqdm import tqdm
 
 import geru
-from asv_bench import cpu_report
+from asv_bench import cpu_report, report
 from asv_bench.cpu_peers import peers_of
 from asv_bench.suite import cpu
+from asv_bench.suite.cases import check_close
 from asv_bench.suite.cpu_cases import ALPHA, CPU_CASES, CpuCase
 
 ROUNDS = 7
@@ -44,9 +43,8 @@ def check(case: CpuCase, arrays: dict[str, Any], calls: dict[str, Callable[[], A
     for name, call in calls.items():
         matrix[...] = start
         call()
-        error = np.linalg.norm(matrix[::97].astype(expected.dtype) - expected) / np.linalg.norm(expected)
-        if not error < (2e-2 if matrix.itemsize == 2 else 1e-5):
-            raise ValueError(f"{case.name}: {name} is wrong, with a relative error of {error:.3g}")
+        tolerance = 2e-2 if matrix.itemsize == 2 else 1e-5
+        check_close(matrix[::97].astype(expected.dtype), expected, tolerance, f"{case.name}: {name}")
 
 
 def sample(call: Callable[[], Any]) -> float:
@@ -102,8 +100,7 @@ def main() -> None:
     if not options.only:
         results["startup"] = {kind: median(times) for kind, times in cpu.first_calls().items()}
         results["memory"] = {backend: cpu.extra_memory(backend) for backend in ("numba", "numpy")}
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "cpu.json").write_text(json.dumps(results, indent=1) + "\n")
+    report.write_json(results, options.out / "cpu.json")
     print("\n\n".join(cpu_report.tables(results).values()))
 
 

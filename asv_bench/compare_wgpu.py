@@ -3,7 +3,6 @@
 import argparse
 import functools
 import importlib.metadata
-import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +13,9 @@ from typing import Any
 import numpy as np
 
 import geru
-import geru_wgpu
 from asv_bench import report
 from asv_bench.suite import timing, webgpu
-from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, on_host
+from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, check_close, on_host
 
 
 def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) -> None:
@@ -34,9 +32,7 @@ def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) 
         y = read(arrays["y"]).astype(wide)
         expected = (geru.reference.geru(picked(arrays["A"]), picked(arrays["x"]), y, ALPHA),)
     for output, wanted in zip(case.run(backend, **arrays), expected, strict=True):
-        error = np.linalg.norm(picked(output) - wanted) / np.linalg.norm(wanted)
-        if not error < (2**-8 if output.dtype.itemsize == 2 else 1e-6):
-            raise ValueError(f"wrong result, with a relative error of {error:.3g}")
+        check_close(picked(output), wanted, 2**-8 if output.dtype.itemsize == 2 else 1e-6)
 
 
 def on_wgpu(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
@@ -96,13 +92,9 @@ def main() -> None:
             replace(case, shape=tuple(n if n <= 128 else n % 7 + n // 8192 + 3 for n in case.shape)) for case in cases
         ]
 
-    info = geru_wgpu.asarray([0.0]).device.adapter.info
+    info = webgpu.adapter_info()
     results: dict[str, Any] = {"adapter": f"{info['device']}, {info['backend_type']}", "driver": info["description"]}
     results |= {"wgpu": importlib.metadata.version("wgpu"), "cases": {case.name: {} for case in cases}}
-
-    def save() -> None:
-        options.out.mkdir(parents=True, exist_ok=True)
-        (options.out / "wgpu.json").write_text(json.dumps(results, indent=1) + "\n")
 
     def measure(backend: str, how: Callable[[Case], dict[str, Any]]) -> None:
         for case in cases:
@@ -111,7 +103,7 @@ def main() -> None:
             except Exception as error:  # reported at the end, so that the other figures are not lost
                 failures.append(f"{case.name}, {backend}: {error!r}")
                 results["failures"] = failures
-            save()
+            report.write_json(results, options.out / "wgpu.json")
 
     host = webgpu.host_seconds(20) if options.small else webgpu.host_seconds()
     results["host"] = {name: median(samples) for name, samples in host.items()}

@@ -1,5 +1,6 @@
 """The results of `compare` as Markdown tables and a plot."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +10,14 @@ Results = dict[str, Any]
 
 OURS = ("auto", "cute", "triton", "cupy", "torch")
 PEERS = ("cuBLAS", "addr_", "addmm_", "torch.compile", "fla")
+
+
+def write_json(results: Results, path: Path) -> None:
+    """In one step, so that a run that is killed leaves a whole file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -19,7 +19,7 @@ def take_in_new_results() -> None:
     for run in (json.loads(path.read_text()) for path in Path("build").glob("conformance-*.json")):
         counts = {clause: {k: v for k, v in n.items() if v} for clause, n in run["clauses"].items()}
         runs[run["backend"]] = {"places": run["places"], "clauses": counts}
-    digest.write_text(json.dumps(runs, indent=1) + "\n")
+    report.write_json(runs, digest)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import geru
-import geru_wgpu
+from asv_bench.report import write_json
 from asv_bench.suite import webgpu
 from asv_bench.suite.cases import ALPHA, Arrays, Case, Update
 from asv_bench.suite.timing import device_seconds, roof
@@ -73,7 +73,7 @@ def wgsl_call(rung: Rung, case: Case) -> tuple[Callable[[], None], Arrays]:
 
 
 def on_webgpu(rungs: list[Rung], rate: float) -> dict[str, Shares]:
-    if geru_wgpu.asarray([0.0]).device.adapter.info["adapter_type"] == "CPU":
+    if webgpu.is_software():
         raise RuntimeError("WebGPU has only a software driver here")
     case, found = Update((16384, 16384)), {}
     for rung in rungs:
@@ -86,7 +86,6 @@ def on_webgpu(rungs: list[Rung], rate: float) -> dict[str, Shares]:
 
 def main(out: Path) -> None:
     sys.path.insert(0, str(TUTORIALS))
-    out.parent.mkdir(parents=True, exist_ok=True)
     rate, failures = roof(), []
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "roof": rate, "ladders": {}}
     for ladder in LADDERS:
@@ -99,7 +98,7 @@ def main(out: Path) -> None:
                 continue
             print(ladder, job, json.dumps(found, ensure_ascii=False), flush=True)
             results["ladders"].setdefault(ladder, {})[job] = found
-            out.write_text(json.dumps(results, indent=1) + "\n")
+            write_json(results, out)
     if failures:
         sys.exit("\n".join(failures))
 

@@ -1,7 +1,6 @@
 """Check and time random large calls against the card's memory roof, and list the worst."""
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -14,7 +13,7 @@ from asv_bench.atlas import peer, report
 from asv_bench.atlas.draw import draw
 from asv_bench.atlas.measure import Bench
 from asv_bench.atlas.warm import compile_all
-from asv_bench.report import Results
+from asv_bench.report import Results, write_json
 from asv_bench.suite.gpu import available
 from asv_bench.suite.timing import device_seconds, roof
 
@@ -38,14 +37,6 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def save(results: Results, folder: Path) -> None:
-    """In one step, so that a run that is killed leaves a whole file."""
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / "atlas.draft"
-    draft.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
-    draft.replace(folder / "atlas.json")
-
-
 def main() -> None:
     options, start = parse_options(), time.monotonic()
     calls = [call for call in draw(options.seed, options.count) if options.only in call.name]
@@ -65,7 +56,7 @@ def main() -> None:
         if options.seconds is not None and time.monotonic() - start > options.seconds:
             break
         results["cases"].append(bench.measure(call, backends + [peer.NAME] * (call in sample)))
-        save(results, options.out)
+        write_json(results, options.out / "atlas.json")
     if not results["cases"]:
         sys.exit("nothing was measured: compiling used up --seconds")
 

@@ -25,6 +25,13 @@ def on_host(tensor: Any) -> Any:
     return (tensor.cdouble() if tensor.is_complex() else tensor.double()).cpu().numpy()
 
 
+def check_close(got: Any, wanted: Any, tolerance: float, what: str = "the result") -> None:
+    """The tolerance is relative to the norm of all that is wanted."""
+    error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+    if not error < tolerance:
+        raise ValueError(f"{what} is wrong, with a relative error of {error:.3g}")
+
+
 @dataclass(frozen=True)
 class Case(ABC):
     shape: tuple[int, ...]

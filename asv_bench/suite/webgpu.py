@@ -31,6 +31,17 @@ HOST_CALLS = ("geru", "geru, ragged", "plan", "step")
 SUBMITS = (2, 6, 24, 96, 128)
 
 
+def adapter_info() -> Any:
+    """What WebGPU says of the adapter on which geru makes arrays."""
+    from geru_wgpu import asarray
+
+    return asarray([0.0]).device.adapter.info
+
+
+def is_software() -> bool:
+    return adapter_info()["adapter_type"] == "CPU"
+
+
 def arrays_of(case: Case) -> Arrays:
     """Arrays like `case.arrays`, on the WebGPU device. The matrix is filled there, which is much quicker."""
     from geru_wgpu import asarray, wrap
@@ -107,11 +118,7 @@ class WebGpu:
     param_names = ("case",)
 
     def setup_cache(self) -> dict[str, Any]:
-        if not (info := geru.backends().get("wgpu")) or not info.available:
-            return {}
-        from geru_wgpu import asarray
-
-        if asarray([0.0]).device.adapter.info["adapter_type"] == "CPU":
+        if not (info := geru.backends().get("wgpu")) or not info.available or is_software():
             return {}
         figures: dict[str, Any] = {f"host: {name}": {"samples": s, "number": 1} for name, s in host_seconds().items()}
         for case in CASES:
