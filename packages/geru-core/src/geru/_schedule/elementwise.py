@@ -129,10 +129,10 @@ class Walks:
         return self._work.variant(operands, walk="tiles", rank=len(self._space.axes), ragged=ragged, **tile._asdict())
 
     def _crosswise_tiling(self, sizes: Sizes, block: Block) -> _Tiling | None:
-        tile = crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._warp)
-        return (
-            self._covered(sizes, tile, PANEL_TILES * tile.width)._replace(crosswise=self._crosswise) if tile else None
-        )
+        if not (tile := crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._warp)):
+            return None
+        grid, fill = self._grid_and_fill(sizes, tile, PANEL_TILES * tile.width, ragged=False)
+        return _Tiling(tile, grid, fill, crosswise=self._crosswise)
 
     def _tiling(self, sizes: Sizes, block: Block) -> _Tiling:
         """By vectors of 16 bytes if it can, unless rows of 16-bit elements are too short to fill a warp with those."""
@@ -153,20 +153,26 @@ class Walks:
         tile = Tile(
             across, block.threads // across, min(16, unroll * vector * across // columns), columns // across, False
         )
-        return self._covered(sizes, tile, tile.width)
+        return _Tiling(tile, *self._grid_and_fill(sizes, tile, tile.width, ragged=False))
 
     def _better(self, sizes: Sizes, tiles: tuple[Tile, Tile], ragged: bool) -> _Tiling:
-        wide, tall = [self._covered(sizes, tile, PANEL_BYTES // self._itemsize, ragged) for tile in tiles]
-        return tall if wide.fill < 0.9 * tall.fill else wide
+        (wide, tall), panel = tiles, PANEL_BYTES // self._itemsize
+        wide_grid, wide_fill = self._grid_and_fill(sizes, wide, panel, ragged)
+        tall_grid, tall_fill = self._grid_and_fill(sizes, tall, panel, ragged)
+        if wide_fill < 0.9 * tall_fill:
+            return _Tiling(tall, tall_grid, tall_fill, ragged)
+        return _Tiling(wide, wide_grid, wide_fill, ragged)
 
-    def _covered(self, sizes: Sizes, tile: Tile, panel: int, ragged: bool = False) -> _Tiling:
-        """The grid of such tiles. `panel` is in columns. `-(-a // b)` is `ceil_div`, without the cost of a call."""
-        columns, rows, (across, down, unroll, vector, packed) = sizes[0], sizes[1], tile
-        width, height, period = across * vector, down * unroll, min(rows, self._period) if ragged else 1
+    def _grid_and_fill(self, sizes: Sizes, tile: Tile, panel: int, ragged: bool) -> tuple[tuple[int, ...], float]:
+        """As `_Tiling` has them. `panel` is in columns. `-(-a // b)` is `ceil_div`, without the cost of a call."""
+        columns, rows = sizes[0], sizes[1]
+        across, down, unroll, vector, packed = tile
+        width, height = across * vector, down * unroll
+        period = min(rows, self._period) if ragged else 1
         along = -(-(columns // vector * vector if packed else columns) // width) or 1
         panels = -(-along * width // panel)
         grid = -(-along // panels), period, -(-rows // (period * height)), panels
-        return _Tiling(tile, grid, columns * rows / (math.prod(grid) * width * height), ragged)
+        return grid, columns * rows / (math.prod(grid) * width * height)
 
 
 def _strides_of_a_run(sizes: Sizes) -> tuple[int, ...]:
