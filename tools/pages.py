@@ -50,6 +50,10 @@ FEATURES = {
     "`torch.compile`": ["compile"],
     "Autograd (in part: updates with no epilogue)": ["autograd"],
 }
+#: The suite tests these only on some arrays, or if a backend promises them. It tests every other clause on all.
+OPTIONAL_CLAUSES = {"batch-invariance", "streams", "compile", "autograd"}
+#: The tables that a run of `compare` on record may lack. Any other name that is missing is a mistake in a page.
+OPTIONAL_TABLES = {"rankk", "layer", "tokens", "generation", "deferral"}
 
 
 @contextmanager
@@ -64,9 +68,14 @@ def _data(name: str) -> Any:
     return json.loads((DATA / f"{name}.json").read_text())
 
 
+def _no_record(session: str) -> str:
+    return f"No run on a card is on record for this section. `./dev {session}` checks and times it on yours."
+
+
 @_paragraph()
 def figures(name: str) -> None:
-    print(report.tables(_data("compare"))[name])
+    tables = dict.fromkeys(OPTIONAL_TABLES, _no_record("compare")) | report.tables(_data("compare"))
+    print(tables[name])
 
 
 @_paragraph()
@@ -107,7 +116,7 @@ def features() -> None:
         if n["skipped"] > n["passed"]:
             return "untested"
         if not n["passed"]:
-            return "no" if n["unsupported"] else "n/a"
+            return "no" if n["unsupported"] else "n/a" if OPTIONAL_CLAUSES.issuperset(clauses) else "no record"
         is_promise = clauses == ["batch-invariance"]  # which a backend keeps even if it refuses some calls
         return "in part" if n["unsupported"] and not is_promise else "yes"
 
@@ -120,7 +129,7 @@ def features() -> None:
 def ladder(name: str, job: str = "update") -> None:
     results = _data("ladders")
     if not (rungs := results["ladders"].get(name, {}).get(job)):
-        print("No run on a card is on record for this section. `./dev ladders` checks and times it on yours.")
+        print(_no_record("ladders"))
         return
     rows = (
         [f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items()
