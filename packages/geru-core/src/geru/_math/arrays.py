@@ -3,9 +3,11 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import CodeType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from geru._base.positions import A
 from geru._math.program import Program
 from geru._math.tape import LEAVES, Formula, Tape, Value, apply
 
@@ -13,6 +15,8 @@ Table = Mapping[str, Callable[..., Any]]
 #: `function(read, norms, totals)` gives the results of a formula. `read(position)` gives an operand.
 Function = Callable[[Callable[[int], Any], Sequence[Any], Sequence[Any]], list[Any]]
 Pass = TypeVar("Pass", Formula, Function)
+#: The primitives that a table may also have "in_place", each with the number of the argument that it then overwrites.
+_OVERWRITTEN = {"scaled": 1, "add_outer": 0}
 
 
 class ArrayProgram(NamedTuple, Generic[Pass]):
@@ -68,13 +72,30 @@ def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram[Formula]:
     )
 
 
+def _in_place(formula: Formula, table: Table) -> Formula:
+    """The same formula, in which a primitive overwrites the matrix if it can, and is the last to read it."""
+    last_uses, instructions = _last_uses(formula), list(formula.instructions)
+    matrix = None  # the number of the value that lies in the matrix's memory
+    for n, (name, *arguments) in enumerate(formula.instructions):
+        if name == "input" and arguments[0] == A:
+            matrix = n
+        elif f"{name}_in_place" in table and arguments[_OVERWRITTEN[name]] == matrix and last_uses.get(matrix) == n:
+            instructions[n], matrix = (f"{name}_in_place", *arguments), n
+    return replace(formula, instructions=tuple(instructions))
+
+
+def _last_uses(formula: Formula) -> dict[Any, int]:
+    """For each value that is no result, the number of the last instruction that reads it."""
+    uses = {k: n for n, (name, *used) in enumerate(formula.instructions) if name not in LEAVES for k in used}
+    return {k: n for k, n in uses.items() if k not in formula.results}
+
+
 @functools.lru_cache(maxsize=1024)
 def _code(formula: Formula) -> CodeType:
     """One line for each instruction. An array is dropped after its last use, so few are alive at once."""
-    last_uses = {k: n for n, (name, *used) in enumerate(formula.instructions) if name not in LEAVES for k in used}
     dropped = defaultdict(list)
-    for k in last_uses.keys() - set(formula.results):
-        dropped[last_uses[k]].append(f"v{k}")
+    for k, n in _last_uses(formula).items():
+        dropped[n].append(f"v{k}")
     leaves = {"input": "read({})", "norm": "norms[{}]", "total": "totals[{}]", "const": "const_(float('{}'))"}
     lines = ["def function(read, norms, totals):"]
     for n, (name, *arguments) in enumerate(formula.instructions):
@@ -85,10 +106,15 @@ def _code(formula: Formula) -> CodeType:
     return compile("\n".join(lines), "<geru formula>", "exec")
 
 
-def array_functions(program: Program, table: Table) -> ArrayProgram[Function]:
+def array_functions(program: Program, table: Table, may_overwrite: bool) -> ArrayProgram[Function]:
+    """If it may, `whole` works in the matrix that it reads, which saves a temporary and a copy."""
+
     def function(formula: Formula) -> Function:
         exec(_code(formula), names)
         return names.pop("function")
 
     names: dict[str, Any] = {f"{name}_": primitive for name, primitive in table.items()}
-    return ArrayProgram(*map(function, _formulas(program, "row_dot" in table)))
+    formulas = _formulas(program, "row_dot" in table)
+    if may_overwrite:
+        formulas = formulas._replace(whole=_in_place(formulas.whole, table))
+    return ArrayProgram(*map(function, formulas))

@@ -2,17 +2,23 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from geru._numpy import primitives
-from geru.plugin import Backend, Compiled, Config, Problem
+from geru.plugin import Backend, Compiled, Config, Launch, Problem
 from geru.toolkit import blocks, sweeper
 
 #: NumPy copies a broadcast operand through its buffer, unless the rows are longer than that.
 _BUFFER_LENGTH = 512
+#: The elements in a block, best guess first. A block and its temporaries should stay in the core's own cache.
+_LIMITS = (1 << 17, 1 << 14, 1 << 16)
+#: A state of this size and one temporary like it fit in the cache that the cores share. Blocks would then save less
+#: than Python takes to cut them.
+_UNCUT_BYTES = 4 << 20
 
 
 class NumpyBackend(Backend):
@@ -25,8 +31,8 @@ class NumpyBackend(Backend):
     )
 
     def configs(self, problem: Problem) -> Sequence[Config]:
-        # A block and its temporaries should stay in the core's own cache.
-        return [{"block": elements} for elements in (1 << 17, 1 << 14, 1 << 16)]
+        uncut = [_UNCUT_BYTES // problem.a.itemsize] if _is_better_uncut(problem, problem.shape) else []
+        return [{"block": elements} for elements in (*uncut, *_LIMITS)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         limit = int(config["block"])
@@ -37,17 +43,33 @@ class NumpyBackend(Backend):
 
         @np.errstate(all="ignore")
         def launch(stream: int, *operands: Any) -> None:
-            if operands[0].size > limit:
+            if operands[0].size > min(limit, _LIMITS[0]):
                 np.setbufsize(_BUFFER_LENGTH)  # until `errstate` ends
             # A subclass, such as np.matrix, may give the operators another meaning.
             work(*[np.asarray(value) if isinstance(value, np.ndarray) else value for value in operands])
 
+        def resize(shape: tuple[int, ...], slots: int, config: Config | None) -> tuple[Launch, int] | None:
+            """The launch reads the sizes off its arrays, so it serves every size that has the same configs."""
+            return (launch, 0) if _is_better_uncut(problem, shape) == was_better_uncut else None
+
+        was_better_uncut = _is_better_uncut(problem, problem.shape)
         source = functools.partial(inspect.getsource, _by_numbers if is_plain else primitives)
-        # The launch reads the sizes off its arrays, and no config depends on them.
-        return Compiled(launch, source, resize=lambda *sizes: (launch, 0))
+        return Compiled(launch, source, resize=resize)
 
     def fingerprint(self) -> str:
         return f"numpy {np.__version__}"
+
+
+def _is_better_uncut(problem: Problem, shape: tuple[int, ...]) -> bool:
+    """Whether it is a step on a middling state, which works in that state and so makes just one large temporary.
+
+    With several, malloc would give their memory back to the system after each call, and mapping it again is slow.
+    """
+    words = problem.recipe.split()
+    if words[0] != "step" or "index" in words or problem.features & {"store", "full-decay"}:
+        return False
+    is_middling = _LIMITS[0] < math.prod(shape) <= _UNCUT_BYTES // problem.a.itemsize
+    return is_middling and problem.a.dtype == problem.arithmetic
 
 
 def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 
-def scaled(beta: Any, a: Any) -> Any:
+def scaled(beta: Any, a: Any, in_place: bool = False) -> Any:
+    out = a if in_place else None
     if beta.ndim == 0:
-        return a if beta == 1 else np.zeros_like(a) if beta == 0 else beta * a
-    product = beta * a
+        return a if beta == 1 else np.zeros_like(a) if beta == 0 else np.multiply(beta, a, out=out)
+    if a.dtype.kind == "c" and (beta == 1).any():  # a complex 1 times Inf would make a NaN
+        product = np.where(beta == 1, a, beta * a)
+    else:
+        product = np.multiply(beta, a, out=out)
     if np.count_nonzero(beta) < beta.size:  # which is much quicker than `all` for a few elements
         np.copyto(product, 0, where=beta == 0)
-    if product.dtype.kind == "c" and (beta == 1).any():  # a complex 1 times Inf would make a NaN
-        np.copyto(product, a, where=beta == 1)
     return product
 
 
@@ -24,12 +26,12 @@ def outer(x: Any, y: Any, like: Any) -> Any:
     return np.multiply(x, y, out=np.empty_like(like, y.dtype))
 
 
-def add_outer(old: Any, alpha: Any, x: Any, y: Any) -> Any:
+def add_outer(old: Any, alpha: Any, x: Any, y: Any, in_place: bool = False) -> Any:
     term = outer(alpha * x, y, like=old)
     if np.count_nonzero(alpha) < alpha.size:
         # Adding a negative zero changes nothing, not even the sign of a zero.
         np.copyto(term, -np.zeros((), term.dtype), where=alpha == 0)
-    return np.add(old, term, out=term)
+    return np.add(old, term, out=old if in_place else term)
 
 
 def erf(v: Any) -> Any:
@@ -92,6 +94,8 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "softplus": lambda v: np.logaddexp(v, load(0)),
         "tanh": np.tanh,
         **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter, row_dot, owners)},
+        "scaled_in_place": functools.partial(scaled, in_place=True),
+        "add_outer_in_place": functools.partial(add_outer, in_place=True),
         "product": lambda x, y: x @ y.swapaxes(-1, -2),
         "row_sum": functools.partial(np.sum, axis=-1, keepdims=True),
         "row_max": functools.partial(np.max, axis=-1, keepdims=True),

@@ -7,7 +7,7 @@ from geru._base.positions import OUT, A, X, Y
 from geru._base.types import name_of
 from geru._math.arrays import Table, array_functions
 from geru._math.lowering import Stored
-from geru._ops.problem import Problem
+from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
 from geru._schedule.blocks import Blocks, Cuts, is_array
 from geru._schedule.token_sweep import TokenSweep
@@ -17,7 +17,13 @@ class _Sweep:
     """All that is decided once for a kind of call."""
 
     def __init__(
-        self, recipe: str, arrays: Sequence[Any], strides: Sequence[int], limit: int | None, table: Table
+        self,
+        recipe: str,
+        arrays: Sequence[Any],
+        strides: Sequence[int],
+        limit: int | None,
+        table: Table,
+        may_overwrite: bool = False,
     ) -> None:
         """`arrays` has the type and the shape of each operand, or None for a number."""
         self._parsed, self._strides, self._limit, self._table = parse(recipe), strides, limit, table
@@ -26,7 +32,7 @@ class _Sweep:
             for parameter, array in zip(self._parsed.parameters, arrays, strict=True)
         )
         self._program = lower(recipe, tuple(described), frozenset(table))
-        self._functions = array_functions(self._program, table)
+        self._functions = array_functions(self._program, table, may_overwrite)
 
     def __call__(self, *operands: Any) -> None:
         cut_up = Blocks(self._parsed, operands, self._strides, self._limit)
@@ -120,12 +126,30 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "store"(target, value): cast and assign.
         "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
         "row_dot"(p, q): optionally, a quicker "row_sum" of `p * q`.
+        "scaled_in_place", "add_outer_in_place": optionally, those primitives, free to overwrite the matrix given.
         "gather"(pool, slots, valid), "scatter"(pool, slots, valid, value): read and write by an index.
         "product"(x, y): `x @ y.mT`, for a backend that takes rank k.
         "owners"(offsets, count): for a backend that takes scans, `tokens = arange(count)`, and
             `searchsorted(offsets, tokens, side="right") - 1`.
     """
-    return _Sweep(problem.recipe, problem.operands, problem.out.strides, limit, table)
+    return _Sweep(problem.recipe, problem.operands, problem.out.strides, limit, table, _may_overwrite(problem))
+
+
+def _may_overwrite(problem: Problem) -> bool:
+    """Whether the call is to replace each block that it reads, and no other operand can be that same memory."""
+    parsed = parse(problem.recipe)
+    if not parsed.writes_matrix or "out" in problem.features:
+        return False
+    for k, (parameter, operand) in enumerate(zip(parsed.parameters, problem.operands, strict=True)):
+        is_another_matrix = k not in (A, OUT) and parameter.axes == ("m", "n")
+        if is_another_matrix and operand and _long_strides(operand) == _long_strides(problem.a):
+            return False
+    return True
+
+
+def _long_strides(operand: Operand) -> list[int]:
+    """The strides of the axes that are longer than 1."""
+    return [stride for stride in operand.strides if stride]
 
 
 def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None, table: Table) -> None:
