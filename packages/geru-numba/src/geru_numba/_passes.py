@@ -13,6 +13,7 @@ BUFFER_LENGTH = 8192
 #: Up to this many instructions are cheaper to repeat than to buffer: on vectors, and in the outer loop.
 _CHEAP_INNER, _CHEAP_OUTER = 2, 12
 ITEMSIZES = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+_COMPLEX = {"float32": "complex64", "float64": "complex128"}
 
 
 class Write(NamedTuple):
@@ -46,9 +47,9 @@ class Passes:
         self.frame_bytes += (length * size // 64 + 2) * 64
         return Array(dtype, size, w.SELF, offset, steps=(steps[ROWS] * size, steps[COLUMNS] * size))
 
-    def vector(self, axis: int | None) -> Array:
+    def vector(self, axis: int | None, dtype: str = "") -> Array:
         """A buffer with a value for each row, for each column, or with just one."""
-        return self.buffer(self._real, (axis == ROWS, axis == COLUMNS), 1 if axis is None else BUFFER_LENGTH)
+        return self.buffer(dtype or self._real, (axis == ROWS, axis == COLUMNS), 1 if axis is None else BUFFER_LENGTH)
 
     def along(self, axis: int | None, writes: Sequence[Write]) -> list[Pass]:
         """The pass for values that vary along this axis alone; or with None, along neither."""
@@ -64,10 +65,17 @@ class Passes:
         for axis in (ROWS, COLUMNS):
             shared = list(dict.fromkeys(_shared_along(axis, results)))
             if self._has_length[1 - axis] and self._is_worth_buffering(axis, shared):
-                fills = [Write(self.vector(axis), "store", [value]) for value in shared]
-                buffered |= {fill.values[0]: read(fill.array) for fill in fills}
+                fills = self._fills(axis, shared, writes)
+                buffered |= {value: read(fill.array, k) for fill in fills for k, value in enumerate(fill.values)}
                 passes += self.along(axis, fills)
         return [*passes, self._pass(writes, 1 - inner, inner, buffered)]
+
+    def _fills(self, axis: int, shared: list[Value], writes: Sequence[Write]) -> list[Write]:
+        """A buffer for each value. In a complex pass two values share a complex buffer, which a tile reads quicker."""
+        dtypes = {write.array.dtype for write in writes}
+        if axis == self._inner and len(shared) == 2 and dtypes == {_COMPLEX[self._real]}:
+            return [Write(self.vector(axis, _COMPLEX[self._real]), "store", shared)]
+        return [Write(self.vector(axis), "store", [value]) for value in shared]
 
     def _is_worth_buffering(self, axis: int, shared: list[Value]) -> bool:
         repeated = [value for value in in_order(shared, {}) if value.axes]

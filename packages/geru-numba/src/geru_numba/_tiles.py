@@ -25,6 +25,7 @@ _VECTOR_BYTES = (128, 32, 16)
 #: The loop in which a value is worked out.
 _ONCE, _OUTER, _INNER = range(3)
 _CACHE_LINE_BYTES = 64
+_AVX2_REGISTER_BYTES = 32
 #: From this many elements on, a row is worth aligning to the lines of the cache.
 _LONG_ROW = 512
 #: The last three arguments of `llvm.prefetch`.
@@ -93,6 +94,8 @@ class _Writer:
         self._spread: dict[int, Vector] = {}
         #: An output that stands still in the inner loop is a total, which stays in registers until that loop ends.
         self._held = [output for output in tile.outputs if tile.arrays[output.array].in_inner_loop == "still"]
+        moving = (access for access in tile.arrays if access.in_inner_loop != "still")
+        self._any_order_will_do = not self._held and all(access.parts == 2 for access in moving)
         results = iter(tile.formula.results)
         counts = (tile.arrays[output.array].parts if output.how == "store" else 2 for output in tile.outputs)
         self._outputs = [(o, [next(results) for _ in range(n)]) for o, n in zip(tile.outputs, counts, strict=True)]
@@ -240,7 +243,21 @@ class _Writer:
         if access.prefetches and width > 1:
             self._prefetch(array, pointers[0], stored.type)
         v = decoded(self._primitives, stored, access.dtype, self._tile.real)
-        return [v] if access.parts == 1 else [self._primitives.picked(v, range(k, 2 * width, 2)) for k in range(2)]
+        if access.parts == 1:
+            return [v]
+        return [self._primitives.picked(v, [2 * k + part for k in self._order(width)]) for part in range(2)]
+
+    def _order(self, width: int) -> list[int]:
+        """Which complex element each place in a vector holds. This order is its own inverse.
+
+        AVX2 shuffles quickly only within each half of a register. Separating real from imaginary parts in that way
+        swaps the two middle quarters of each. If all arrays are complex and nothing is summed, they can stay swapped.
+        """
+        quarter = _AVX2_REGISTER_BYTES // BYTES[self._tile.real] // 4
+        if not self._any_order_will_do or width < 4 * quarter:
+            return list(range(width))
+        starts = (first + k * quarter for first in range(0, width, 4 * quarter) for k in (0, 2, 1, 3))
+        return [start + k for start in starts for k in range(quarter)]
 
     def _prefetch(self, array: int, pointer: Any, vector: Any) -> None:
         b, byte_pointer = self._builder, INT8.as_pointer()
@@ -255,7 +272,9 @@ class _Writer:
         b, access, width = self._builder, self._tile.arrays[array], parts[0].type.count
         v = parts[0]
         if access.parts == 2:
-            v = self._primitives.picked(v, [k + part * width for k in range(width) for part in range(2)], parts[1])
+            v = self._primitives.picked(
+                v, [k + part * width for k in self._order(width) for part in range(2)], parts[1]
+            )
         stored = encoded(self._primitives, v, access.dtype)
         for k, pointer in enumerate(self._pointers(array, j, width)):
             own = b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored
