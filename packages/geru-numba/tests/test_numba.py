@@ -83,11 +83,17 @@ def test_only_large_calls_start_threads(tmp_path):
 
 @needs_two_processors
 @pytest.mark.parametrize("name", ["NUMBA_NUM_THREADS", "OMP_NUM_THREADS"])
-def test_a_setting_limits_the_threads(name, monkeypatch):
-    monkeypatch.setenv(name, "1")
-    assert allowed_threads("numpy") == 1
-    monkeypatch.setenv(name, "100000")
-    assert allowed_threads("numpy") == len(os.sched_getaffinity(0))
+def test_a_setting_limits_the_threads_and_a_child_reads_its_own(name, tmp_path):
+    script = f"""
+from geru_numba._threads import allowed_threads
+print(allowed_threads("numpy"), flush=True)
+if (child := os.fork()) == 0:
+    os.environ["{name}"] = "100000"
+    print(allowed_threads("numpy"))
+else:
+    os.waitpid(child, 0)
+"""
+    assert run(tmp_path, script, **{name: "1"}) == ["1", str(len(os.sched_getaffinity(0)))]
 
 
 @needs_two_processors

@@ -22,11 +22,17 @@ def allowed_threads(library: str) -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MOST_THREADS
     if library == "torch":
         count = min(count, sys.modules["torch"].get_num_threads())
+    return min(count, _threads_by_environment())
+
+
+@functools.cache
+def _threads_by_environment() -> int:
+    """It is read once, as reading it for every call would add a tenth to the time of a matrix of a few MiB."""
     for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
         setting = os.environ.get(name, "").partition(",")[0].strip()
         if setting.isdecimal() and int(setting) > 0:
-            return min(count, int(setting))
-    return count
+            return int(setting)
+    return MOST_THREADS
 
 
 @functools.cache
@@ -46,7 +52,8 @@ class _Team:
     def __init__(self) -> None:
         self._pool, self._lock = ThreadPoolExecutor(MOST_THREADS, "geru"), threading.Lock()
         self._board = array("q", [0]) * (w.FRAMES + MOST_THREADS)
-        self._helpers: list[Future[None]] = []
+        #: The helpers that are awake, or soon will be.
+        self._helpers: set[Future[None]] = set()
 
     def run(self, driver: int, job: int, frames: Sequence[Frame]) -> bool:
         """With a thread for each frame. False if the team is taken."""
@@ -57,16 +64,22 @@ class _Team:
             board[w.DRIVER], board[w.JOB] = driver, job
             for k, frame in enumerate(frames[:MOST_THREADS], w.FRAMES):
                 board[k] = frame.address
-            self._helpers = [helper for helper in self._helpers if not helper.done()]
-            with contextlib.suppress(RuntimeError):  # no thread can start, as while Python exits; this one does all
-                while len(self._helpers) < wanted:
-                    self._helpers.append(self._pool.submit(team_code(), address, 0))
+            if len(self._helpers) < wanted:
+                self._wake(wanted, address)
             team_code()(address, min(len(frames), MOST_THREADS))
             return True
         finally:
             self._lock.release()
 
+    def _wake(self, count: int, address: int) -> None:
+        with contextlib.suppress(RuntimeError):  # no thread can start, as while Python exits; the caller does all
+            for _ in range(count - len(self._helpers)):
+                helper = self._pool.submit(team_code(), address, 0)
+                self._helpers.add(helper)
+                helper.add_done_callback(self._helpers.discard)
+
 
 team = _Team()
 if hasattr(os, "register_at_fork"):  # Windows has no fork
     os.register_at_fork(after_in_child=team.__init__)  # type: ignore[misc]  # a child has none of the threads
+    os.register_at_fork(after_in_child=_threads_by_environment.cache_clear)
