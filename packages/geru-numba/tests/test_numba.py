@@ -82,6 +82,21 @@ def test_only_large_calls_start_threads(tmp_path):
 
 
 @needs_two_processors
+def test_an_idle_helper_offers_its_processor_and_then_sleeps(tmp_path):
+    script = """
+import concurrent.futures, ctypes
+from geru_numba import _threads, _words
+yielders = set()
+record = ctypes.CFUNCTYPE(None)(lambda: yielders.add(threading.current_thread().name))
+_threads.team._board[_words.YIELD] = ctypes.cast(record, ctypes.c_void_p).value
+update()
+still_awake = concurrent.futures.wait(_threads.team._helpers.copy(), timeout=60).not_done
+print(any(name.startswith("geru") for name in yielders), len(still_awake))
+"""
+    assert run(tmp_path, script) == ["True", "0"]
+
+
+@needs_two_processors
 @pytest.mark.parametrize("name", ["NUMBA_NUM_THREADS", "OMP_NUM_THREADS"])
 def test_a_setting_limits_the_threads_and_a_child_reads_its_own(name, tmp_path):
     script = f"""

@@ -77,3 +77,8 @@ def call_tile(typing: Any, code: Any, outer: Any, inner: Any, addresses: Any, ar
 @intrinsic
 def call_driver(typing: Any, code: Any, job: Any, frame: Any) -> Any:
     return types.none(types.int64, types.int64, types.int64), _call
+
+
+@intrinsic
+def call_without_arguments(typing: Any, code: Any) -> Any:
+    return types.none(types.int64), _call

@@ -10,10 +10,22 @@ import numba
 
 from geru_numba import _words as w
 from geru_numba._driver import OPTIONS, jitable
-from geru_numba._pointers import call_driver, exchange, fetch_and_add, read_shared, words_at
+from geru_numba._pointers import call_driver, call_without_arguments, exchange, fetch_and_add, read_shared, words_at
 
-#: How often an idle helper looks before it goes to sleep. That takes a few milliseconds, as in OpenMP.
-_LOOKS = 1 << 23
+#: How often an idle helper looks before it goes to sleep. That takes a fraction of a millisecond. A longer watch would
+#: hold up the threads of BLAS or torch, which a loop often calls next.
+_LOOKS = 1 << 18
+#: How often a waiting thread looks before it offers its processor to another. That takes about a microsecond.
+_LOOKS_IN_A_TURN = 1 << 10
+
+
+@jitable
+def count_look(board: Any, looks: int) -> int:
+    """Two threads may share a processor, and then the one that waits must not keep it from the one that works."""
+    looks += 1
+    if looks % _LOOKS_IN_A_TURN == 0:
+        call_without_arguments(board[w.YIELD])
+    return looks
 
 
 @jitable
@@ -23,15 +35,16 @@ def lead(board: Any, address: int, threads: int) -> None:
     exchange(address + 8 * w.SEATS, threads - 1)
     call_driver(board[w.DRIVER], board[w.JOB], board[w.FRAMES])
     came = threads - 1 - max(0, exchange(address + 8 * w.SEATS, 0))
+    looks = 0
     while read_shared(address + 8 * w.FINISHED) < came:
-        pass
+        looks = count_look(board, looks)
 
 
 @jitable
 def assist(board: Any, address: int) -> None:
     looks = 0
     while looks < _LOOKS:
-        looks += 1
+        looks = count_look(board, looks)
         if read_shared(address + 8 * w.SEATS) > 0:
             seat = fetch_and_add(address + 8 * w.SEATS, -1)
             if seat > 0:

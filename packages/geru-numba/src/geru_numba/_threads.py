@@ -46,12 +46,22 @@ def team_code() -> Callable[[int, int], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(load("team", write, has_helpers=True))
 
 
+def _address_of_yield() -> int:
+    """Where the system's function is that lets another thread have this thread's processor."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.c_size_t.from_buffer(function).value
+
+
 class _Team:
     """One call at a time has the helpers. Another meanwhile works alone, as their processors are busy anyway."""
 
     def __init__(self) -> None:
         self._pool, self._lock = ThreadPoolExecutor(MOST_THREADS, "geru"), threading.Lock()
         self._board = array("q", [0]) * (w.FRAMES + MOST_THREADS)
+        self._board[w.YIELD] = _address_of_yield()
         #: The helpers that are awake, or soon will be.
         self._helpers: set[Future[None]] = set()
 

@@ -33,9 +33,10 @@ CODE, OUTER_BOUND, INNER_BOUND, ARRAY_COUNT, PASS_WORDS = range(5)
 # start from, an offset from that, its strides in the two loops, and how far ahead to prefetch. All are in bytes.
 ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, AHEAD, ARRAY_WORDS = range(COORDINATES, COORDINATES + 6)
 
-# The board of a team has the seats still free, the count of helpers that have finished, the addresses of the driver and
-# of the job, and then that of a frame for each seat. Seat 0 is the caller's.
-SEATS, FINISHED, DRIVER, JOB, FRAMES = range(5)
+# The board of a team has the seats still free and the count of helpers that have finished. Then come the addresses of
+# the system's function that yields the processor, of the driver, of the job, and of a frame for each seat. Seat 0 is
+# the caller's.
+SEATS, FINISHED, YIELD, DRIVER, JOB, FRAMES = range(6)
 
 #: How many terms of a product one pass adds. Their factors from the outer loop stay in registers.
 TERMS = 8
