@@ -23,8 +23,8 @@ from asv_bench.suite.cpu_cases import ALPHA, CPU_CASES, CpuCase
 
 ROUNDS = 7
 SAMPLE_SECONDS = 0.03
-#: After a call, a library's threads spin for up to about this long, on the cores that the next library needs.
-SETTLING_SECONDS = 0.12
+NAP_SECONDS = 0.02
+MOST_NAPS = 100
 
 
 def contestants(case: CpuCase, arrays: dict[str, Any]) -> dict[str, Callable[[], Any]]:
@@ -58,6 +58,16 @@ def sample(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) / count
 
 
+def wait_for_threads_to_sleep() -> None:
+    """After a call, a library's threads spin on the cores that the next one needs. How long depends on the clock."""
+    for _ in range(MOST_NAPS):
+        used = time.process_time()
+        time.sleep(NAP_SECONDS)
+        if time.process_time() - used < NAP_SECONDS / 10:
+            return
+    raise RuntimeError("a library's threads never sleep, which would slow the others; unset OMP_WAIT_POLICY")
+
+
 def measure(threads: int, only: str) -> list[dict[str, Any]]:
     results = []
     for case in tqdm([case for case in CPU_CASES if only in case.name], f"{threads} threads", mininterval=5):
@@ -66,8 +76,9 @@ def measure(threads: int, only: str) -> list[dict[str, Any]]:
         samples: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(ROUNDS):
             for name, call in calls.items():
+                if threads > 1 and case.group != "small":
+                    wait_for_threads_to_sleep()
                 samples[name].append(sample(call))
-                time.sleep(SETTLING_SECONDS * (threads > 1 and case.group != "small"))
         seconds = {name: median(times) for name, times in samples.items()}
         results.append({"case": case.name, "group": case.group, "seconds": seconds})
     return results
