@@ -7,11 +7,13 @@ from asv_bench import report
 from tools.layouts import draw_layouts
 
 DOCS = Path("docs")
+#: Where the sessions leave their figures, in build/.
+RESULTS = ("compare/compare.json", "compare-cpu/cpu.json", "compare-wgpu/wgpu.json", "atlas/atlas.json", "ladders.json")
 
 
 def take_in_new_results() -> None:
     """Whatever the sessions left in build/ replaces the figures on record."""
-    for source in (Path("build/compare/compare.json"), Path("build/compare-cpu/cpu.json"), Path("build/ladders.json")):
+    for source in (Path("build", name) for name in RESULTS):
         if source.exists():
             (DOCS / "data" / source.name).write_text(source.read_text())
     digest = DOCS / "data" / "conformance.json"

@@ -6,6 +6,7 @@ from statistics import median
 from asv_bench.atlas import peer
 from asv_bench.atlas.measure import Record
 from asv_bench.report import Results, markdown, save
+from asv_bench.suite.table import EXAMPLES
 
 
 def _timed(results: Results, name: str) -> list[Record]:
@@ -37,17 +38,32 @@ def text(results: Results, worst: int) -> str:
         for run in sorted(_timed(results, name), key=lambda run: run["share"] - run["floor"])[:worst]:
             lines += [f"{run['share']:.2f} / {run['floor']:.2f}  {run['case']}", f"{'':13}{run['kernel']}"]
         lines.append("")
+    found = tables(results)
+    return "\n".join([*lines, found["spread"], "", found["machine"]])
 
-    def row(name: str, runs: list[Record]) -> list[str]:
+
+def tables(results: Results) -> dict[str, str]:
+    def spread(name: str, runs: list[Record]) -> list[str]:
         shares = [run["share"] for run in runs]
         misses = str(sum(run["share"] < run["floor"] for run in runs)) if "floor" in runs[0] else ""
         return [name, str(len(runs)), f"{median(shares):.2f}", f"{min(shares):.2f}", misses]
 
+    def of_cases(names: list[str]) -> str:
+        runs, backends = {case["case"]: case["runs"] for case in results["cases"]}, results["backends"]
+        shares = (
+            [f"{runs[n][b]['share']:.2f}" if "share" in runs[n][b] else "failed" for b in backends] for n in names
+        )
+        return markdown(["Case", *backends], ([name, *row] for name, row in zip(names, shares, strict=True)))
+
     header = ["Share of the roof", "Cases", "Median", "Minimum", "Under their floor"]
-    lines.append(markdown(header, (row(name, runs) for name, runs in _spreads(results).items())))
-    lines.append(f"\n{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s.")
-    lines.append(f"Seed {results['seed']}: {len(results['cases'])} of {results['count']} cases were run.")
-    return "\n".join(lines)
+    examples = {call.name for call in EXAMPLES}
+    return {
+        "machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s. "
+        f"Seed {results['seed']}: {len(results['cases'])} of {results['count']} cases were run.",
+        "spread": markdown(header, (spread(name, runs) for name, runs in _spreads(results).items())),
+        "examples": of_cases([case["case"] for case in results["cases"] if case["case"] in examples]),
+        "slowest": of_cases([run["case"] for run in _timed(results, results["backends"][0])[:8]]),
+    }
 
 
 def plot(results: Results, path: Path) -> None:
