@@ -1,6 +1,7 @@
 """The kernels that typical calls need, found without a GPU. The backends' tests compile them."""
 
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -61,7 +62,9 @@ def scan(state, is_packed=False, dtype="bfloat16", **options):
 
 
 #: What the project's own CUDA backends opt in to.
-OPTED_IN = Target(stacks=True, cuts_steps=True)
+OPTED_IN = Target(stacks=True, most_terms=8, cuts_steps=True)
+#: And what those opt in to that place each thread themselves, which Triton does not.
+FITTING = replace(OPTED_IN, fits_tiles=True)
 
 
 def fused(a, dtype):
@@ -107,10 +110,19 @@ AWKWARD = {
     "crosswise sums": update(
         array(99, 1301).T, out=array(1301, 99), epilogue=geru.Epilogue().reduce("sum", array(1301))
     ),
+    "peeled": update(array(2047, 2049)[:, :2046], out=array(2047, 2046)),
+    "terms": [v for v, _ in launches(geru.rank_k, array(1 << 19, 5), array(1 << 19, 3), array(5, 3), target=OPTED_IN)],
     "short vectors": update(array(4096, 100, dtype="bfloat16")[:, :96]),
     "stacked layer": layer(array(99, 3, 8, 8), target=OPTED_IN),
     "cut layer": layer(array(2, 4, 1 << 16), target=OPTED_IN),
     "repacked": [v for v, _ in launches(geru.geru, array(2048, 2048), array(2048), array(2048, 5)[:, 0])],
+}
+#: For a backend that has `Target.fits_tiles`.
+FITTED = {
+    "staged layer": layer(array(999, 3, 45, 83, dtype="bfloat16"), target=FITTING),
+    "staged stack": scan(array(99_999, 3, 5, dtype="complex64"), target=FITTING),
+    "interleaved": layer(array(9, 39, 9999).transpose(2, 0, 1), target=FITTING),
+    "peeled sums": update(array(2047, 2049), epilogue=geru.Epilogue().reduce("sum", array(2047)), target=FITTING),
 }
 FLOAT8 = {
     "e4m3": fused(array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
@@ -178,7 +190,7 @@ def check_product(variant, architecture, ptx):
 
 
 def check_ptx(name, architecture, ptx_of):
-    for variant in (WIDE | OTHERS | AWKWARD | FLOAT8 | PREFETCHING)[name]:
+    for variant in (WIDE | OTHERS | AWKWARD | FITTED | FLOAT8 | PREFETCHING)[name]:
         ptx = ptx_of(variant, architecture)
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
@@ -188,6 +200,7 @@ def check_ptx(name, architecture, ptx_of):
             assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
         if any(slot.crosswise_pitch for slot in variant.slots):
             assert re.search(r"(ld|ldmatrix\S*)\.shared", ptx), "it should turn the tile in shared memory"
-        if name in WIDE:
+        if name in WIDE or name.startswith("staged"):
+            vectors = variant.unroll * variant.vector * variant.slots[0].itemsize // 16
             for access in ("ld", "st"):
-                assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= variant.unroll
+                assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= vectors

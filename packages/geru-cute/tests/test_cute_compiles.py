@@ -7,6 +7,7 @@ from geru_cute import _stored, _walk
 from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
 from tests.variants import (
+    FITTED,
     NVIDIA,
     PREFETCHING,
     PRODUCTS_ON_NVIDIA,
@@ -25,6 +26,11 @@ FAST_FLOAT64 = ("sm_90", "sm_100")
 @pytest.mark.parametrize(("name", "architecture"), NVIDIA)
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, ptx)
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_fitted_tiles(name):
+    check_ptx(name, "sm_90", ptx)
 
 
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA)

@@ -43,7 +43,7 @@ class CupyBackend(KernelBackend):
     def describe_target(self, architecture: str, card: str) -> Target:
         """Its products are all made by FMAs."""
         target = super().describe_target(architecture, card)
-        return replace(target, tensor_types=frozenset(), stacks=True, cuts_steps=True)
+        return replace(target, tensor_types=frozenset(), stacks=True, fits_tiles=True, most_terms=8, cuts_steps=True)
 
     def toolchain(self) -> str:
         cupy = _import_cupy()

@@ -26,12 +26,14 @@ _TYPES = {
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
     names = ("rank", "across", "down", "stack", "unroll", "vector", "reduced", "ahead")
+    flags = ("packed", "ragged", "looped", "even", "snug", "peeled", "interleaved")
     sizes = {name: getattr(v, name) for name in names}
     sizes |= {
         "operands": len(v.slots),
         "bounds": bounds,
         "divisors": divisors,
         "out": -1 if v.out is None else v.out,
+        "staged_itemsize": max((slot.itemsize for slot in v.slots if slot.staged), default=0),
     }
     lines = [
         f"// The variant: {v}.".replace("×", "x"),
@@ -39,11 +41,10 @@ def _constants(v: Variant) -> str:
         f"using Offset = {'int' if v.walk in ('tiles', 'flat') else 'long long'};",
         f"using Size = {'long long' if v.long else 'int'};",
         *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
-        *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in ("packed", "ragged", "looped", "even")),
+        *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in flags),
         f"#define INDEXED {v.index is not None:d}",
         f"#define STORES_IN_PLACE {v.out is not None and v.store is None:d}",
         f"#define STORES_ELSEWHERE {v.store is not None:d}",
-        f"constexpr bool FINISH_HAS_INPUTS = {bool(v.finish_inputs):d};",
     ]
     return "\n".join(lines) + "\n"
 
@@ -56,7 +57,9 @@ def _operands(v: Variant) -> str:
         axes, has_unit_stride = sum(1 << axis for axis in s.axes), s.has_unit_stride or s.alignment > 0
         facts = (s.parts, axes, s.by_lane, s.by_turn, s.alignment, s.is_run, has_unit_stride, *s.scaled_by)
         array = f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
-        return f"Crosswise<{array}, {s.crosswise_pitch}>" if s.crosswise_pitch else array
+        if s.crosswise_pitch:
+            return f"Crosswise<{array}, {s.crosswise_pitch}>"
+        return f"Staged<{array}>" if s.staged else array
 
     def listed(numbers: Iterable[int]) -> str:
         return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
@@ -161,6 +164,8 @@ def source(variant: Variant, architecture: str) -> str:
     parts += [read("indexing"), read("memory")]
     if any(slot.crosswise_pitch for slot in variant.slots):
         parts.append(read("crosswise"))
+    if any(slot.staged for slot in variant.slots):
+        parts.append(read("staged"))
     parts.append(_operands(variant))
     if variant.tokens:
         parts.append(_tokens(variant.tokens, variant.looped))

@@ -14,8 +14,9 @@ template <int BYTES> struct Word;
             asm volatile(WHEN("%2", "st.global." kind " [%1], %0") :: constraint(bits), "l"(to), "r"(go));   \
         }                                                                                                    \
     };
-WORD(1, unsigned short, "h", "u8")
-WORD(2, unsigned short, "h", "b16")
+// A narrow word gets a whole register. Half of one would cost an instruction to merge it with the other half.
+WORD(1, unsigned, "r", "u8")
+WORD(2, unsigned, "r", "u16")
 WORD(4, unsigned, "r", "b32")
 WORD(8, unsigned long long, "l", "b64")
 
@@ -37,6 +38,7 @@ template <class P> __device__ P load(const void* from, bool go) {
     Word<SIZE> words[sizeof(P) / SIZE] = {};
 #pragma unroll
     for (int k = 0; k < sizeof(P) / SIZE; ++k) words[k].load(static_cast<const char*>(from) + k * SIZE, go);
+    static_assert(SIZE >= 4 || SIZE == sizeof(P), "narrow words do not lie side by side");
     return bit_cast<P>(words);
 }
 
@@ -46,5 +48,14 @@ __device__ void prefetch(const void* from, int go) {
 
 // A store is one word, of the first BYTES of the value.
 template <int BYTES, class P> __device__ void store(void* to, const P& value, bool go) {
-    bit_cast<Word<BYTES>>(value).store(to, go);
+    Word<BYTES> word = {};
+    memcpy(&word, &value, sizeof(P) < sizeof(word) ? sizeof(P) : sizeof(word));
+    word.store(to, go);
+}
+
+// `from + steps * stride`. With a stride of 32 bits that is one instruction, where the compiler would take four.
+template <class T, class Stride> __device__ T* stepped(T* from, int steps, Stride stride) {
+    if constexpr (sizeof(Stride) > 4) return from + steps * stride;
+    else asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(from) : "r"(stride), "r"(steps * int(sizeof(T))));
+    return from;
 }

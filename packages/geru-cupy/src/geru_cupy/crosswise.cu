@@ -3,7 +3,7 @@
 
 template <class Base, int PITCH> struct Crosswise : Base {
     using Element = typename Base::Element;
-    static constexpr int THREADS = ACROSS * DOWN, HEIGHT = DOWN * UNROLL, LOADS = UNROLL * VECTOR;
+    static constexpr int THREADS = ACROSS * DOWN, HEIGHT = Tile::HEIGHT, LOADS = UNROLL * VECTOR;
 
     // The row and the column of a thread's load k, from those of its first.
     static __device__ int row_of(int k) { return k * THREADS % HEIGHT; }
@@ -23,13 +23,13 @@ template <class Base, int PITCH> struct Crosswise : Base {
             first.at[0] += int(threadIdx.x / HEIGHT) - Tile::column_in(0);
             first.at[1] += int(threadIdx.x % HEIGHT) - Tile::row_in(0);
             const Element* from = Base::data(args) + tile.g.offset<Base>(first);
-            const Offset along = tile.g.stride<Base>(0), down = tile.g.stride<Base>(1);
+            const Size along = tile.g.stride<Base>(0), down = tile.g.stride<Base>(1);
             const int columns = Tile::left(tile.columns - first.at[0]), rows = Tile::left(tile.rows - first.at[1]);
             const bool wanted = Base::is_wanted(args);
 #pragma unroll
             for (int k = 0; k < LOADS; ++k)
-                loaded[k] = load<Element>(from + (column_of(k) * along + row_of(k) * down),
-                                          wanted & (column_of(k) < columns) & (row_of(k) < rows));
+                loaded[k] = load<Element>(stepped(from + row_of(k) * Offset(down), column_of(k), along),
+                                          wanted & (tile.is_whole | (column_of(k) < columns) & (row_of(k) < rows)));
         }
 
         __device__ void settle() {

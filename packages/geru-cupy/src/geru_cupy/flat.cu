@@ -8,12 +8,12 @@ struct Stretch {
     // Counted from the start of the body. In each turn a warp reads one run.
     __device__ int start(int turn) const { return ((blockIdx.x * UNROLL + turn) * ACROSS + threadIdx.x) * VECTOR; }
 
-    template <class Operand> __device__ int offset(int turn, int element) const {
+    template <class Operand, class T> __device__ T* address(T* data, int turn, int element) const {
         const int number = run.head + start(turn);
-        if (Operand::IS_RUN) return number + element;
+        if (Operand::IS_RUN) return data + (number + element);
         // A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
-        if (RAGGED) return g.offset<Operand>(g.unravel(number + element));
-        return g.offset<Operand>(g.unravel(number)) + element * g.stride<Operand>(0);
+        if (RAGGED) return data + g.offset<Operand>(g.unravel(number + element));
+        return data + (g.offset<Operand>(g.unravel(number)) + element * g.stride<Operand>(0));
     }
     template <class Operand> __device__ bool has(int turn, int) const {
         return !Operand::BY_TURN || start(turn) < run.body;

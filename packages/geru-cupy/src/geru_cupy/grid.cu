@@ -22,11 +22,11 @@ template <class T, int TURNS_ = 1, int ELEMENTS_ = 1> struct Grid {
 
 template <class T> __device__ Grid<T> uniform(T value) { return {value}; }
 
-// The longest of some lengths, given their bitwise OR. Each is either 1 or the same power of two.
-__device__ constexpr int longest(int lengths) { return lengths > 1 ? lengths & ~1 : 1; }
+// Of some lengths, each of which is either 1 or the longest.
+template <class... Lengths> __device__ constexpr int longest(Lengths... lengths) { return 1 + ((lengths - 1) | ...); }
 
 template <class F, class... Grids> __device__ auto each(F f, const Grids&... grids) {
-    Grid<decltype(f(grids(0, 0)...)), longest((Grids::TURNS | ...)), longest((Grids::ELEMENTS | ...))> result;
+    Grid<decltype(f(grids(0, 0)...)), longest(Grids::TURNS...), longest(Grids::ELEMENTS...)> result;
     result.for_each([&](int turn, int element) { result(turn, element) = f(grids(turn, element)...); });
     return result;
 }

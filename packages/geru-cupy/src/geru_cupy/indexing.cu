@@ -38,6 +38,38 @@ struct Geometry {
     }
 };
 
+// A block may have a stack of groups of threads, each with lines of its own.
+struct Group {
+    // The number of the block's first group, and how many it has. Spare ones stand in the place of the last.
+    int first, count, place;
+    bool exists;
+
+    static __device__ int own() { return INTERLEAVED ? threadIdx.x % STACK : threadIdx.x / (ACROSS * DOWN); }
+    // A thread's number within its group.
+    static __device__ int member() {
+        return STACK == 1 ? threadIdx.x : INTERLEAVED ? threadIdx.x / STACK : threadIdx.x % (ACROSS * DOWN);
+    }
+
+    __device__ Group(const Geometry& g, int block) : first(block * STACK), count(1), place(0), exists(true) {
+        if constexpr (STACK > 1) {
+#pragma unroll
+            for (int k = 0; k < DIVISORS; ++k) count *= int(g.divisors[k].size);
+            count = min(count - first, STACK);
+            place = min(own(), count - 1);
+            exists = own() < count;
+        }
+    }
+
+    // Its band, its segment, and then its place in the batch.
+    __device__ Index<DIVISORS> coordinates(const Geometry& g) const {
+        const auto found = g.unravel(first + place);
+        Index<DIVISORS> in_order;
+#pragma unroll
+        for (int k = 0; k < DIVISORS; ++k) in_order.at[(k + 2 * INTERLEAVED) % DIVISORS] = found.at[k];
+        return in_order;
+    }
+};
+
 // A patch is what one thread holds: TURNS vectors, each ELEMENTS long. It says where each one lies
 // in an operand, and whether it exists there. This one is a single element.
 struct Single {
@@ -45,36 +77,56 @@ struct Single {
     const Geometry& g;
     Index<RANK> coord;
 
-    template <class Operand> __device__ Offset offset(int, int) const { return g.offset<Operand>(coord); }
+    template <class Operand, class T> __device__ T* address(T* data, int, int) const {
+        return data + g.offset<Operand>(coord);
+    }
     template <class Operand> __device__ bool has(int, int) const { return true; }
 };
 
 // A thread's part of a tile. Neighbouring threads hold neighbouring vectors, so a warp reads one run.
 struct Tile {
     static constexpr int TURNS = UNROLL, ELEMENTS = VECTOR, SPACING = PACKED ? 1 : ACROSS;
+    static constexpr int WIDTH = ACROSS * VECTOR, HEIGHT = DOWN * UNROLL;
     const Geometry& g;
     Index<RANK> first;
     Offset step, columns, rows;  // the distance between turns, and where the two axes end
+    bool is_whole = false;       // whether all of it is known to lie inside the matrix
 
-    static __device__ int across() { return threadIdx.x % ACROSS; }
-    static __device__ int down() { return STACK > 1 ? threadIdx.x / ACROSS % DOWN : threadIdx.x / ACROSS; }
-    static __device__ Offset column_in(Offset tile) {
-        return tile * ACROSS * VECTOR + across() * (PACKED ? VECTOR : 1);
-    }
-    static __device__ Offset row_in(Offset tile) { return tile * DOWN * UNROLL + down(); }
+    static __device__ int across() { return unsigned(Group::member()) % ACROSS; }
+    static __device__ int down() { return unsigned(Group::member()) / ACROSS; }
+    static __device__ Offset column_in(Offset tile) { return tile * WIDTH + across() * (PACKED ? VECTOR : 1); }
+    static __device__ Offset row_in(Offset tile) { return tile * HEIGHT + down(); }
+
+    // Where the lines end that the block sums along. With none, it touches no element of the matrix.
+    __device__ Offset& lines() { return REDUCED ? columns : rows; }
 
     __device__ bool has_element(int element) const {
-        return EVEN ? !INDEXED || columns : (PACKED ? 0 : element * SPACING) < left(columns - first.at[0]);
+        if (is_whole || (SNUG && !REDUCED && element < VECTOR - 1)) return true;
+        if (EVEN) return !(INDEXED && REDUCED) || columns;
+        return (PACKED ? 0 : element * SPACING) < left(columns - first.at[0]);
     }
     __device__ bool has_turn(int turn) const {
-        return EVEN ? !INDEXED || rows : turn * int(step) < left(rows - first.at[1]);
+        if (is_whole || (SNUG && REDUCED && turn < UNROLL - 1)) return true;
+        if (EVEN) return !(INDEXED && !REDUCED) || rows;
+        return turn * int(step) < left(rows - first.at[1]);
     }
     // How much of an axis remains, in 32 bits, which halves the cost of each comparison.
     static __device__ int left(Offset count) { return min(count, Offset(1 << 30)); }
 
-    template <class Operand> __device__ Offset offset(int turn, int element) const {
+    // Calls `f` with this tile. If the variant is peeled, that has a second copy of its code for whole tiles.
+    template <class F> __device__ void peel(F f) const {
+        const bool fits = first.at[0] - column_in(0) + WIDTH <= columns && first.at[1] - row_in(0) + HEIGHT <= rows;
+        if (PEELED && fits) f(Tile{g, first, step, columns, rows, true});
+        else f(*this);
+    }
+
+    template <class Operand, class T> __device__ T* address(T* data, int turn, int element) const {
         const Size along = g.stride<Operand>(0), down = g.stride<Operand>(1);
-        return g.offset<Operand>(first) + turn * (step * down) + element * (Offset(SPACING) * along);
+        if (PACKED) return data + (g.offset<Operand>(first) + turn * (step * down) + element * Offset(along));
+        // Single elements need many addresses, and so each must be cheap.
+        data += g.offset<Operand>(first);
+        if (turn) data = stepped(data, turn * int(step), down);
+        return Operand::HAS_UNIT_STRIDE || !element ? data + element * SPACING : stepped(data, element * SPACING, along);
     }
     template <class Operand> __device__ bool has(int turn, int element) const {
         return (!Operand::BY_ELEMENT || has_element(element)) && (!Operand::BY_TURN || has_turn(turn));

@@ -25,8 +25,7 @@ __device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>
 #if STORES_IN_PLACE
     args.values[OUT].address = args.values[0].address;
 #endif
-    // The lines of a padding entry are empty: it touches no state, and its sums are zero.
-    if (!entry.is_used) (REDUCED ? tile.rows : tile.columns) = 0;
+    if (!entry.is_used) tile.lines() = 0;
 #endif
     return tile;
 }
@@ -35,22 +34,21 @@ __device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>
 __device__ void look_ahead(Arguments args, const Geometry& g) {
     const bool exists = gridDim.x - blockIdx.x > AHEAD;
     Entry entry;
-    const Tile tile = first_tile(args, g, g.unravel(blockIdx.x + exists * AHEAD), entry);
+    Tile tile = first_tile(args, g, Group(g, blockIdx.x + exists * AHEAD).coordinates(g), entry);
+    if (!PACKED) tile.first.at[0] += Tile::across() * (VECTOR - 1);  // so that a row's threads reach all along it
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn)
-        prefetch(Matrix::data(args) + tile.offset<Matrix>(turn, 0), exists & tile.has<Matrix>(turn, 0));
+        prefetch(tile.address<Matrix>(Matrix::data(args), turn, 0), exists & tile.has<Matrix>(turn, 0));
 }
 
 __device__ void walk(const Arguments& given, const Geometry& g) {
-    // A block may have a stack of groups of threads, each with lines of its own. Any spare groups get empty ones.
-    auto block = g.unravel(STACK > 1 ? blockIdx.x * STACK + threadIdx.x / (ACROSS * DOWN) : blockIdx.x);
-    const bool is_spare = STACK > 1 && block.at[RANK - 1] >= g.divisors[RANK - 1].size;
-    if (is_spare) block.at[RANK - 1] = 0;
+    const Group group(g, blockIdx.x);
+    const auto block = group.coordinates(g);
     const Offset segment = block.at[1];
     Arguments args = given;
     Entry entry;
     Tile tile = first_tile(args, g, block, entry);
-    if (is_spare) tile.columns = tile.rows = 0;
+    if (!group.exists) tile.lines() = 0;
     const auto keep = [&](const Tile& part, const auto* results) {
         if (entry.is_stored) Out::write(args, part, results);
     };

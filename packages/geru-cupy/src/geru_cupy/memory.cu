@@ -47,7 +47,7 @@ struct Array {
             Grid<Real, TURNS, ELEMENTS / N>::for_each([&](int turn, int access) {
                 const int element = access * N;
                 const auto stored = load<Pack<T, N * PARTS, (N > 1 ? ALIGNMENT : sizeof(Element))>>(
-                    data(args) + patch.template offset<Array>(turn, element),
+                    patch.template address<Array>(data(args), turn, element),
                     wanted & patch.template has<Array>(turn, element));
 #pragma unroll
                 for (int k = 0; k < N * PARTS; ++k)
@@ -65,7 +65,7 @@ struct Array {
             Real values[N * PARTS];
 #pragma unroll
             for (int k = 0; k < N * PARTS; ++k) values[k] = parts[k % PARTS](turn, element + k / PARTS);
-            Element* to = data(args) + patch.template offset<Array>(turn, element);
+            Element* to = patch.template address<Array>(data(args), turn, element);
             store<N * sizeof(Element)>(to, rounded<T>(values), patch.template has<Array>(turn, element));
         });
     }

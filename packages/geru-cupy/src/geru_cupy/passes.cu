@@ -6,13 +6,15 @@ using Norm = Grid<Real>;
 template <class Formula, class Total> struct Totals { Total of[Formula::TERMS + 1]; };  // C++ has no empty array
 
 // Threads share a line if their numbers differ only in the bits from FIRST_BIT up to, but not including, END_BIT.
-constexpr int FIRST_BIT = REDUCED ? ACROSS : 1, END_BIT = REDUCED ? ACROSS * DOWN : ACROSS;
+constexpr int FIRST_BIT = (REDUCED ? ACROSS : 1) * (INTERLEAVED ? STACK : 1);
+constexpr int END_BIT = FIRST_BIT * (REDUCED ? DOWN : ACROSS);
 
 // How much of a line a tile holds.
-constexpr int CHUNK = REDUCED ? DOWN * UNROLL : ACROSS * VECTOR;
+constexpr int CHUNK = REDUCED ? Tile::HEIGHT : Tile::WIDTH;
 
 template <class Total> __device__ Total& board(int thread) {
-    __shared__ Pack<Total, 1, (sizeof(Total) < 16 ? sizeof(Total) : 16)> totals[ACROSS * DOWN * STACK];
+    constexpr int SIZE = sizeof(Total), ALIGNMENT = SIZE % 16 ? SIZE & -SIZE : 16;
+    __shared__ Pack<Total, 1, ALIGNMENT> totals[ACROSS * DOWN * STACK];
     return totals[thread].items[0];
 }
 
@@ -70,7 +72,7 @@ __device__ auto sweep(Tile tile, Fetch fetch, Keep keep, const Norm* norms, cons
     for (int k = 0; k < Formula::TERMS; ++k) totals.of[k] = uniform(Formula::identity(k));
 #pragma unroll 1
     for (int chunk = 0; chunk < (LOOPED ? int(tile.g.bounds[2]) : 1); ++chunk) {
-        visit<Formula>(tile, fetch(tile), keep, norms, probed, totals.of);
+        tile.peel([&](const Tile& part) { visit<Formula>(part, fetch(part), keep, norms, probed, totals.of); });
         tile.first.at[REDUCED] += CHUNK;
     }
 #pragma unroll
@@ -88,6 +90,7 @@ struct Ends : Tile {
     }
 };
 
+// A padding entry, which is one that is not used, has no lines: it touches no state. Its line outputs are zeros.
 template <class Fetch, class Keep>
 __device__ void all_passes(const Arguments& args, Tile tile, bool is_used, Offset segment, Fetch fetch, Keep keep) {
     Totals<Norms, Norm> norms;
@@ -100,8 +103,8 @@ __device__ void all_passes(const Arguments& args, Tile tile, bool is_used, Offse
     Line results[Finish::RESULTS];
     if constexpr (LOOPED) Finish::evaluate(FinishInputs::Held<Tile>(args, tile), nullptr, totals.of, results);
     else Finish::evaluate(fetch(tile), nullptr, totals.of, results);
-    if (FINISH_HAS_INPUTS && !is_used)
-        for (Line& result : results) result = uniform(Real(0));
+    for (Line& result : results) result = EACH(where, uniform(is_used), result, uniform(Real(0)));
+    if (Group(tile.g, blockIdx.x).exists) tile.lines() = tile.g.bounds[1 - REDUCED];
     tile.first.at[REDUCED] = segment;
     LineOutputs::write(args, Ends{tile}, results);
 }

@@ -100,7 +100,7 @@ __device__ void walk(const Arguments& args, const Geometry& g) {
             if (LOOPED || STREAMED) of_rows.start(args, g, corner, LOOPED * (chunk + 1), LOOPED || has_next);
 #pragma unroll
             for (int turn = UNROLL; turn < UNROLL * (1 + AHEAD); ++turn)
-                prefetch(Matrix::data(args) + tile.offset<Matrix>(turn, 0), has_next & tile.has<Matrix>(turn, 0));
+                prefetch(tile.address<Matrix>(Matrix::data(args), turn, 0), has_next & tile.has<Matrix>(turn, 0));
             accumulate(of_columns, of_rows, sums);
             if (LOOPED || STREAMED) __syncthreads();
         }

@@ -12,7 +12,7 @@ __device__ void walk(const Arguments& args, const Geometry& g) {
     const int step = DOWN * period;
     const Run row(Matrix::data(args) + g.offset<Matrix>(first), columns);
     first.at[0] = row.head + Tile::column_in(column_tile);
-    update(args, Tile{g, first, step, row.head + row.body, rows});
+    Tile{g, first, step, row.head + row.body, rows}.peel([&](const Tile& tile) { update(args, tile); });
 
     // The first tile of each row also takes the rim, one element per thread.
     if (RAGGED && column_tile == 0) {

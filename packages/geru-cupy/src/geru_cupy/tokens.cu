@@ -72,13 +72,13 @@ struct WithState : Inputs::Held<Tile> {
 };
 #endif
 
-__device__ void one_token(const Arguments& args, const Tile& tile, Carried& state) {
+__device__ void one_token(const Arguments& args, const Tile& tile, bool is_used, Carried& state) {
     const auto keep = [&](const Tile& part, const auto* results) { state.put(args, part, results); };
 #if IN_SCRATCH
-    all_passes(args, tile, true, 0, [&](const Tile& part) { return Inputs::Held<Tile>(args, part); }, keep);
+    all_passes(args, tile, is_used, 0, [&](const Tile& part) { return Inputs::Held<Tile>(args, part); }, keep);
 #else
     const WithState held{Inputs::Held<Tile>(args, tile), state};
-    all_passes(args, tile, true, 0, [&](const Tile&) -> const auto& { return held; }, keep);
+    all_passes(args, tile, is_used, 0, [&](const Tile&) -> const auto& { return held; }, keep);
 #endif
 }
 
@@ -98,24 +98,32 @@ __device__ void write_zeros(const Arguments& args, Tile tile, Sequence own) {
 }
 
 __device__ void walk(const Arguments& args, const Geometry& g) {
-    auto block = g.unravel(blockIdx.x);
+    const Group group(g, blockIdx.x);
+    auto block = group.coordinates(g);
     const Sequence own = sequence_of(args, g, block);
     Tile tile{g, block, DOWN, g.bounds[0], g.bounds[1]};
     tile.first.at[0] = Tile::column_in(REDUCED ? block.at[0] : 0);
     tile.first.at[1] = Tile::row_in(REDUCED ? 0 : block.at[0]);
-    if (own.slot < 0 || own.first >= own.end) return write_zeros(args, tile, own);
+    // The groups of a stack all have the same tokens. They keep in step, so those with no state go along with no lines.
+    if ((STACK == 1 && own.slot < 0) || own.first >= own.end) return write_zeros(args, tile, own);
+    const bool is_used = own.slot >= 0;
+    if (!is_used || !group.exists) tile.lines() = 0;
 
     Carried state;
     const Arguments moved = at_slot<Matrix>(args, g, own.slot);
-    for_each_chunk(tile, [&](const Tile& part) { state.put(args, part, Matrix::Fetched<Tile>(moved, part).parts); });
+    for_each_chunk(tile, [&](const Tile& part) {
+        Matrix::Fetched<Tile> fetched(moved, part);
+        fetched.settle();
+        state.put(args, part, fetched.parts);
+    });
 #pragma unroll 1
     for (tile.first.at[TOKEN] = own.first; tile.first.at[TOKEN] < own.end; ++tile.first.at[TOKEN]) {
 #if HAS_STORE
         const Offset slot = integer<SlotsToWrite>(args, g, tile.first, true);
-        one_token(args, tile, state);
+        one_token(args, tile, is_used, state);
         save(args, tile, state, slot);
 #else
-        one_token(args, tile, state);
+        one_token(args, tile, is_used, state);
 #endif
     }
     if (!HAS_STORE) save(args, tile, state, own.slot);

@@ -30,7 +30,8 @@ class CuteBackend(KernelBackend):
         return "the CuTe DSL is not installed: pip install nvidia-cutlass-dsl apache-tvm-ffi"
 
     def describe_target(self, architecture: str, card: str) -> Target:
-        return replace(super().describe_target(architecture, card), window_warps=4, stacks=True, cuts_steps=True)
+        target = super().describe_target(architecture, card)
+        return replace(target, window_warps=4, stacks=True, fits_tiles=True, most_terms=8, cuts_steps=True)
 
     def toolchain(self) -> str:
         names = ("nvidia-cutlass-dsl", "apache-tvm-ffi")

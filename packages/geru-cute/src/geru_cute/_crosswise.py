@@ -7,12 +7,12 @@ rows, so that a warp still reads one run. Each thread then picks its own element
 from collections.abc import Sequence
 from typing import Any
 
-import cutlass
 from cutlass import Boolean, Int32, cute
 
 from geru.toolkit import Slot, Variant
 from geru_cute._memory import Coord, Patch, Registers
 from geru_cute._primitives import PART_TYPES
+from geru_cute._shared import Shared
 from geru_cute._tile import Tile, tiling
 
 
@@ -28,32 +28,32 @@ def _copy_down_the_rows(v: Variant, dtype: Any) -> cute.TiledCopy:
 class _DownTheRows(Patch):
     """A thread's part of one operand's tile, in that second partition. It has one element in each turn."""
 
-    def __init__(self, v: Variant, matrices: Sequence[Any], k: int, size: Any, tile: Any, thread: Int32) -> None:
+    def __init__(self, v: Variant, matrices: Sequence[Any], k: int, left: Any, tile: Any, thread: Int32) -> None:
+        """`left` is as in `Tile`, or None if the tile is whole."""
         super().__init__(v, matrices)
         self.turns, (tiler, _) = v.vector * v.unroll, tiling(v)
         self.thr_copy = _copy_down_the_rows(v, matrices[k].element_type).get_slice(thread)
         self._global = self.thr_copy.partition_S(cute.local_tile(matrices[k], tiler, tile))  # (1, columns, rows)
         self._coords = self.thr_copy.partition_S(cute.make_identity_tensor(tiler))  # likewise
-        left = (whole - index * extent for whole, index, extent in zip(size, tile, tiler, strict=True))
-        self._left = tuple(Int32(cutlass.min(count, type(count)(1 << 30))) for count in left)
+        self._left = left
 
     def pointer(self, k: int, coord: Coord) -> cute.Pointer:
         return self._global.iterator + self._global.layout(coord[1])
 
     def has(self, operand: Slot, coord: Coord) -> Boolean:
         column, row = self._coords[coord[1]]
-        return (column < self._left[0]) & (row < self._left[1])
+        return (column < self._left[0]) & (row < self._left[1]) if self._left else Boolean(True)
 
 
 class CrosswiseTile(Tile):
-    def __init__(self, variant: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32) -> None:
-        super().__init__(variant, matrices, size, tile, thread)
-        self._thread = thread
-        self._turned = {
-            k: _DownTheRows(variant, matrices, k, size, tile, thread)
-            for k, operand in enumerate(variant.slots)
-            if operand.crosswise_pitch
-        }
+    """With no such operands it is a plain `Tile`."""
+
+    def __init__(
+        self, v: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32, is_whole: bool, shared: Shared
+    ) -> None:
+        super().__init__(v, matrices, size, tile, thread, is_whole)
+        self._thread, self._planes, left = thread, shared.planes, None if is_whole else self.left
+        self._turned = {k: _DownTheRows(v, matrices, k, left, tile, thread) for k in shared.planes}
 
     def load_all(self, arrays: Sequence[int]) -> dict[int, Registers]:
         """Every load is issued before any is waited for."""
@@ -62,12 +62,7 @@ class CrosswiseTile(Tile):
 
     def _exchanged(self, k: int, loaded: Registers) -> Registers:
         v, operand = self.variant, self.variant.slots[k]
-        (tiler, thread_value), dtype = tiling(v), PART_TYPES[str(operand.dtype)]
-        layout = cute.make_layout(tiler, stride=(1, operand.crosswise_pitch))
-        planes = [  # (width, height), for the real parts and any imaginary ones
-            cute.make_tensor(cute.arch.alloc_smem(dtype, cute.cosize(layout), alignment=16), layout)
-            for _ in range(operand.parts)
-        ]
+        (_, thread_value), dtype, planes = tiling(v), PART_TYPES[str(operand.dtype)], self._planes[k]
         if v.looped:
             cute.arch.sync_threads()  # other warps may still be reading the previous tile
         for part, plane in enumerate(planes):
@@ -82,7 +77,3 @@ class CrosswiseTile(Tile):
             for coord, registers in own.items():
                 registers[part] = to_read[coord]
         return own
-
-
-def tile_type(v: Variant) -> type[Tile]:
-    return CrosswiseTile if any(operand.crosswise_pitch for operand in v.slots) else Tile

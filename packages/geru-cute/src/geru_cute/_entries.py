@@ -5,8 +5,9 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
+from geru_cute._groups import Group
 from geru_cute._primitives import TABLE
-from geru_cute._walk import Walk, unravel, when
+from geru_cute._walk import Walk, when
 
 
 def _integer(integers: cute.Tensor, exists: Boolean, otherwise: Int64) -> Int64:
@@ -20,7 +21,8 @@ class Sequence:
     def __init__(self, walk: Walk, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         tokens, self._walk, self._given = walk.variant.tokens, walk, (arguments, divisors, strides)
         assert tokens is not None
-        self.band_number, _, *self._batch, entry, _ = map(Int64, unravel(block, divisors))
+        self.group = Group(walk.variant, block, divisors)
+        *self._batch, entry, _ = self.group.batch
         *self._size, _, slots, _, token_count, entries = map(Int64, bounds)
         first, end = Int64(0), token_count
         if tokens.offsets is not None:

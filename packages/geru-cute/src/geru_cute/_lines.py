@@ -4,9 +4,10 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
+from geru_cute._groups import Group
 from geru_cute._passes import Band
-from geru_cute._primitives import TABLE
-from geru_cute._walk import Walk, unravel
+from geru_cute._shared import Shared
+from geru_cute._walk import Walk
 
 
 def pick(band: Band) -> None:
@@ -19,8 +20,6 @@ def pick(band: Band) -> None:
         elif v.out is not None:
             matrices[v.out] = state
         matrices[0] = state
-        # The lines of a padding entry are empty: it touches no state, and its sums are zero.
-        band.size[v.reduced] = TABLE["where"](band.is_used, band.size[v.reduced], Int64(0))
 
 
 class Lines(Walk):
@@ -28,30 +27,21 @@ class Lines(Walk):
     def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
         self.run(arguments, bounds, divisors, strides)
 
-    def band(self, block: Int32, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> Band:
-        """A block may have a stack of groups of threads, each with a band of its own. Spare groups get empty ones."""
-        v = self.variant
-        if v.stack == 1:
-            coordinates = unravel(block, divisors)
-        else:
-            group = cute.arch.thread_idx()[0] >> (v.across * v.down).bit_length() - 1
-            *finer, last = unravel(block * v.stack + group, divisors)
-            exists = last < divisors[-1][0]
-            last, *sizes = (TABLE["where"](exists, n, type(n)(0)) for n in (last, *bounds[:2]))
-            coordinates, bounds = (*finer, last), (*sizes, *bounds[2:])
-        band_number, segment, *batch = map(Int64, coordinates)
-        matrices = self.matrices(arguments, list(map(Int64, bounds[:2])), batch, divisors, strides)
-        return Band(v, matrices, bounds, band_number, segment)
+    def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        v, block, shared = self.variant, cute.arch.block_idx()[0], Shared(self.variant)
 
-    def run(self, *given: Any) -> None:
-        v, block, board = self.variant, cute.arch.block_idx()[0], Band.new_board(self.variant)
-        band = self.band(block, *given)
+        def band_of(block: Int32) -> Band:
+            group = Group(v, block, divisors)
+            matrices = self.matrices(arguments, list(map(Int64, bounds[:2])), group.batch, divisors, strides)
+            return Band(v, matrices, bounds, group, shared)
+
+        band = band_of(block)
         self.wait_for_previous_kernel()
         pick(band)
         held = None if v.looped else band.load(0)  # a short line is loaded once, and stays in registers
         if v.ahead:
             exists = cute.arch.grid_dim()[0] - block > v.ahead
-            later = self.band(block + Int32(exists) * v.ahead, *given)
+            later = band_of(block + Int32(exists) * v.ahead)
             pick(later)
             later.tile(0).prefetch(exists)
-        band.all_passes(board, held)
+        band.all_passes(held)

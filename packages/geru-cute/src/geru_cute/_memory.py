@@ -14,7 +14,8 @@ from cutlass._mlir.dialects import llvm
 from geru.toolkit import Slot, Variant
 from geru_cute._primitives import PART_TYPES, bit_cast, evaluate
 
-GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
+_SPACES = getattr(cutlass, "AddressSpace", None) or cute.AddressSpace
+GLOBAL, SHARED = _SPACES.gmem, _SPACES.smem
 
 #: Which of a thread's values is meant: `(element of the vector, turn)`.
 Coord = tuple[int, int]
@@ -24,7 +25,7 @@ Results = dict[Coord, list[Any]]
 Registers = dict[Coord, cute.Tensor]
 
 
-def _copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
+def copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
     """Copy `((values of one instruction, 1), instructions)` under a predicate."""
     dtype = source.element_type
     bits = cute.size(source, mode=[0]) * dtype.width
@@ -65,6 +66,7 @@ def _to_float8(exact: cute.Tensor, rounded: cute.Tensor) -> None:
 
 class Patch(ABC):
     elements = turns = 1
+    space = GLOBAL
 
     def __init__(self, variant: Variant, arguments: Sequence[Any]) -> None:
         #: For each operand a number, or a tensor over the whole space that points at real parts.
@@ -86,29 +88,33 @@ class Patch(ABC):
         """How many elements move together: a whole vector if it is aligned, which makes 16-byte copies."""
         return self.elements if operand.alignment else 1
 
-    def _memory(self, k: int, coord: Coord) -> cute.Tensor:
+    def memory(self, k: int, coord: Coord) -> cute.Tensor:
         operand = self.variant.slots[k]
         dtype, width = PART_TYPES[str(operand.dtype)], self._width(operand)
         size = operand.alignment if width > 1 else operand.itemsize
         # The DSL cannot derive the alignment from strides that it only learns at run time. Core checked it.
-        start = cute.make_ptr(dtype, self.pointer(k, coord).toint(), GLOBAL, assumed_align=size)
+        start = cute.make_ptr(dtype, self.pointer(k, coord).toint(), self.space, assumed_align=size)
         return cute.make_tensor(
             start, cute.make_layout(((8 * size // dtype.width, 1), width * operand.itemsize // size))
         )
 
+    def is_wanted(self, k: int) -> Boolean:
+        """If not, the operand reads as zeros."""
+        factors = [self.arguments[number] != 0 for number in self.variant.slots[k].scaled_by]
+        return functools.reduce(operator.or_, factors or [Boolean(True)])
+
     def load(self, k: int) -> Registers:
         operand = self.variant.slots[k]
         elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
-        wanted = [self.arguments[number] != 0 for number in operand.scaled_by] or [Boolean(True)]
         is_piecemeal = operand.itemsize == 2 and operand.by_lane and operand.by_turn and not operand.alignment
-        loaded, copy = {}, _load_narrow if is_piecemeal else _copy
+        loaded, load, wanted = {}, _load_narrow if is_piecemeal else copy, self.is_wanted(k)
         for turn, element in itertools.product(range(self.turns if operand.by_turn else 1), elements):
-            memory = self._memory(k, (element, turn))
+            memory = self.memory(k, (element, turn))
             registers = loaded[element, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
             # Clear the registers in case the copy is skipped. ptxas assumes that a value loaded from one address is
             # the same in the whole warp, so a branch on leftovers that differ would leave the warp diverged.
             registers.fill(0)
-            copy(memory, registers, self.has(operand, (element, turn)) & functools.reduce(operator.or_, wanted))
+            load(memory, registers, self.has(operand, (element, turn)) & wanted)
         return loaded
 
     def load_all(self, arrays: Sequence[int]) -> dict[int, Registers]:
@@ -154,7 +160,7 @@ class Patch(ABC):
                 for element in range(width)
                 for part in results[start + element, turn][first : first + operand.parts]
             ]
-            memory = self._memory(k, (start, turn))
+            memory = self.memory(k, (start, turn))
             # Convert all values together, which uses packed instructions. float8 converts only four at a time.
             exact = cute.make_rmem_tensor(max(len(values), 4 if operand.itemsize == 1 else 1), through)
             for position in range(cute.size(exact)):
@@ -164,7 +170,7 @@ class Patch(ABC):
                 _to_float8(exact, rounded)
             else:
                 rounded.store(exact.load().to(memory.element_type))
-            _copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(operand, (start, turn)))
+            copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(operand, (start, turn)))
 
     def update(self) -> None:
         """Load, compute, store. `program.main` is `beta*a + alpha*x*y`, and then any epilogue.

@@ -6,18 +6,16 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Formula, Slot, Variant
-from geru_cute._crosswise import tile_type
+from geru_cute._crosswise import CrosswiseTile
+from geru_cute._groups import Group, sharers
 from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
-from geru_cute._tile import Tile
+from geru_cute._shared import Shared
+from geru_cute._staged import StagedTile
+from geru_cute._tile import Tile, peel
 from geru_cute._walk import WARP, repeat, when
 
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
-
-
-def sharers(v: Variant) -> tuple[int, int]:
-    """`(first, end)`: threads share a line if their numbers differ only in the bits from `first` up to below `end`."""
-    return (v.across, v.across * v.down) if v.reduced else (1, v.across)
 
 
 def pairwise(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
@@ -59,9 +57,8 @@ class Pass:
                 more = TABLE["fma"](term, factor, total) if op == "sum" else COMBINE[op](total, term)
                 self.totals[line, k] = TABLE["where"](inside, more, total)
 
-    def share(self, memory: cute.Pointer) -> None:
+    def share(self, shared: Shared) -> None:
         """Leave each total in all the threads that share its line. They add in the same order, and so agree."""
-        board = cute.make_tensor(memory, cute.make_layout((len(self.lines), self.v.threads)))
         (first, end), thread = sharers(self.v), cute.arch.thread_idx()[0]
         step = max(first, WARP)
         for k, op in enumerate(self.reductions):
@@ -70,6 +67,7 @@ class Pass:
                 for line in self.lines:
                     totals[line] = COMBINE[op](totals[line], cute.arch.shuffle_sync_bfly(totals[line], bit))
             if end > step:  # a shuffle stays within a warp, so warps exchange totals through shared memory
+                board = cute.make_tensor(shared.board, cute.make_layout((len(self.lines), self.v.threads)))
                 cute.arch.sync_threads()  # other warps may still be reading the previous totals from the board
                 cute.autovec_copy(totals, board[None, thread])
                 cute.arch.sync_threads()
@@ -90,20 +88,19 @@ class Ends(Tile):
 
 
 class Band:
-    """The lines of one block: a band of one matrix, one tile thick. `number` says which band of that matrix it is."""
+    """The lines of one group of threads: a band of one matrix, one tile thick."""
 
-    def __init__(self, v: Variant, matrices: list[Any], bounds: Any, number: Int64, segment: Int64) -> None:
-        self.v, self.matrices, self.number, self.segment = v, matrices, number, segment
-        #: The thread's number within its group, if the block has a stack of those.
-        self.thread = cute.arch.thread_idx()[0] & (v.across * v.down - 1) if v.stack > 1 else cute.arch.thread_idx()[0]
-        *self.size, self.chunks, self.pool, self.pool_stride = map(Int64, bounds[:5])  # offsets need 64 bits here
-        #: What the index says of the block's entry, if the variant has one.
+    def __init__(self, v: Variant, matrices: list[Any], bounds: Any, group: Group, shared: Shared) -> None:
+        self.v, self.matrices, self.group, self.shared = v, matrices, group, shared
+        *self._bounds, self.chunks, self.pool, self.pool_stride = map(Int64, bounds[:5])  # offsets need 64 bits here
+        #: What the index says of the group's entry, if the variant has one.
         self.is_used = self.is_stored = Boolean(True)
 
-    @staticmethod
-    def new_board(v: Variant) -> cute.Pointer:
-        """The shared memory through which warps exchange their totals."""
-        return cute.arch.alloc_smem(PART_TYPES[v.real], (v.vector if v.reduced else v.unroll) * v.threads, alignment=16)
+    def _size(self, has_lines: Boolean) -> list[Int64]:
+        """The columns and the rows. A spare group or a padding entry has no lines, and so touches no state."""
+        size, kept = list(self._bounds), 1 - self.v.reduced
+        size[kept] = TABLE["where"](has_lines & self.group.exists, size[kept], Int64(0))
+        return size
 
     def at_slot(self, slot: Int64) -> tuple[cute.Tensor, Boolean]:
         """The state in that slot of the pool, and whether there is such a slot."""
@@ -111,15 +108,20 @@ class Band:
         start = state.iterator + slot * self.pool_stride * self.v.slots[0].parts
         return cute.make_tensor(start, state.layout), (slot >= 0) & (slot < self.pool)
 
-    def position(self, chunk: Any) -> tuple[Any, Any]:
-        return (self.number, chunk) if self.v.reduced else (chunk, self.number)
+    def _position(self, along: Any) -> tuple[Any, Any]:
+        return (self.group.band, along) if self.v.reduced else (along, self.group.band)
 
-    def tile(self, chunk: Any) -> Tile:
-        position = self.position(self.segment * self.chunks + chunk)
-        return tile_type(self.v)(self.v, self.matrices, self.size, position, self.thread)
+    def _place(self, chunk: Any) -> tuple[list[Int64], tuple[Any, Any]]:
+        """The size of the matrix, and the position in it of that tile."""
+        return self._size(self.is_used), self._position(self.group.segment * self.chunks + chunk)
 
-    def load(self, chunk: Any) -> tuple[Tile, Any]:
-        tile = self.tile(chunk)
+    def tile(self, chunk: Any, is_whole: bool = False) -> Tile:
+        if any(operand.staged for operand in self.v.slots):
+            return StagedTile(self.v, self.matrices, *self._place(chunk), self.group, self.shared.stage)
+        return CrosswiseTile(self.v, self.matrices, *self._place(chunk), self.group.member, is_whole, self.shared)
+
+    def load(self, chunk: Any, is_whole: bool = False) -> tuple[Tile, Any]:
+        tile = self.tile(chunk, is_whole)
         return tile, tile.fetch(self.v.inputs)
 
     def store(self, tile: Tile, results: Results) -> None:
@@ -130,17 +132,20 @@ class Band:
         else:
             when(self.is_stored, lambda: tile.store(out, results))
 
-    def all_passes(self, board: cute.Pointer, held: tuple[Tile, Any] | None) -> None:
+    def all_passes(self, held: tuple[Tile, Any] | None) -> None:
         """`held` is the one tile and its inputs, unless the variant is looped."""
         v, program = self.v, self.v.program
         lines = v.vector if v.reduced else v.unroll
 
         def run(sweep: Pass, norms: Sequence[Any] = (), probed: Pass | None = None) -> Pass:
+            def visit(chunk: Int64) -> None:
+                peel(v, *self._place(chunk), lambda whole: sweep.visit(self, *self.load(chunk, whole), norms, probed))
+
             if held:
                 sweep.visit(self, *held, norms, probed)
             else:
-                repeat(Int32(self.chunks), lambda chunk: sweep.visit(self, *self.load(Int64(chunk)), norms, probed))
-            sweep.share(board)
+                repeat(Int32(self.chunks), lambda chunk: visit(Int64(chunk)))
+            sweep.share(self.shared)
             return sweep
 
         # A norm is the same for every line, so a thread works it out for just one.
@@ -151,8 +156,6 @@ class Band:
         def finish(ends: Ends) -> Results:
             read = held[1] if held else ends.fetch(v.finish_inputs)
             results = evaluate(program.finish, v.real, ends.coords, read, last.reader())
-            if v.index is None or not v.finish_inputs:
-                return results
             zero = PART_TYPES[v.real](0)
             return {coord: [TABLE["where"](self.is_used, r, zero) for r in own] for coord, own in results.items()}
 
@@ -163,11 +166,11 @@ class Band:
         v, (first, end) = self.v, sharers(self.v)
 
         def write() -> None:
-            at = (0, self.segment) if v.reduced else (self.segment, 0)
+            at = (0, self.group.segment) if v.reduced else (self.group.segment, 0)
             matrices = [cute.domain_offset(at, m) if k in v.line_outputs else m for k, m in enumerate(self.matrices)]
-            ends = Ends(v, matrices, self.size, self.position(Int64(0)), self.thread)
+            ends = Ends(v, matrices, self._size(Boolean(True)), self._position(Int64(0)), self.group.member)
             results = values(ends)
             for number, k in enumerate(v.line_outputs):
                 ends.store(k, results, number)
 
-        when(self.thread & (end - first) == 0, write)
+        when(cute.arch.thread_idx()[0] & (end - first) == 0, write)

@@ -1,13 +1,15 @@
 """A thread's part of a tile. Matrices are indexed `(column, row)`: CuTe's first mode varies fastest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
+from cutlass._mlir.dialects import llvm
 
 from geru.toolkit import Slot, Variant
-from geru_cute._memory import Coord, Patch
+from geru_cute._memory import GLOBAL, Coord, Patch
+from geru_cute._walk import either
 
 
 def tiling(v: Variant) -> tuple[tuple[int, int], cute.Layout]:
@@ -23,8 +25,26 @@ def tiling(v: Variant) -> tuple[tuple[int, int], cute.Layout]:
     return (width, v.down * v.unroll), cute.make_layout(shape, stride=strides)
 
 
+def peel(v: Variant, size: Any, tile: Any, work: Callable[[bool], None]) -> None:
+    """Call `work(is_whole)`. If the variant is peeled, the tiles inside the matrix get a copy of its code."""
+    if v.peeled:
+        (width, height), _ = tiling(v)
+        is_whole = ((tile[0] + 1) * width <= size[0]) & ((tile[1] + 1) * height <= size[1])
+        either(is_whole, lambda: work(True), lambda: work(False))
+    else:
+        work(False)
+
+
+def _stepped(address: Int64, stride: Int32, factor: int) -> Int64:
+    """`address + stride * factor` in one instruction, where the compilers would take four."""
+    code, operands = f"mad.wide.s32 $0, $1, {factor}, $2;", [stride.ir_value(), address.ir_value()]
+    return Int64(llvm.inline_asm(Int64.mlir_type, operands, code, "=l,r,l"))
+
+
 class Tile(Patch):
-    def __init__(self, variant: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32) -> None:
+    def __init__(
+        self, variant: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32, is_whole: bool = False
+    ) -> None:
         """`matrices` has a 2-D tensor for each array. Elements at or past `size` are left alone."""
         super().__init__(variant, matrices)
         self.elements, self.turns = variant.vector, variant.unroll
@@ -42,19 +62,32 @@ class Tile(Patch):
         # Tiles may hang over the edges. A tensor of coordinates, cut the same way, says which elements do.
         coords = mine(cute.make_identity_tensor(tiler))
         left = [whole - index * extent for whole, index, extent in zip(size, tile, tiler, strict=True)]
-        columns, rows = (Int32(cutlass.min(count, type(count)(1 << 30))) for count in left)
+        #: How many columns and rows there are from the tile's corner on.
+        self.left = columns, rows = [Int32(cutlass.min(count, type(count)(1 << 30))) for count in left]
         self.has_element = [
             coords[0 if variant.packed else element, 0][0] < columns for element in range(self.elements)
         ]
         self.has_turn = [coords[0, turn][1] < rows for turn in range(self.turns)]
-        if variant.even:  # no tile hangs over an edge, so only the padding entries of an index need a mask
-            element, turn = (
-                n > 0 if variant.index and axis == variant.reduced else Boolean(True) for axis, n in enumerate(size)
-            )
-            self.has_element, self.has_turn = [element] * self.elements, [turn] * self.turns
+        along, abreast = (self.has_turn, self.has_element) if variant.reduced else (self.has_element, self.has_turn)
+        if variant.snug:
+            along[:-1] = [Boolean(True)] * (len(along) - 1)
+        if is_whole or variant.even:  # then only the padding entries of an index need a mask: they have no lines
+            has_lines = size[1 - variant.reduced] > 0 if variant.index and not is_whole else Boolean(True)
+            along[:], abreast[:] = [Boolean(True)] * len(along), [has_lines] * len(abreast)
 
     def pointer(self, k: int, coord: Coord) -> cute.Pointer:
-        return cute.domain_offset(coord, self._mine[k]).iterator
+        v, mine, operand = self.variant, self._mine[k], self.variant.slots[k]
+        if v.packed or v.long:
+            return cute.domain_offset(coord, mine).iterator
+        # Single elements need many addresses, and so each must be cheap.
+        address = mine.iterator.toint()
+        for axis, steps in ((1, coord[1] * v.down), (0, coord[0] * v.across)):
+            stride = self.arguments[k].stride[axis]  # in real parts
+            if isinstance(stride, int):
+                address += steps * stride // operand.parts * operand.itemsize
+            elif steps:
+                address = _stepped(address, Int32(stride >> (operand.parts - 1)), steps * operand.itemsize)
+        return cute.make_ptr(mine.element_type, address, GLOBAL)
 
     def has(self, operand: Slot, coord: Coord) -> Boolean:
         return (self.has_element[coord[0]] if operand.by_lane else Boolean(True)) & (

@@ -5,8 +5,10 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from geru_cute._crosswise import tile_type
+from geru_cute._crosswise import CrosswiseTile
 from geru_cute._memory import Single
+from geru_cute._shared import Shared
+from geru_cute._tile import peel
 from geru_cute._walk import Walk, rim, unravel
 
 
@@ -36,9 +38,14 @@ class Tiles(Walk):
         matrices = [
             aligned_part(t) if operand.dtype else t for t, operand in zip(tensors, self.variant.slots, strict=True)
         ]
-        mine = tile_type(self.variant)(self.variant, matrices, size, tile, thread)
-        self.wait_for_previous_kernel()
-        mine.update()
+        v, shared = self.variant, Shared(self.variant)
+
+        def update(is_whole: bool) -> None:
+            mine = CrosswiseTile(v, matrices, size, tile, thread, is_whole, shared)
+            self.wait_for_previous_kernel()
+            mine.update()
+
+        peel(v, size, tile, update)
 
     def update_rim(self, tensors: Any, corner: Any, body: Int32, period: Int32, row_tile: Int32, thread: Int32) -> None:
         """Update what the vectors leave over in these rows, one element per thread."""

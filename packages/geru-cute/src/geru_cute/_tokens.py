@@ -10,6 +10,7 @@ from geru_cute._entries import Sequence
 from geru_cute._memory import Coord, Results
 from geru_cute._passes import Band
 from geru_cute._primitives import PART_TYPES
+from geru_cute._shared import Shared
 from geru_cute._tile import Tile
 from geru_cute._walk import Walk, either, repeat, when
 
@@ -20,9 +21,13 @@ class Token(Band):
     There a thread reads only what it has written itself.
     """
 
-    def __init__(self, v: Variant, sequence: Sequence, number: Any, bounds: Any, registers: cute.Tensor) -> None:
-        super().__init__(v, sequence.matrices(number), bounds, sequence.band_number, Int64(0))
+    def __init__(
+        self, v: Variant, sequence: Sequence, number: Any, bounds: Any, shared: Shared, registers: cute.Tensor
+    ) -> None:
+        super().__init__(v, sequence.matrices(number), bounds, sequence.group, shared)
         assert v.tokens is not None
+        if v.stack > 1:
+            self.is_used = sequence.is_used
         self._state, self._registers, self._parts = v.tokens.state, registers, range(v.slots[0].parts)
 
     def _reader(self, tile: Tile, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
@@ -33,8 +38,8 @@ class Token(Band):
         state = {(c, part): self._registers[(*c, part)] for c in tile.coords for part in self._parts}
         return lambda coord, k, part: state[coord, part] if k == self._state else read(coord, k, part)
 
-    def load(self, chunk: Any) -> tuple[Tile, Any]:
-        tile = self.tile(chunk)
+    def load(self, chunk: Any, is_whole: bool = False) -> tuple[Tile, Any]:
+        tile = self.tile(chunk, is_whole)
         return tile, self._reader(tile, self.v.inputs)
 
     def store(self, tile: Tile, results: Results) -> None:
@@ -68,19 +73,19 @@ class TokenLoop(Walk):
         self.run(arguments, bounds, divisors, strides)
 
     def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        v, tokens, board, real = self.variant, self.variant.tokens, Band.new_board(self.variant), self.variant.real
+        v, tokens, shared, real = self.variant, self.variant.tokens, Shared(self.variant), self.variant.real
         assert tokens is not None
         registers = cute.make_rmem_tensor((v.vector, v.unroll, v.slots[0].parts), PART_TYPES[real])
         self.wait_for_previous_kernel()
         sequence = Sequence(self, cute.arch.block_idx()[0], arguments, bounds, divisors, strides)
 
         def token(number: Any) -> Token:
-            return Token(v, sequence, number, bounds, registers)
+            return Token(v, sequence, number, bounds, shared, registers)
 
         def one_token(number: Int32) -> None:
             band = token(number)
             slot = None if tokens.store is None else Int64(band.matrices[tokens.store][0, 0])
-            band.all_passes(board, None if v.looped else band.load(0))
+            band.all_passes(None if v.looped else band.load(0))
             if slot is not None and tokens.target is not None:
                 band.save(tokens.target, slot)
 
@@ -94,4 +99,6 @@ class TokenLoop(Walk):
             zeros = [PART_TYPES[real](0)] * len(v.program.finish.results)
             token(number).write_lines(lambda ends: dict.fromkeys(ends.coords, zeros))
 
-        either(sequence.is_used, scan, lambda: repeat(sequence.count, write_zeros))
+        # The groups of a stack all have the same tokens. They keep in step, so those with no state go along.
+        has_work = sequence.is_used if v.stack == 1 else sequence.count > 0
+        either(has_work, scan, lambda: repeat(sequence.count, write_zeros))

@@ -36,7 +36,7 @@ class StateRows:
         assert v.tokens
         self.v, self.window, self.tokens, self.sequence, self.slots = v, v.window, v.tokens, sequence, Int64(bounds[3])
         self.tensors = sequence.tensors()
-        self.shares = shares = Shares(v, self.tensors, bounds, sequence.band_number)
+        self.shares = shares = Shares(v, self.tensors, bounds, sequence.group.band)
         self.state = cute.make_rmem_tensor((2, v.window.width // 4), Float32)
         #: The number of the first token of the next window.
         self.next = cute.make_rmem_tensor(1, Int32)
@@ -202,7 +202,7 @@ class Windows(Walk):
             if v.ahead:
                 exists = cute.arch.grid_dim()[0] - block > v.ahead
                 later = Sequence(self, block + Int32(exists) * v.ahead, arguments, bounds, divisors, strides)
-                Shares(v, later.tensors(), bounds, later.band_number).state(0, later.slot).prefetch(
+                Shares(v, later.tensors(), bounds, later.group.band).state(0, later.slot).prefetch(
                     exists & later.is_used
                 )
 

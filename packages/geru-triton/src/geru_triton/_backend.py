@@ -47,7 +47,8 @@ class TritonBackend(KernelBackend):
         In a window, a second warp would make Triton pass each token's sums through shared memory.
         """
         target = super().describe_target(architecture, card)
-        target = replace(target, window_warps=int(not architecture.startswith("gfx")), stacks=True, cuts_steps=True)
+        target = replace(target, stacks=True, most_terms=8, cuts_steps=True)
+        target = replace(target, window_warps=int(not architecture.startswith("gfx")))
         if architecture == "sm_90":
             return replace(target, tensor_rows=64)
         return replace(target, tensor_types=target.tensor_types - {"float64"})

@@ -20,6 +20,10 @@ class Target:
         tensor_rows: The rows of the largest result that it can get from one instruction there: 16, or 64.
         window_warps: The warps of a block that suit the backend's walk "windows", or 0 if it is not to be used.
         stacks: Whether the backend's walk "lines" takes a `Variant.stack` above 1.
+        fits_tiles: Whether its walks "lines" and "tokens" take any `Variant.vector` and `Variant.unroll`, and not only
+            powers of two, and stacks that may be `interleaved`. The order of a sum must then follow from the number of
+            threads that share the line, and from nothing else.
+        most_terms: Up to this k, a product may reach a kernel as k pairs of vectors, each an operand of its own.
         cuts_steps: Whether the long rows of a step may be cut into segments, with a launch for each pass. "lines" must
             then take an index together with segments, and with no `out`.
     """
@@ -35,4 +39,6 @@ class Target:
     tensor_rows: int = 16
     window_warps: int = 0
     stacks: bool = False
+    fits_tiles: bool = False
+    most_terms: int = 0
     cuts_steps: bool = False

@@ -19,6 +19,8 @@ BLOCK = Block(256, 4)
 MOST_OPERANDS = 2
 #: With fewer elements than this for each thread, the matrices are so small that a cache line holds several rows.
 LEAST_ELEMENTS = 4
+#: A matrix with a shorter side would fill square tiles badly, so whole lines suit it better.
+LEAST_SIDE = 48
 
 
 def crosswise_operands(space: Space, work: Work) -> tuple[int, ...]:

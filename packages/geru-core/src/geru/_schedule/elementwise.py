@@ -1,6 +1,6 @@
-"""The kernels for a call with no sums: the walks "tiles" and "flat", and the choice between them.
+"""The kernels for a call with no sums: the walks "tiles" and "flat", and the choice among them and "lines".
 
-The thresholds here come from sweeps of both walks over shapes and types, on an H100 and an H200.
+The thresholds here come from sweeps of the walks over shapes and types, on an H100 and an H200.
 """
 
 import functools
@@ -8,10 +8,13 @@ import math
 from typing import NamedTuple
 
 from geru._base.positions import OUT, A
+from geru._math.program import inputs_of
 from geru._protocol.target import Target
-from geru._schedule import crosswise
+from geru._schedule import crosswise, snug
+from geru._schedule.line_tiles import RESIDENT
+from geru._schedule.lines import Lines
 from geru._schedule.pieces import Sizes
-from geru._schedule.space import Space, ceil_div, divisor, power_of_two
+from geru._schedule.space import Space, ceil_div, divisor, power_of_two, strides_of_a_run
 from geru._schedule.variant import Geometry, Slot, Variant
 from geru._schedule.work import Block, Launchable, Tile, Work
 
@@ -25,6 +28,10 @@ PANEL_TILES = 32
 LONG_ROW_BYTES = 1 << 17
 #: Tiles of ragged rows pay only if this share of their elements exists.
 LEAST_RAGGED_FILL = 0.7
+#: If fewer of their elements exist, most tiles hang over an edge, and code for whole ones would seldom run.
+LEAST_PEELED_FILL = 0.8
+#: With this many row and column operands, as in a product that is taken apart, loading them costs more than the matrix.
+MANY_VECTORS = 6
 
 
 class _Tiling(NamedTuple):
@@ -47,7 +54,7 @@ class Walks:
     """For one space in memory order, and any sizes. A variant is made once, and a geometry for each size."""
 
     def __init__(self, space: Space, work: Work, target: Target) -> None:
-        self._space, self._work, self._warp = space, work, target.warp
+        self._space, self._work, self._target, self._warp = space, work, target, target.warp
         self._width, self._itemsize, self._strides = space.width, space.itemsize, space.strides
         #: Whether 16-byte vectors can serve: rows are contiguous, and `a` meets its boundaries where `out` does.
         self._packed = all(space.alignment(k, self._width, ragged=True) for k in (A, OUT))
@@ -56,7 +63,10 @@ class Walks:
         #: After how many rows the misalignment of a row repeats.
         self._period = self._width // math.gcd(self._width, space.axes[1][A])
         self._crosswise = crosswise.crosswise_operands(space, work)
+        by_row_or_column = (bool(space.axes[0][k]) != bool(space.axes[1][k]) for k in inputs_of(work.program.main))
+        self._has_many_vectors = sum(by_row_or_column) >= MANY_VECTORS
         self._variants: dict[tuple[object, ...], Variant] = {}
+        self._lines: dict[int, Lines] = {}
 
     def _is_dense(self, run: tuple[int, ...]) -> bool:
         return self._packed and self._strides[A] == run == self._strides[OUT]
@@ -67,6 +77,8 @@ class Walks:
         A flat walk divides to find coordinates: once for each vector if rows are aligned, and otherwise for each
         element, which is slow in 16-bit types. Tiles leave threads idle at the edges, and need a rim on ragged rows.
         """
+        if self._target.fits_tiles and self._space.is_large(sizes) and (reason := self._reason_for_lines(sizes)):
+            return self.lines(sizes, snug.BLOCK), snug.BLOCK, reason
         if self._crosswise and (tiling := self._crosswise_tiling(sizes, crosswise.BLOCK)):
             return self._tiles(sizes, tiling), crosswise.BLOCK, "an operand lies the other way, so tiles are square"
         row, is_narrow_type = sizes[0] * self._itemsize, self._itemsize == 2
@@ -75,7 +87,7 @@ class Walks:
             least_fill, reason = 0.0, "rows are so long that a flat walk would read y from memory again for each"
         elif vector == self._width and self._packed:
             least_fill, reason = 0.9, "rows are whole vectors"
-        elif self._is_dense(_strides_of_a_run(sizes)):
+        elif self._is_dense(strides_of_a_run(sizes)):
             if not is_narrow_type or row < 8192:
                 return self.flat(sizes, flat), flat, "rows are ragged, but the matrix is one run of memory"
             least_fill, reason = 0.0, "rows are ragged but long, and 16-bit elements are too many to divide for"
@@ -89,8 +101,21 @@ class Walks:
             return self._tiles(sizes, tiling), BEST["tiles"], reason
         return self.flat(sizes, flat), flat, f"{reason}, but tiles would idle at the edges"
 
+    def _reason_for_lines(self, sizes: Sizes) -> str | None:
+        """Why a large call is best taken in whole lines, as if it had sums; or None if it is not."""
+        if self._crosswise:
+            is_narrow = min(sizes[:2]) < crosswise.LEAST_SIDE
+            return "an operand lies the other way, and the matrix is too narrow for square tiles" if is_narrow else None
+        if self._has_many_vectors and min(sizes[:2]) <= RESIDENT:
+            return "it has many vectors, so a thread takes a patch in which it uses each of their elements often"
+        if sizes[0] > RESIDENT or math.gcd(self._widest, sizes[0]) * self._itemsize >= 8:
+            return None
+        if self._itemsize == 4 and (self._is_dense(strides_of_a_run(sizes)) or (self._packed and sizes[0] >= 256)):
+            return None
+        return "rows are short and ragged, so a block takes whole ones"
+
     def flat(self, sizes: Sizes, block: Block) -> Launchable:
-        run, vector = _strides_of_a_run(sizes), math.gcd(self._widest, sizes[0])
+        run, vector = strides_of_a_run(sizes), math.gcd(self._widest, sizes[0])
         # Ragged vectors are longer, but each of their elements needs coordinates of its own.
         ragged = vector < min(self._width, 4) and self._is_dense(run)
         vector = self._width if ragged else vector
@@ -115,18 +140,31 @@ class Walks:
         shape = {"across": block.threads, "unroll": unroll, "vector": vector, "packed": True, "ragged": ragged}
         return self._work.variant(operands, walk="flat", rank=len(space.axes), **shape)
 
+    def lines(self, sizes: Sizes, block: Block) -> Launchable:
+        """With nothing to sum, a line may run along either axis. It takes the first that fits in a tile."""
+        along = int(sizes[0] > RESIDENT)
+        order = [*reversed(range(2, len(sizes))), 1 - along, along]
+        shape = tuple([sizes[d] for d in order])
+        if along not in self._lines:
+            space = self._space.with_axes([self._space.axes[d] for d in order])
+            self._lines[along] = Lines(space, shape, self._work, self._target)
+        return self._lines[along].launch(shape, block, 0)
+
     def tiles(self, sizes: Sizes, block: Block) -> Launchable:
         return self._tiles(sizes, self._crosswise_tiling(sizes, block) or self._tiling(sizes, block))
 
     def _tiles(self, sizes: Sizes, tiling: _Tiling) -> Launchable:
-        key, grid = (tiling.tile, tiling.ragged, tiling.crosswise), tiling.grid + sizes[2:]
+        has_many_masks = not tiling.tile.packed or bool(tiling.crosswise)  # one for each element
+        peeled = has_many_masks and tiling.fill >= LEAST_PEELED_FILL and self._space.is_large(sizes)
+        key, grid = (tiling.tile, tiling.ragged, tiling.crosswise, peeled), tiling.grid + sizes[2:]
         variant = self._variants.get(key) or self._variants.setdefault(key, self._tiles_variant(*key))
         return Launchable(variant, Geometry(math.prod(grid), sizes[:2], tuple(map(divisor, grid)), self._strides))
 
-    def _tiles_variant(self, tile: Tile, ragged: bool, turned: tuple[int, ...]) -> Variant:
+    def _tiles_variant(self, tile: Tile, ragged: bool, turned: tuple[int, ...], peeled: bool) -> Variant:
         operands = self._space.tiled_slots(tile.vector, tile.packed, ragged)
         operands = crosswise.marked(operands, turned, tile.width)
-        return self._work.variant(operands, walk="tiles", rank=len(self._space.axes), ragged=ragged, **tile._asdict())
+        facts = {"rank": len(self._space.axes), "ragged": ragged, "peeled": peeled}
+        return self._work.variant(operands, walk="tiles", **facts, **tile._asdict())
 
     def _crosswise_tiling(self, sizes: Sizes, block: Block) -> _Tiling | None:
         if not (tile := crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._warp)):
@@ -173,12 +211,3 @@ class Walks:
         panels = -(-along * width // panel)
         grid = -(-along // panels), period, -(-rows // (period * height)), panels
         return grid, columns * rows / (math.prod(grid) * width * height)
-
-
-def _strides_of_a_run(sizes: Sizes) -> tuple[int, ...]:
-    """The strides with which an element's number is its offset."""
-    strides, count = [], 1
-    for size in sizes:
-        strides.append(count if size > 1 else 0)
-        count *= size
-    return tuple(strides)

@@ -22,6 +22,7 @@ from geru._schedule.schedule import Binder, Schedule, space_of
 from geru._schedule.segments import Passes
 from geru._schedule.space import VECTOR_BYTES, Space, aligned_half, bytes_of, dense_like
 from geru._schedule.strips import variations
+from geru._schedule.terms import Terms
 from geru._schedule.work import Block, Work
 
 #: What tuning tries.
@@ -43,11 +44,12 @@ def schedule_of(problem: Problem, target: Target) -> Schedule:
     space = space_of(problem, program)
     if parsed.has_tokens:
         return _ByTokens(problem, space, Work(real, program, None, parsed.row_outputs), target)
+    family = _ByLines if program.reductions else _Elementwise
     if described[X].depth == SEVERAL:
-        return (_ProductThenLines if program.reductions else _ByProducts)(problem, space, work, target)
+        whole = (_ProductThenLines if program.reductions else _ByProducts)(problem, space, work, target)
+        return Terms(problem, space, work, target, whole, family) if problem.x.shape[-1] <= target.most_terms else whole
     if parsed.operation.batch_invariant:
         return _ByLines(problem, space, work, target)
-    family = _ByLines if program.reductions else _Elementwise
     if scattered_operands(space, work):
         return Repacking(problem, space, work, target, family, copier=_Elementwise)
     return family(problem, space, work, target)

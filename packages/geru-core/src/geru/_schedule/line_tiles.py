@@ -7,15 +7,14 @@ The block shapes and register caps here come from sweeps on an H100 and an H200.
 """
 
 import math
-from typing import NamedTuple
 
 from geru._base.positions import OUT, A
-from geru._math.program import primitives_of
+from geru._math.program import inputs_of, primitives_of
 from geru._protocol.target import Target
-from geru._schedule import crosswise
+from geru._schedule import crosswise, snug, staging
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, power_of_two
-from geru._schedule.work import REGISTERS, Block, Work
+from geru._schedule.work import REGISTERS, Block, LineTile, Work
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
@@ -30,25 +29,6 @@ LEAST_LINES = 4
 CACHE_LINE_BYTES = 128
 
 
-class LineTile(NamedTuple):
-    """The fields of `Variant` that the sizes decide."""
-
-    across: int
-    down: int
-    unroll: int
-    vector: int
-    packed: bool
-    looped: bool = False
-    stack: int = 1
-    resident_blocks: int = 0
-    ahead: int = 0
-
-    @property
-    def extents(self) -> tuple[int, int]:
-        """Its columns and its rows."""
-        return self.across * self.vector, self.down * self.unroll
-
-
 class LineTiles:
     """For a space in the kernel's order, of which axis `reduced` is summed."""
 
@@ -58,6 +38,8 @@ class LineTiles:
         self._has_gates = batch_invariant and not primitives_of(work.program).isdisjoint({"exp2", "rsqrt"})
         self._crosswise = () if batch_invariant or work.out is None else crosswise.crosswise_operands(space, work)
         (columns, rows), matrices = space.axes[:2], [A] if work.out is None else [A, OUT]
+        full_size_inputs = (k for k in inputs_of(work.program.main) if columns[k] and rows[k])
+        self._full_size = sorted({*space.matrices, *full_size_inputs})
         #: The longest vector with which every row starts.
         self._widest = space.widest_vector(matrices)
         if batch_invariant:  # complex elements are wide enough singly, and then alignment changes nothing at all
@@ -67,6 +49,8 @@ class LineTiles:
 
     def best_block(self, sizes: Sizes) -> Block:
         """The best guess. A loop spreads a thread's set-up over many elements; without one, more turns must."""
+        if self.is_snug(sizes):
+            return snug.BLOCK
         if self.crosswise(sizes, crosswise.BLOCK):
             return crosswise.BLOCK
         if sizes[self._reduced] > RESIDENT:
@@ -76,17 +60,39 @@ class LineTiles:
             return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
         return Block(128, 4) if self._reduced else Block(64, 4)
 
+    def is_snug(self, sizes: Sizes) -> bool:
+        """Whether `snug.py` shapes the tile: if lines fit in one, and cannot move as whole vectors."""
+        if not self._target.fits_tiles or sizes[self._reduced] > RESIDENT:
+            return False
+        if self._crosswise:
+            return min(sizes[:2]) < crosswise.LEAST_SIDE
+        return math.gcd(self._widest, sizes[0]) < max(2, self._space.width)
+
+    def _snug_tile(self, sizes: Sizes, block: Block, may_stack: bool = True) -> LineTile:
+        columns, rows, *batch = (abs(stride) for stride in self._space.strides[self._space.matrices[-1]])
+        finest = min((stride for stride in (columns, rows) if stride), default=1)
+        lies = snug.Arrangement(
+            self._space.itemsize,
+            self._reduced,
+            is_dense=rows in (0, max(1, columns) * sizes[0]),
+            is_interleaved=bool(batch) and 0 < batch[0] < finest,
+        )
+        return snug.snug_tile(sizes, lies, block, self._space.is_large(sizes), may_stack)
+
     def crosswise(self, sizes: Sizes, block: Block) -> tuple[int, ...]:
         """The positions of the operands that a tile of this block loads crosswise."""
         is_used = crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp)
-        return self._crosswise if is_used else ()
+        return self._crosswise if is_used and not self.is_snug(sizes) else ()
 
     def tile(self, sizes: Sizes, block: Block) -> LineTile:
+        if self.is_snug(sizes):
+            return self._snug_tile(sizes, block)
+        peels = self._target.fits_tiles and self._space.is_large(sizes)
         if square := crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp):
-            return LineTile(*square, looped=True)
+            return LineTile(*square, looped=True, peeled=peels)
         tile = self._fitted(sizes, block)
         if tile.looped:
-            return tile
+            return tile._replace(peeled=peels and not tile.packed)
         tile = self._whole_warps(self._large_enough(tile, sizes))
         if tile.stack > 1 or not (self._batch_invariant if self._reduced else self._has_gates):
             return tile
@@ -97,9 +103,29 @@ class LineTiles:
             return tile._replace(across=tile.across // 2)
         return self._kept_busy(tile)
 
-    def tile_of_a_scan(self, sizes: Sizes, block: Block) -> LineTile:
-        """A scan's blocks last for many tokens, so small ones do no harm and are not enlarged."""
-        return self._whole_warps(self._fitted(sizes, block))
+    def staged(self, sizes: Sizes, tile: LineTile, is_indexed: bool) -> tuple[int, ...]:
+        """The positions of the operands that a block moves through shared memory."""
+        if not tile.snug or tile.interleaved or (tile.stack > 1 and is_indexed):
+            return ()
+        space, elements = self._space, tile.stack * math.prod(tile.extents)
+        return tuple(
+            k
+            for k in self._full_size
+            if elements * space.itemsizes[k] <= staging.MOST_BYTES
+            and staging.is_one_run(space.strides[k], sizes, tile, self._reduced)
+        )
+
+    def tile_of_a_scan(self, sizes: Sizes, block: Block, is_packed: bool) -> LineTile:
+        """A scan's blocks last for many tokens, so small ones do no harm, as long as they fill a warp.
+
+        Packed entries differ in their counts of tokens, and so cannot keep in step in a stack.
+        """
+        if self.is_snug(sizes):
+            return self._snug_tile(sizes, block, may_stack=not is_packed)
+        tile = self._fitted(sizes, block)
+        if self._target.fits_tiles and not is_packed and tile.across * tile.down < self._target.warp:
+            return tile._replace(stack=snug.BLOCK.threads // (tile.across * tile.down))
+        return self._whole_warps(tile)
 
     def _fitted(self, sizes: Sizes, block: Block) -> LineTile:
         """A tile that is no larger than the matrix needs, and so may have less than a warp of threads."""

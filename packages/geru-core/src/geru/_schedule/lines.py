@@ -1,15 +1,16 @@
 """One launch of the walk "lines", for a call that sums along the rows of the caller's matrix."""
 
 import math
+from collections.abc import Sequence
 
 from geru._base.positions import A
 from geru._protocol.target import Target
-from geru._schedule import crosswise
-from geru._schedule.line_tiles import RESIDENT, LineTile, LineTiles
+from geru._schedule import crosswise, staging
+from geru._schedule.line_tiles import RESIDENT, LineTiles
 from geru._schedule.pieces import Sizes, memory_order
 from geru._schedule.space import Space, ceil_div, divisor
 from geru._schedule.variant import Geometry, Slot, Variant
-from geru._schedule.work import Block, Launchable, Work, check_grid, needs_64_bits
+from geru._schedule.work import Block, Launchable, LineTile, Work, check_grid, needs_64_bits
 
 #: Lines are cut into segments until there are `ENOUGH_BLOCKS`, or each segment has only `MIN_CHUNKS`.
 ENOUGH_BLOCKS = 2048
@@ -18,6 +19,8 @@ MIN_CHUNKS = 4
 #: at least this many bytes, and it is cut into at least this many segments or not at all.
 MIN_BYTES_OF_A_STEP = 64 << 10
 MIN_SEGMENTS_OF_A_STEP = 4
+
+Divisors = tuple[tuple[int, int, int], ...]
 
 
 class Lines:
@@ -82,23 +85,32 @@ class Lines:
         tile, turned = self._tiles.tile(sizes, block), self._tiles.crosswise(sizes, block)
         extents = tile.extents
         chunks, bands = self._chunks_and_bands(sizes, extents)
-        chunks, grid = ceil_div(chunks, segments), [bands, segments, *sizes[2:]]
-        blocks = ceil_div(math.prod(grid), tile.stack)
-        check_grid(blocks * tile.stack, self._target)
+        chunks = ceil_div(chunks, segments)
+        blocks, divisors = self._grid(tile, [bands, segments], sizes[2:])
 
         bounds = sizes[0], sizes[1], chunks, slots, self._pool_stride
         is_even = sizes[reduced] == segments * chunks * extents[reduced] and sizes[kept] == bands * extents[kept]
-        key = tile, turned, is_even and tile.stack == 1, needs_64_bits(bounds, self._strides)
+        staged = self._tiles.staged(sizes, tile, is_indexed=self._work.index is not None)
+        key = tile, turned, staged, is_even and tile.stack == 1, needs_64_bits(bounds, self._strides)
         variant = self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
-        return Launchable(variant, Geometry(blocks, bounds, tuple(map(divisor, grid)), self._strides))
+        return Launchable(variant, Geometry(blocks, bounds, divisors, self._strides))
 
-    def _operands(self, tile: LineTile) -> list[Slot]:
+    def _grid(self, tile: LineTile | Variant, in_a_matrix: Sequence[int], batch: Sequence[int]) -> tuple[int, Divisors]:
+        """How many blocks there are, and what takes the number of a group apart."""
+        grid = [*batch, *in_a_matrix] if tile.interleaved else [*in_a_matrix, *batch]
+        blocks = ceil_div(math.prod(grid), tile.stack)
+        check_grid(blocks * tile.stack, self._target)
+        return blocks, tuple(map(divisor, grid))
+
+    def _operands(self, tile: LineTile, staged: tuple[int, ...]) -> list[Slot]:
         operands = self._space.tiled_slots(tile.vector, tile.packed, ragged=False)
         for k in self._work.line_outputs:  # written an element at a time, and always masked
             operands[k] = Slot(operands[k].dtype, tuple(range(len(self._order))), by_lane=True, by_turn=True)
-        return operands
+        return staging.marked(operands, staged)
 
-    def _variant(self, tile: LineTile, turned: tuple[int, ...], even: bool, long: bool) -> Variant:
-        operands = crosswise.marked(self._operands(tile), turned, tile.extents[0])
+    def _variant(
+        self, tile: LineTile, turned: tuple[int, ...], staged: tuple[int, ...], even: bool, long: bool
+    ) -> Variant:
+        operands = crosswise.marked(self._operands(tile, staged), turned, tile.extents[0])
         facts = {"rank": len(self._order), "reduced": self._reduced, "even": even, "long": long}
         return self._work.variant(operands, walk="lines", **facts, **tile._asdict())

@@ -5,7 +5,6 @@ block would gather such an operand again, and fetch a whole sector of the cache 
 """
 
 import math
-from collections.abc import Callable
 
 from geru._base.bounded import Bounded
 from geru._base.positions import OUT, A
@@ -16,18 +15,14 @@ from geru._protocol.backend import Config, Launch
 from geru._protocol.target import Target
 from geru._schedule.launches import in_workspace, one_after_another
 from geru._schedule.pieces import Sizes
-from geru._schedule.schedule import Binder, Schedule
+from geru._schedule.schedule import Binder, Family, Schedule
 from geru._schedule.space import Space, bytes_of, dense_like
 from geru._schedule.work import Work
 
-#: A smaller matrix is updated in about the time that the launch of a copy would add.
-LEAST_BYTES = 8 << 20
 #: The copy moves an operand twice more, which pays only if the call uses each element this often.
 LEAST_USES = 8
 #: Elements that are at most this far apart still share their sectors well enough.
 NEAR = 2
-
-Family = Callable[[Problem, Space, Work, Target], Schedule]
 
 
 def scattered_operands(space: Space, work: Work) -> list[int]:
@@ -52,7 +47,7 @@ class Repacking(Schedule):
     def _copies(self, shape: Sizes) -> dict[int, Operand]:
         """By position, the layouts of the copies that are worth making."""
         copies, space, count = {}, self._space, math.prod(shape)
-        for k in self._scattered if count * space.itemsize >= LEAST_BYTES else ():
+        for k in self._scattered if space.is_large(shape) else ():
             own = tuple(size if stride else 1 for size, stride in zip(shape, space.strides[k], strict=True))
             if count >= LEAST_USES * math.prod(own):
                 copies[k] = dense_like(space.strides[OUT], own, space.operands[k].dtype)  # type: ignore[union-attr]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from geru._base.positions import OUT, A
 from geru._math.program import with_input_moved
@@ -11,10 +12,10 @@ from geru._protocol.target import Target
 from geru._schedule.line_tiles import RESIDENT
 from geru._schedule.lines import Lines
 from geru._schedule.pieces import Sizes
-from geru._schedule.space import Space, ceil_div, dense_like, divisor, power_of_two
+from geru._schedule.space import Space, ceil_div, dense_like, power_of_two
 from geru._schedule.variant import Geometry, Slot, Tokens, Variant
 from geru._schedule.windows import ROWS_OF_A_WARP, VECTOR, window_of
-from geru._schedule.work import REGISTERS, Block, Launchable, Work, check_grid, needs_64_bits
+from geru._schedule.work import REGISTERS, Block, Launchable, Work, needs_64_bits
 
 
 def _with_tokens_and_entries(space: Space, problem: Problem) -> tuple[Space, Sizes]:
@@ -55,15 +56,16 @@ class Scans(Lines):
 
     def best_block(self, shape: Sizes) -> Block:
         """Many turns share the work that each token has for each column."""
-        if shape[-1] > RESIDENT or self._space.itemsize > 4:
+        if shape[-1] > RESIDENT or self._space.itemsize > 4 or self._tiles.is_snug(self._sizes):
             return super().best_block(shape)
         return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
 
     def by_tokens(self, block: Block) -> tuple[Launchable, int]:
         """The launch of the walk "tokens", and its bytes of scratch memory. If it has any, that is its last operand."""
         sizes, state = self._sizes, self._tokens.state
-        tile = self._tiles.tile_of_a_scan(sizes, block)
-        operands, strides = self._operands(tile), list(self._space.strides)
+        tile = self._tiles.tile_of_a_scan(sizes[:-1], block, is_packed=self._tokens.offsets is not None)
+        staged = self._tiles.staged(sizes[:-1], tile, is_indexed=self._tokens.index is not None)
+        operands, strides = self._operands(tile, staged), list(self._space.strides)
         work, scratch_bytes = replace(self._work, program=with_input_moved(self._work.program, A, state)), 0
         if tile.looped:
             scratch = dense_like(tuple(range(len(sizes))), (*sizes[:-1], 1), self._arithmetic)
@@ -111,12 +113,11 @@ class Scans(Lines):
         counts = [max(1, ceil_div(size, extent)) for size, extent in zip(sizes[:2], extents, strict=True)]
         *batch, entries, token_count = sizes[2:]
         # Packed tokens have two more entries, for the tokens that none owns: see `Tokens.offsets`.
-        grid = [counts[1 - reduced], 1, *batch, entries + 2 * (self._tokens.offsets is not None), 1]
-        check_grid(math.prod(grid), self._target)
+        entries_of_blocks = entries + 2 * (self._tokens.offsets is not None)
+        blocks, divisors = self._grid(variant, [counts[1 - reduced], 1], [*batch, entries_of_blocks, 1])
         bounds = sizes[0], sizes[1], counts[reduced], self._slots, strides[A][-2], token_count, entries
         strides = [(*own[:-2], 0, 0) if k in (A, OUT) else own for k, own in enumerate(strides)]
         is_even = all(size == count * extent for size, count, extent in zip(sizes[:2], counts, extents, strict=True))
-        return Launchable(
-            replace(variant, reduced=reduced, tokens=self._tokens, even=is_even, long=needs_64_bits(bounds, strides)),
-            Geometry(math.prod(grid), bounds, tuple(map(divisor, grid)), tuple(strides)),
-        )
+        facts: dict[str, Any] = {"even": is_even and variant.stack == 1, "long": needs_64_bits(bounds, strides)}
+        variant = replace(variant, reduced=reduced, tokens=self._tokens, **facts)
+        return Launchable(variant, Geometry(blocks, bounds, divisors, tuple(strides)))

@@ -61,3 +61,7 @@ class Schedule(ABC):
         if self._in_parts:
             launch = in_parts(launch, self._in_parts)
         return (with_length(launch, float(shape[-1])) if self._takes_length else launch), workspace
+
+
+#: Makes the schedule of one family of kernels.
+Family = Callable[[Problem, Space, Work, Target], Schedule]

@@ -13,6 +13,8 @@ from geru._schedule.variant import Slot
 
 #: The widest load or store.
 VECTOR_BYTES = 16
+#: A smaller call takes about as long as a launch or two. It is worth neither an extra one, nor a kernel of its own.
+LARGE_BYTES = 8 << 20
 #: `divisor` is exact for numbers below this.
 DIVIDEND_LIMIT = 1 << 30
 
@@ -48,6 +50,15 @@ def dense_like(strides: tuple[int, ...], shape: tuple[int, ...], dtype: str) -> 
     for d in sorted(range(len(shape)), key=lambda d: abs(strides[d])):
         own[d], count = count * (shape[d] > 1), count * shape[d]
     return Operand(shape=shape, strides=tuple(own), dtype=dtype)
+
+
+def strides_of_a_run(sizes: Sequence[int]) -> tuple[int, ...]:
+    """The strides with which an element's number is its offset. The first axis is the finest."""
+    strides, count = [], 1
+    for size in sizes:
+        strides.append(count if size > 1 else 0)
+        count *= size
+    return tuple(strides)
 
 
 def bytes_of(operand: Operand) -> int:
@@ -116,6 +127,9 @@ class Space:
     def width(self) -> int:
         """How many elements of the matrix fill one vector."""
         return VECTOR_BYTES // self.itemsize
+
+    def is_large(self, sizes: Sequence[int]) -> bool:
+        return math.prod(sizes) * self.itemsize >= LARGE_BYTES
 
     def _phase(self, k: int) -> float:
         """How many elements index 0 lies past a 16-byte boundary. Host arrays can make that a fraction."""

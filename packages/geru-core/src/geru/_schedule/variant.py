@@ -27,6 +27,8 @@ class Slot:
         crosswise_pitch: If not 0, its elements are nearer each other on axis 1 than on axis 0. A block does best to
             load its tile with neighbouring threads on neighbouring rows, and to exchange the elements in shared memory,
             where the rows lie this many elements apart. Loading it like any other operand is right too.
+        staged: In "lines" and "tokens", whether a block's part of it is one run of memory. The block does best to move
+            that run 16 bytes at a time, through shared memory. Moving it like any other operand is right too.
     """
 
     dtype: str | None = None
@@ -38,6 +40,7 @@ class Slot:
     scaled_by: tuple[int, ...] = ()
     has_unit_stride: bool = False
     crosswise_pitch: int = 0
+    staged: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -181,6 +184,8 @@ class Variant:
         rank: The number of axes.
         stack: For "lines" on small matrices, how many groups of `across × down` threads a block has. A group does
             all that a block otherwise would, and may be less than a warp. It is 1 unless the `Target` has `stacks`.
+        interleaved: Whether neighbouring threads belong to neighbouring groups of the stack. That suits a batch axis
+            that is the innermost in memory.
         packed: Whether the elements of a vector are neighbouring columns, all inside the matrix or all outside. If
             not, they are `across` columns apart, so that neighbouring threads still touch neighbouring elements.
         ragged: Whether rows fail to begin and end on 16-byte boundaries of the matrix. Vectors then cover the aligned
@@ -190,6 +195,9 @@ class Variant:
         looped: Whether a block loops over chunks: in "lines" of a line that is longer than a tile, and in "product" of
             a k that is more than the depth.
         even: For "lines", whether no tile hangs over an edge, so that only the padding of an index needs a mask.
+        snug: For "lines" that fit in a tile, whether just the last of a thread's elements can lie past a line's end.
+        peeled: For looped "lines", and "tiles" that are not ragged, whether the tiles that lie wholly inside the matrix
+            are worth code of their own, which needs no masks.
         long: For every walk but "tiles" and "flat", whether the geometry needs 64-bit integers.
         resident_blocks: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
         ahead: If not 0, a block should ask L2 for the tile of the matrix that lies so far on. That counts blocks in
@@ -213,6 +221,7 @@ class Variant:
     across: int
     down: int = 1
     stack: int = 1
+    interleaved: bool = False
     unroll: int
     vector: int
     packed: bool
@@ -220,6 +229,8 @@ class Variant:
     reduced: int = 0
     looped: bool = False
     even: bool = False
+    snug: bool = False
+    peeled: bool = False
     long: bool = False
     resident_blocks: int = 0
     ahead: int = 0
@@ -261,7 +272,9 @@ class Variant:
     def __str__(self) -> str:
         shape = f"{self.across}×{self.down} threads, {self.unroll}×{self.vector} elements each"
         if self.stack > 1:
-            shape += f", for each of {self.stack} matrices"
+            shape += f", for each of {self.stack} {'interleaved ' * self.interleaved}matrices"
+        if staged := sum(slot.staged for slot in self.slots):
+            shape += f", {staged} staged"
         if turned := sum(slot.crosswise_pitch > 0 for slot in self.slots):
             shape += f", {turned} crosswise"
         if self.product:
@@ -285,8 +298,8 @@ class Geometry:
 
     In "lines", they turn it into `(tile on the other axis, segment, *batch)`. A few long lines are cut into segments
     to give every multiprocessor work. A line output takes the segment as its coordinate on the reduced axis.
-    With a `stack`, it is `block * stack + group` that they take apart. The last block may have spare groups, whose last
-    coordinate is then at least the size of the last divisor.
+    With a `stack`, it is `block * stack + group` that they take apart. The last block may have spare groups, whose
+    numbers are past the product of the sizes. If the stack is `interleaved`, the batch comes first and not last.
 
     In "tokens" and "windows" they do the same, with one segment. The coordinate that they give for the token is 0.
 

@@ -36,6 +36,28 @@ class Tile(NamedTuple):
         return self.across * self.vector
 
 
+class LineTile(NamedTuple):
+    """How a block's threads cover whole lines. The fields are those of `Variant` that the sizes decide."""
+
+    across: int
+    down: int
+    unroll: int
+    vector: int
+    packed: bool
+    looped: bool = False
+    stack: int = 1
+    interleaved: bool = False
+    snug: bool = False
+    peeled: bool = False
+    resident_blocks: int = 0
+    ahead: int = 0
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """Its columns and its rows."""
+        return self.across * self.vector, self.down * self.unroll
+
+
 class Launchable(NamedTuple):
     variant: Variant
     geometry: Geometry

@@ -1,0 +1,146 @@
+"""The choices that core makes for rows that are not whole vectors."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import geru
+from geru._api.plan import Request
+from geru._schedule.families import schedule_of
+from geru.toolkit import Target
+from tests.variants import FITTED, FITTING, OPTED_IN, array, launches, scan, update
+
+ORDERS = {"row": (0, 1, 2), "column": (0, 2, 1), "batch": (1, 2, 0)}
+
+
+def states(entries, m, n, dtype="float32", order="row", padding=0):
+    shape, axes = (entries, m, n), ORDERS[order]
+    *outer, finest = (shape[axis] for axis in axes)
+    return array(*outer, finest + padding, dtype=dtype)[..., :finest].transpose(np.argsort(axes))
+
+
+def step_of(S, target=FITTING, **options):
+    entries, m, n = S.shape
+    x, y = array(entries, m, dtype=S.dtype), array(entries, n, dtype=S.dtype)
+    ((variant, _),) = launches(geru.step, S, x, y, probe=y, query=y, target=target, **options)
+    return variant
+
+
+def staged(variant):
+    return [k for k, slot in enumerate(variant.slots) if slot.staged]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.integers(2, 1024),
+    st.integers(2, 1024),
+    st.sampled_from(["bfloat16", "float32", "float64", "complex128"]),
+    st.sampled_from(list(ORDERS)),
+    st.sampled_from([0, 3]),
+)
+def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(m, n, dtype, order, padding):
+    S = states(2 + (8 << 20) // (m * n), m, n, dtype, order, padding)
+    many, one = step_of(S), step_of(S[:1])
+
+    def order_of_sums(v):
+        return v.reduced, v.down if v.reduced else v.across, v.packed and v.vector
+
+    assert order_of_sums(many) == order_of_sums(one)
+    sharers, along = (many.down, many.unroll) if many.reduced else (many.across, many.vector)
+    assert sharers * along >= n
+    assert not many.snug or sharers * (along - 1) < n
+    assert many.threads % 32 == 0
+    assert many.threads <= FITTING.max_threads
+    assert not staged(many) or many.threads * many.unroll * many.vector * S.itemsize <= 36 << 10
+
+
+def test_only_a_backend_that_opts_in_gets_tiles_of_any_size():
+    S = states(9999, 45, 83)
+    for target in (Target(), OPTED_IN):
+        variant = step_of(S, target)
+        assert (variant.unroll * variant.vector).bit_count() == 1
+        assert not staged(variant)
+    assert (step_of(S).unroll * step_of(S).vector).bit_count() > 1
+
+
+def test_small_calls_share_their_kernels():
+    assert len({step_of(states(2, 200, n)) for n in range(163, 256, 2)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("S", "options", "is_staged"),
+    [
+        (states(99_999, 7, 9), {}, True),
+        (states(99_999, 7, 9, order="column"), {}, True),
+        (states(99_999, 7, 9, padding=1), {}, False),
+        (states(199_999, 7, 9)[::2], {}, False),
+        (states(99_999, 7, 9), {"index": array(99_999, dtype="int32")}, False),
+        (states(999, 701, 9), {"index": array(999, dtype="int32")}, True),
+        (states(999, 701, 9)[:, ::-1], {}, False),
+        (states(999, 701, 9, order="column"), {}, False),
+    ],
+    ids=[
+        "dense",
+        "column-major",
+        "padded",
+        "strided batch",
+        "stack in a pool",
+        "band in a pool",
+        "reversed",
+        "band across",
+    ],
+)
+def test_only_one_run_of_memory_is_staged(S, options, is_staged):
+    assert staged(step_of(S, **options)) == [0, 5] * is_staged
+
+
+def test_threads_interleave_only_if_the_batch_is_innermost():
+    assert [step_of(states(99_999, 7, 9, order=order)).interleaved for order in ORDERS] == [False, False, True]
+
+
+def test_scans_are_stacked_unless_their_tokens_are_packed():
+    for matrix in [(3, 5), (4, 4)]:
+        stacks = [scan(array(999, *matrix), is_packed, "float32", target=FITTING)[0].stack for is_packed in (0, 1)]
+        assert stacks[0] > stacks[1] == 1
+
+
+def test_the_examples_that_the_backends_compile_use_what_they_are_named_for():
+    assert [bool(staged(FITTED[name][0])) for name in ("staged layer", "staged stack")] == [True, True]
+    assert FITTED["staged stack"][0].stack > 1
+    assert FITTED["interleaved"][0].interleaved
+    assert FITTED["peeled sums"][0].peeled
+
+
+def test_only_large_calls_are_peeled():
+    assert [update(array(n, n).T, out=array(n, n))[0].peeled for n in (511, 2047)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "target", "is_apart"),
+    [
+        ((99_999, 7, 9), 3, OPTED_IN, True),
+        ((99_999, 7, 9), 9, OPTED_IN, False),
+        ((99_999, 7, 9), 3, Target(), False),
+        ((99, 7, 9), 3, OPTED_IN, False),
+        ((4096, 4096), 3, OPTED_IN, False),
+    ],
+)
+def test_which_products_are_taken_apart(shape, k, target, is_apart):
+    *batch, m, n = shape
+    ((variant, _),) = launches(geru.rank_k, array(*shape), array(*batch, m, k), array(*batch, n, k), target=target)
+    assert (variant.walk != "product") == is_apart
+
+
+def test_a_config_that_was_tuned_at_one_size_serves_every_other():
+    problem = Request(geru.rank_k, (array(99_999, 7, 9), array(99_999, 7, 3), array(99_999, 9, 3)), {}).problem
+    schedule, shapes = schedule_of(problem, FITTING), [(99_999, 7, 9), (99, 7, 9)]
+    for tuned, used in (shapes, shapes[::-1]):
+        for config in schedule.configs(tuned):
+            found = []
+            schedule.launch(used, used[0], config, lambda *launch, found=found: found.append(launch))
+            ((variant, geometry),) = found
+            assert variant.walk == config["walk"]
+            assert geometry.blocks * variant.threads * variant.unroll * variant.vector >= math.prod(used)
