@@ -4,6 +4,7 @@ The block moves that run 16 bytes at a time, wherever its rows begin and end, an
 in shared memory. There the run lies as far past a 16-byte boundary as it does in global memory.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,30 @@ from geru_cute._tile import Tile, tiling
 from geru_cute._walk import rim
 
 
+def _extent(tile: "StagedTile", matrix: cute.Tensor) -> tuple[Int32, Int32]:
+    """How many elements a block's run has, and how many of them belong to the groups before this thread's."""
+    v = tile.variant
+    if v.stack > 1:  # each group has a whole matrix
+        size = Int32(matrix.shape[0]) * Int32(matrix.shape[1])
+        return tile.group.count * size, tile.group.place * size
+    most_lines = Int32(tiling(v)[0][1 - v.reduced])
+    lines = Int32(cutlass.max(cutlass.min(tile.left[1 - v.reduced], most_lines), Int32(0)))
+    return lines * Int32(matrix.shape[v.reduced]), Int32(0)
+
+
+def _copies(v: Variant, itemsize: int, phase: Int32, count: Int32) -> list[tuple[Int32, int, Boolean]]:
+    """A thread's copies of a run that starts `phase` bytes past a boundary: first element, bytes, and if it exists.
+
+    They are some vectors of the aligned body, and one element of the rim before and after that.
+    """
+    thread, vector = cute.arch.thread_idx()[0], 16 // itemsize
+    head = Int32(cutlass.min((-phase & 15) >> (itemsize.bit_length() - 1), count))
+    body = (count - head) & -vector
+    starts = [(turn * v.threads + thread) * vector for turn in range(math.ceil(v.vector * v.unroll / vector))]
+    single = rim(thread, head, body)
+    return [*((head + start, 16, start < body) for start in starts), (single, itemsize, single < count)]
+
+
 class _Run(Patch):
     """One operand's run. As a patch, it is the thread's own elements in shared memory."""
 
@@ -25,31 +50,20 @@ class _Run(Patch):
 
     def __init__(self, tile: "StagedTile", k: int) -> None:
         super().__init__(tile.variant, tile.arguments)
-        v, matrix, group = tile.variant, tile.arguments[k], tile.group
         self.elements, self.turns, self._tile, self._k = tile.elements, tile.turns, tile, k
-        operand, (tiler, thread_value) = v.slots[k], tiling(v)
+        matrix, operand, (tiler, thread_value) = tile.arguments[k], tile.variant.slots[k], tiling(tile.variant)
         self._dtype, self._parts = PART_TYPES[str(operand.dtype)], operand.parts
-        strides = tuple(stride if isinstance(stride, int) else Int32(stride) for stride in matrix.stride)
-        size = Int32(matrix.shape[0]) * Int32(matrix.shape[1])
-        if v.stack > 1:  # each group has a whole matrix
-            count, before = group.count * size, group.place * size * operand.parts
-        else:
-            lines = cutlass.max(cutlass.min(tile.left[1 - v.reduced], Int32(tiler[1 - v.reduced])), Int32(0))
-            count, before = Int32(lines) * Int32(matrix.shape[v.reduced]), Int32(0)
-        self._global = cute.local_tile(matrix, tiler, tile.position).iterator + Int64(-before)
+        count, before = _extent(tile, matrix)
+
+        # Where the run starts in each kind of memory.
+        self._global = cute.local_tile(matrix, tiler, tile.position).iterator + Int64(-before * operand.parts)
         phase = Int32(self._global.toint()) & 15
         self._shared = cute.make_ptr(self._dtype, tile.stage.toint() + phase, SHARED, assumed_align=operand.itemsize)
-        own_matrix = cute.make_tensor(self._shared + before, cute.make_layout(tiler, stride=strides))
-        self._mine = cute.composition(own_matrix, thread_value)[group.member, (None, None)]  # (elements, turns)
+        self._copies = _copies(tile.variant, operand.itemsize, phase, count)
 
-        # A thread copies some vectors of the body, and perhaps one element of the rim before and after that.
-        thread, vector = cute.arch.thread_idx()[0], 16 // operand.itemsize
-        head = Int32(cutlass.min((-phase & 15) >> (operand.itemsize.bit_length() - 1), count))
-        body, single = (count - head) & -vector, rim(thread, head, (count - head) & -vector)
-        starts = [(turn * v.threads + thread) * vector for turn in range(-(-v.vector * v.unroll // vector))]
-        #: For each of its copies: the first element, the bytes, and whether that lies in the run.
-        self._copies = [(head + start, 16, start < body) for start in starts]
-        self._copies.append((single, operand.itemsize, single < count))
+        strides = tuple(stride if isinstance(stride, int) else Int32(stride) for stride in matrix.stride)
+        group_tile = cute.make_tensor(self._shared + before * operand.parts, cute.make_layout(tiler, stride=strides))
+        self._mine = cute.composition(group_tile, thread_value)[tile.group.member, (None, None)]  # (elements, turns)
 
     def pointer(self, k: int, coord: Coord) -> cute.Pointer:
         """An element that does not exist still lies within the buffer."""
