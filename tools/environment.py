@@ -4,6 +4,7 @@ It borrows the packages of the Python that runs nox and downloads only what that
 work on a GPU host with no network. `nox -s install` is what proves the declared dependencies.
 """
 
+import importlib.util
 import json
 import re
 import shutil
@@ -14,6 +15,7 @@ import venv
 from pathlib import Path
 
 import nox
+from filelock import FileLock
 
 from asv_bench.borrow import OFFLINE, lend_packages
 
@@ -22,8 +24,9 @@ FOLDER = ROOT / ".nox" / f"shared-{sys.version_info.major}.{sys.version_info.min
 PYTHON = str(FOLDER / "bin" / "python")
 PACKAGES = {f.parent.name: f.parent for f in sorted(ROOT.glob("packages/*/pyproject.toml"))}
 PACKAGES["geru-conformance"] = ROOT / "conformance"
-#: What development installs where a package allows a range.
-TESTED = {"torch": "torch==2.13.0"}
+#: What development installs where a package allows a range. ml_dtypes 0.7.0 takes seconds to import, and the tests
+#: start a hundred processes that need it, so it is left to `nox -s install` to try the newest.
+TESTED = {"torch": "torch==2.13.0", "ml-dtypes": "ml_dtypes==0.6.0"}
 
 _LIST = "import importlib.metadata as m, json; print(json.dumps([d.name for d in m.distributions()]))"
 
@@ -58,19 +61,31 @@ def _closure(wanted: list[str], present: set[str]) -> list[str]:
 
 def provide(session: nox.Session, *wanted: str) -> None:
     """Make sure of these requirements. The project's own packages are installed as editable."""
+    FOLDER.parent.mkdir(exist_ok=True)
+    with FileLock(f"{FOLDER}.lock"):  # sessions may run side by side
+        _provide(session, *wanted)
+
+
+def _provide(session: nox.Session, *wanted: str) -> None:
     if not Path(PYTHON).exists():
-        venv.create(FOLDER, symlinks=True, with_pip=True)
+        venv.create(FOLDER, symlinks=True, with_pip=not importlib.util.find_spec("pip"))
     lend_packages(FOLDER)
     present = set(map(_name, filter(None, json.loads(subprocess.check_output([PYTHON, "-c", _LIST])))))
     needed = _closure(["hatchling", *wanted], present)
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    # Most modules of the large packages are never imported, and `python` below keeps the bytecode of the others.
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
     if missing := [TESTED.get(_name(r), r) for r in needed if _name(r) not in present | PACKAGES.keys()]:
         session.run(*pip, *dict.fromkeys(missing), silent=True)
-    for name in sorted(PACKAGES.keys() & map(_name, needed)):
-        stamp, settings = FOLDER / f"{name}.installed", (PACKAGES[name] / "pyproject.toml").read_text()
-        if not stamp.exists() or stamp.read_text() != settings:
-            session.run(*pip, *OFFLINE, "--editable", str(PACKAGES[name]), silent=True)
-            stamp.write_text(settings)
+    if stale := [name for name in sorted(PACKAGES.keys() & map(_name, needed)) if not _is_installed(name)]:
+        session.run(*pip, *OFFLINE, *(f"--editable={PACKAGES[name]}" for name in stale), silent=True)
+    for name in stale:
+        shutil.copyfile(PACKAGES[name] / "pyproject.toml", FOLDER / f"{name}.installed")
+
+
+def _is_installed(name: str) -> bool:
+    """Whether one of the project's own packages was installed with its present settings."""
+    stamp = FOLDER / f"{name}.installed"
+    return stamp.exists() and stamp.read_text() == (PACKAGES[name] / "pyproject.toml").read_text()
 
 
 def python(session: nox.Session, *arguments: str, silent: bool = False, **env: str) -> None:
