@@ -21,5 +21,23 @@ def builtins_of(owner):
     return [(name, getattr(owner, name)) for name in builtin_names(owner)]
 
 
-# At each call of one jit function from another, it looks through the whole language for builtins to replace.
+# It looks through the whole language for builtins to replace.
 interpreter.inspect = types.SimpleNamespace(**vars(inspect) | {"getmembers": builtins_of})
+
+patch_language, run_grid, patched_modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+
+def patch_once(function):
+    if function.__module__ in patched_modules:
+        return None
+    patched_modules.add(function.__module__)
+    return patch_language(function)
+
+
+def run_grid_afresh(*args, **kwargs):
+    patched_modules.clear()
+    return run_grid(*args, **kwargs)
+
+
+# It replaces them at each call of one jit function from another, though they stay replaced until the launch ends.
+interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_grid_afresh
