@@ -22,7 +22,7 @@ from tests.plugins import python
 @pytest.mark.parametrize(
     ("name", "bound"), [("lu", 1e-11), ("blocked_lu", 1e-11), ("least_squares", 1e-3), ("sherman_morrison", 1e-7)]
 )
-def test_those_that_need_no_gpu_run_without_torch(name, bound):
+def test_those_that_need_no_gpu_run_without_torch(shared_kernels, name, bound):
     script = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_module({name!r}, run_name='__main__')"
     done = python(Path("examples").resolve(), "-B", "-c", script)
     assert done.returncode == 0, done.stderr

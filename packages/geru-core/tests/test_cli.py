@@ -48,7 +48,7 @@ def test_the_debug_log(tmp_path):
     )
 
 
-def test_no_gpu_library_is_imported_until_its_arrays_come(tmp_path):
+def test_no_gpu_library_is_imported_until_its_arrays_come(shared_kernels, tmp_path):
     script = """
 import sys, numpy as np, geru
 geru.backends(), geru.geru(np.zeros((1, 1)), np.ones(1), np.ones(1))

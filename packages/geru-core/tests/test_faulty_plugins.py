@@ -30,7 +30,7 @@ except geru.Error as error:
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_it_is_named_once_and_the_others_work(tmp_path, fault):
+def test_it_is_named_once_and_the_others_work(shared_kernels, tmp_path, fault):
     name, source, reason = FAULTS[fault]
     install(tmp_path, "mine_plugin", source, **{name: "Faulty"})
     done = python(tmp_path, "-W", "always", "-c", SCRIPT, name)

@@ -23,11 +23,7 @@ def helpers():
 """
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names features of x86")
 needs_two_processors = pytest.mark.skipif(allowed_threads("numpy") < 2, reason="needs two processors")
-
-
-@pytest.fixture(autouse=True)
-def shared_kernels(own_caches, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("GERU_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "numba"))
+pytestmark = pytest.mark.usefixtures("shared_kernels")
 
 
 def run(folder, script, **env):
