@@ -28,7 +28,8 @@ def conforms(folder, *arguments, **env):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def quick_interpreter(folder):
-    """The options that give `quick_interpreter.py` to a conformance suite that runs in the folder."""
-    shutil.copy(Path(__file__).with_name("quick_interpreter.py"), folder)
-    return "-p", "quick_interpreter"
+def with_plugins(folder, *names):
+    """The options that give these pytest plugins, which lie in `tests/`, to a suite that runs in the folder."""
+    for name in names:
+        shutil.copy(Path(__file__).with_name(f"{name}.py"), folder)
+    return [word for name in names for word in ("-p", name)]

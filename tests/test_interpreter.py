@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugins import conforms, quick_interpreter
+from tests.plugins import conforms, with_plugins
 
 # Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
 PARTS = [
@@ -24,7 +24,7 @@ TOO_LARGE += ["with_scattered_vectors", "a_few_long_rows and 17001"]
 
 
 def interpreted(folder, *options):
-    options = ("--on=numpy", "--no-strict", *quick_interpreter(folder), *options)
+    options = ("--on=numpy", "--no-strict", *with_plugins(folder, "quick_interpreter", "sample"), *options)
     conforms(folder, "triton", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import geru
 from geru_conformance._features import FEATURES, covering, pairs_of, valid_pairs
-from tests.plugins import install, python
+from tests.plugins import install, python, with_plugins
 
 SOURCE = Path(__file__).with_name("broken_backends.py")
 FAULTS = runpy.run_path(str(SOURCE))["FAULTS"]
@@ -35,8 +35,8 @@ def test_a_broken_backend_fails(judge, fault):
     assert re.search(r"^E +(AssertionError|assert )", done.stdout, re.MULTILINE), "it crashed, and was not caught"
 
 
-def test_the_same_backend_passes_unbroken_and_every_clause_is_in_the_spec(judge):
-    done, clauses = judge("none", "--strict")
+def test_the_same_backend_passes_unbroken_and_every_clause_is_in_the_spec(judge, tmp_path):
+    done, clauses = judge("none", "--strict", *with_plugins(tmp_path, "sample"))
     assert done.returncode == 0, done.stdout
     assert all(clauses[clause]["passed"] for clause in FAULTS.values())
     stated = set(re.findall(r"`\[([\w-]+)\]`", Path("docs/spec.md").read_text()))

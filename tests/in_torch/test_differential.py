@@ -1,5 +1,6 @@
 """Each program gives the eager result or the eager error, however torch runs it."""
 
+import itertools
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 import geru
 from tests.in_torch.programs import PROGRAMS, E, plain, pool, with_an_offset
+from tests.sample import sample
 
 
 class Module(torch.nn.Module):
@@ -48,6 +50,8 @@ WAYS = {
     "make_fx": traced(lambda function, examples: make_fx(function)(*examples)),
     "functionalize": lambda function: lambda *examples: torch.func.functionalize(function),
 }
+#: These take seconds, and differ little from "inductor" or "export". Without a GPU, a program runs in one of them.
+SAMPLED_WAYS = ("aot_eager", "dynamic", "decomposed")
 #: What torch cannot do with `addr_` either.
 BEYOND_TORCH = {
     "numpy_scalars": ("export", "decomposed"),
@@ -91,11 +95,15 @@ def assert_like_eager(way, function, make, device):
         torch.testing.assert_close(got[2:], expected[2:], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", PROGRAMS)
+def ways_of_programs():
+    cases = [(name, way) for name, way in itertools.product(PROGRAMS, WAYS) if way not in BEYOND_TORCH.get(name, ())]
+    slow = [case for case in cases if case[1] in SAMPLED_WAYS]
+    kept = slow if torch.cuda.is_available() else sample(slow, "programs")
+    return [case for case in cases if case in kept or case not in slow]
+
+
+@pytest.mark.parametrize(("name", "way"), ways_of_programs())
 def test_programs(backend, device, name, way):
-    if way in BEYOND_TORCH.get(name, ()):
-        pytest.skip("torch cannot run such a program so")
     assert_like_eager(way, *PROGRAMS[name], device)
 
 

@@ -1,5 +1,7 @@
 """torch.func and autograd, against the same formulas in plain torch operations."""
 
+import itertools
+
 import pytest
 import torch
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
@@ -9,6 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import geru
+from tests.sample import sample
 
 
 def random(device, *shapes, dtype=torch.float64, **options):
@@ -97,23 +100,32 @@ EAGER_ONLY = {
     "vmap of functionalize": lambda f: mapped(functionalize(f)),
     "make_fx of grad": lambda f: lambda *a: make_fx(gradient(f))(*(v * 2 for v in a))(*a),
 }
-PAIRS = pytest.mark.parametrize(
-    ("ours", "plain"),
-    [(update, plain_update), (rank_k, plain_rank_k), (step, plain_step), (lazy_step, plain_lazy_step)],
-    ids=["update", "rank k", "step", "lazy"],
-)
+PAIRS = {
+    "update": (update, plain_update),
+    "rank k": (rank_k, plain_rank_k),
+    "step": (step, plain_step),
+    "lazy": (lazy_step, plain_lazy_step),
+}
 
 
-@PAIRS
+def compiled_cases():
+    """Without a GPU, each transform is compiled once, and each operation meets `vmap`, `grad` and `jvp`."""
+    cases = list(itertools.product(TRANSFORMS, PAIRS))
+    if torch.cuda.is_available():
+        return cases
+    return sample(cases, "transforms", lambda case: [case[0], *((case[1], part) for part in case[0].split(" of "))])
+
+
+@pytest.mark.parametrize(("ours", "plain"), PAIRS.values(), ids=list(PAIRS))
 @pytest.mark.parametrize("name", TRANSFORMS | EAGER_ONLY)
 def test_transforms(backend, device, name, ours, plain):
     transform, arguments = (TRANSFORMS | EAGER_ONLY)[name], random(device, (3, 4), 3, 4, ())
     torch.testing.assert_close(transform(ours)(*arguments), transform(plain)(*arguments))
 
 
-@PAIRS
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_compiled_transforms(backend, device, name, ours, plain):
+@pytest.mark.parametrize(("name", "pair"), compiled_cases())
+def test_compiled_transforms(backend, device, name, pair):
+    ours, plain = PAIRS[pair]
     arguments, compiler = random(device, (3, 4), 3, 4, ()), "aot_eager" if " " in name else "inductor"
     compiled = torch.compile(TRANSFORMS[name](ours), fullgraph=True, backend=compiler)
     torch.testing.assert_close(compiled(*arguments), TRANSFORMS[name](plain)(*arguments))

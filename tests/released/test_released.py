@@ -17,7 +17,7 @@ import pytest
 
 import geru
 from geru._runtime import tuned
-from tests.plugins import install, python, quick_interpreter
+from tests.plugins import install, python, with_plugins
 
 HERE = Path(__file__).parent
 #: Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
@@ -46,9 +46,9 @@ def released(tmp_path):
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "scipy", "triton"])
 def test_its_suite_passes(released, backend, tmp_path):
-    interpreted = ["--on=numpy", "--no-strict", "-k", SMALL, *quick_interpreter(tmp_path)]
+    interpreted = ["--on=numpy", "--no-strict", "-k", SMALL, *with_plugins(tmp_path, "quick_interpreter")]
     options = interpreted if backend == "triton" else ["-k", f"not ({NOW_ALLOWED})"]
-    released("-m", "geru_conformance", backend, "--quick", *options)
+    released("-m", "geru_conformance", backend, "--quick", *options, *with_plugins(tmp_path, "sample"))
 
 
 def test_its_kernel_backend_takes_new_sizes_and_is_offered_nothing_new(released):

@@ -6,6 +6,7 @@ from geru._runtime import registry
 from geru_cute import _stored, _walk
 from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
+from tests.sample import features_of_kernel, sample
 from tests.variants import (
     FITTED,
     NVIDIA,
@@ -23,7 +24,7 @@ from tests.variants import (
 FAST_FLOAT64 = ("sm_90", "sm_100")
 
 
-@pytest.mark.parametrize(("name", "architecture"), NVIDIA)
+@pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "cute", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, ptx)
 

@@ -7,6 +7,7 @@ from geru_triton import _stored
 from geru_triton._backend import TritonBackend
 from geru_triton._compile import compile_variant
 from tests.plugins import python
+from tests.sample import features_of_kernel, sample
 from tests.variants import (
     FLOAT8,
     NVIDIA,
@@ -29,7 +30,7 @@ def binary():
     return _stored.stored_kernel(VARIANT, "sm_90", "toolchain").kernel
 
 
-@pytest.mark.parametrize(("name", "architecture"), NVIDIA)
+@pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "triton", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, lambda *what: compile_variant(*what).asm["ptx"])
 
