@@ -30,8 +30,10 @@ class Clean:
         self._session, self._folder = session, folder
 
     def run(self, *arguments: str) -> str:
+        """Bytecode is kept, and the copies inherit it, so that torch is compiled only once."""
+        command = str(self._folder / "bin" / "python"), "-m", *arguments
         with self._session.chdir(self._folder):
-            return str(self._session.run(str(self._folder / "bin" / "python"), "-m", *arguments, silent=True))
+            return str(self._session.run(*command, env={"PYTHONDONTWRITEBYTECODE": ""}, silent=True))
 
     def install(self, *requirements: str) -> None:
         self.run("pip", "install", "--no-compile", f"--constraint={self._folder.parent / 'tested.txt'}", *requirements)
@@ -56,28 +58,32 @@ def try_installs(session: nox.Session) -> None:
     if subprocess.check_output(["git", "status", "--porcelain", "packages"], cwd=ROOT):
         session.warn("the git URLs install the last commit, without the changes in packages/")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "tested.txt").write_text("\n".join(TESTED.values()))
+        Path(folder, "tested.txt").write_text(TESTED["torch"])
         venv.create(Path(folder, "empty"), symlinks=True, with_pip=True)
         made = {"empty": Clean(session, Path(folder, "empty"))}
-        for name, extra, base, own_needs in [
+        # Building from a URL is slow, so only the last package also takes its dependencies from git.
+        for name, extra, base, also_from_git in [
             ("core", "", "empty", []),
-            ("numba", "", "core", ["core"]),
-            ("wgpu", "", "core", ["core"]),
-            ("cupy", "[cu12]", "core", ["core"]),
-            ("torch", "", "core", ["core"]),
-            ("triton", "[triton]", "torch", ["core", "torch"]),
+            ("numba", "", "core", []),
+            ("wgpu", "", "core", []),
+            ("cupy", "[cu12]", "core", []),
+            ("torch", "", "core", []),
+            ("triton", "[triton]", "torch", []),
             ("cute", "", "torch", ["core", "torch"]),
         ]:
             backend = "numpy" if name == "core" else name
-            made[name] = from_wheels = made[base].without_geru(name)
-            from_wheels.install(f"--find-links={DIST}", f"geru-{name}{extra}")
-            from_wheels.check(backend)
+            made[name] = clean = made[base].without_geru(name)
+            clean.install(f"--find-links={DIST}", f"geru-{name}{extra}")
+            clean.check(backend)
 
             url = f"git+file://localhost{quote(str(ROOT))}#subdirectory=packages/geru-"  # older pips need a host
-            from_git = from_wheels.without_geru(f"{name}-git")
-            from_git.install(*(f"geru-{n} @ {url}{n}" for n in own_needs), f"geru-{name}{extra} @ {url}{name}")
-            from_git.check(backend)
+            clean.run("pip", "uninstall", "--yes", *(f"geru-{n}" for n in [*also_from_git, name]))
+            clean.install(*(f"geru-{n} @ {url}{n}" for n in also_from_git), f"geru-{name}{extra} @ {url}{name}")
+            clean.check(backend)
 
         plugin = made["core"].without_geru("scipy")
         plugin.install(f"--find-links={DIST}", "geru-scipy", "geru-conformance")
-        print(plugin.run("geru_conformance", "scipy", "--quick").partition("scipy on numpy")[2])
+        shutil.copy(ROOT / "tests" / "sample.py", Path(folder, "scipy"))
+        print(plugin.run("geru_conformance", "scipy", "--quick", "-p", "sample").partition("scipy on numpy")[2])
+        # These clauses rest on ml_dtypes, of which the shared environment has an older version.
+        plugin.run("geru_conformance", "numpy", "--quick", "--clause=types", "--clause=precision", "--clause=quantize")
