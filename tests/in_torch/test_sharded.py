@@ -8,6 +8,14 @@ import sys
 import pytest
 import torch
 
+import geru
+
+
+@pytest.fixture(autouse=True)
+def compiled_driver(shared_kernels):
+    """Otherwise each rank would compile numba's driver for itself."""
+    geru.geru(torch.zeros(2, 2), torch.ones(2), torch.ones(2))
+
 
 def torchrun(ranks, *arguments, **env):
     command = [
