@@ -49,7 +49,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests that need no GPU: each package's tests, the kernels' compilation, and conformance on the CPU."""
+    """Run the tests that need no GPU: each package's tests, the kernels' compilation, and numpy's conformance."""
     provide(session, *PACKAGES, "scipy", TRANSFORMERS)
     session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP | QUICK_MESA)
     python(session, "-m", "pytest", *WORKERS, *session.posargs)
@@ -85,7 +85,7 @@ def add_conformance(backend: str) -> None:
             packages += ["geru-torch", "geru-cupy"]  # both kinds of arrays
         packages += ["geru-torch"] * (backend == "numba")
         provide(session, "geru-conformance", *packages)
-        session.env.update(QUICK_MESA if backend == "wgpu" else {})
+        session.env.update({"wgpu": QUICK_MESA, "torch": QUICK_INDUCTOR | IDLE_THREADS_SLEEP}.get(backend, {}))
         python(session, "-m", "geru_conformance", backend, *session.posargs)
 
     conformance.__doc__ = f"Judge the {backend} backend. Options go to `python -m geru_conformance`."

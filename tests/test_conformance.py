@@ -1,13 +1,12 @@
-"""The conformance suite and a short fuzz run, on the backends that need no GPU."""
+"""The conformance suite on core's own backend, and a short fuzz run. The other backends have sessions of their own."""
 
 import pytest
 
 from tests.plugins import conforms
 
 
-@pytest.mark.parametrize(("backend", "place"), [("torch", "torch-cpu"), ("numpy", "numpy")])
-def test_on_the_cpu(tmp_path, backend, place):
-    conforms(tmp_path, backend, f"--on={place}", "-k", "not more_than_2_to_the_31")
+def test_on_the_cpu(tmp_path):
+    conforms(tmp_path, "numpy", "--on=numpy", "-k", "not more_than_2_to_the_31")
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
