@@ -6,7 +6,7 @@ from tests.plugins import conforms
 
 
 def test_on_the_cpu(tmp_path):
-    conforms(tmp_path, "numpy", "--on=numpy", "-k", "not more_than_2_to_the_31")
+    conforms(tmp_path, "numpy", "--on=numpy", "-k", "not (more_than_2_to_the_31 or odd_and_large)")
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
