@@ -1,6 +1,7 @@
 """The kernels for a call with no sums: the walks "tiles" and "flat", and the choice among them and "lines".
 
-The thresholds here come from sweeps of the walks over shapes and types, on an H100 and an H200.
+The thresholds between the first two come from sweeps over shapes and types, on an H100 and an H200. Those for "lines"
+and for peeling come from counts of instructions.
 """
 
 import functools
@@ -32,6 +33,8 @@ LEAST_RAGGED_FILL = 0.7
 LEAST_PEELED_FILL = 0.8
 #: With this many row and column operands, as in a product that is taken apart, loading them costs more than the matrix.
 MANY_VECTORS = 6
+#: A padded matrix with fewer elements leaves each thread of a snug tile too little to do.
+LEAST_ELEMENTS_FOR_LINES = 32
 
 
 class _Tiling(NamedTuple):
@@ -103,16 +106,20 @@ class Walks:
 
     def _reason_for_lines(self, sizes: Sizes) -> str | None:
         """Why a large call is best taken in whole lines, as if it had sums; or None if it is not."""
-        if self._crosswise:
-            is_narrow = min(sizes[:2]) < crosswise.LEAST_SIDE
-            return "an operand lies the other way, and the matrix is too narrow for square tiles" if is_narrow else None
         if self._has_many_vectors and min(sizes[:2]) <= RESIDENT:
             return "it has many vectors, so a thread takes a patch in which it uses each of their elements often"
+        if self._crosswise:
+            is_full_size = any(all(self._strides[k]) for k in self._crosswise)
+            is_narrow = is_full_size and min(sizes[:2]) < crosswise.LEAST_SIDE
+            return "an operand lies the other way, and the matrix is too narrow for square tiles" if is_narrow else None
         if sizes[0] > RESIDENT or math.gcd(self._widest, sizes[0]) * self._itemsize >= 8:
             return None
-        if self._itemsize == 4 and (self._is_dense(strides_of_a_run(sizes)) or (self._packed and sizes[0] >= 256)):
-            return None
-        return "rows are short and ragged, so a block takes whole ones"
+        if self._is_dense(strides_of_a_run(sizes)):  # a flat walk has time to divide for each wider element
+            is_better = self._itemsize == 2
+        else:  # tiles of ragged vectors suit long rows of wider elements
+            has_vectors = self._itemsize == 4 and self._packed and sizes[0] >= 256
+            is_better = not has_vectors and sizes[0] * sizes[1] >= LEAST_ELEMENTS_FOR_LINES
+        return "rows are short and ragged, so a block takes whole ones" if is_better else None
 
     def flat(self, sizes: Sizes, block: Block) -> Launchable:
         run, vector = strides_of_a_run(sizes), math.gcd(self._widest, sizes[0])

@@ -107,13 +107,8 @@ class LineTiles:
         """The positions of the operands that a block moves through shared memory."""
         if not tile.snug or tile.interleaved or (tile.stack > 1 and is_indexed):
             return ()
-        space, elements = self._space, tile.stack * math.prod(tile.extents)
-        return tuple(
-            k
-            for k in self._full_size
-            if elements * space.itemsizes[k] <= staging.MOST_BYTES
-            and staging.is_one_run(space.strides[k], sizes, tile, self._reduced)
-        )
+        strides, itemsizes = self._space.strides, self._space.itemsizes
+        return tuple(k for k in self._full_size if staging.pays(strides[k], itemsizes[k], sizes, tile, self._reduced))
 
     def tile_of_a_scan(self, sizes: Sizes, block: Block, is_packed: bool) -> LineTile:
         """A scan's blocks last for many tokens, so small ones do no harm, as long as they fill a warp.

@@ -2,6 +2,8 @@
 
 Such a line moves an element at a time, and then instructions are the limit, and not memory. So few threads share a
 line, which saves shuffles, and the tile is no larger than it must be, which saves idle threads and masks.
+
+The numbers here come from counts of instructions and registers on sm_90.
 """
 
 from typing import NamedTuple
@@ -43,7 +45,7 @@ def snug_tile(sizes: Sizes, lies: Arrangement, block: Block, is_large: bool, may
     length, lines = max(1, sizes[lies.reduced]), sizes[1 - lies.reduced]
     sharers = sharers_of(length, lies)
     along = ceil_div(length, sharers) if is_large else power_of_two(ceil_div(length, sharers))
-    most_lines = max(1, 8 * block.unroll // ceil_div(lies.itemsize, 4) // along)
+    most_lines = max(1, round(8 * block.unroll / ceil_div(lies.itemsize, 4) / along))
 
     # Threads that are neighbours in a warp should hold neighbours in memory.
     is_interleaved = lies.is_interleaved and may_stack and is_large

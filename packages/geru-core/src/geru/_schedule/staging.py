@@ -5,6 +5,7 @@ short a warp's accesses are short runs too. But the rows of a dense matrix follo
 then one long run, which the block can move 16 bytes at a time.
 """
 
+import math
 from dataclasses import replace
 
 from geru._schedule.pieces import Sizes
@@ -14,10 +15,19 @@ from geru._schedule.work import LineTile
 
 #: Any kernel may have 48 KiB of shared memory, and its sums need some of that.
 MOST_BYTES = 36 << 10
+#: If the threads of a row reach this many neighbouring bytes at once, staging would only add instructions.
+LEAST_DIRECT_BYTES = 64
 
 
-def is_one_run(strides: tuple[int, ...], sizes: Sizes, tile: LineTile, reduced: int) -> bool:
-    """Whether that holds for each block's part of an array. The axes are in the kernel's order."""
+def pays(strides: tuple[int, ...], itemsize: int, sizes: Sizes, tile: LineTile, reduced: int) -> bool:
+    """Whether to stage an array. The axes are in the kernel's order."""
+    is_coalesced = strides[0] == 1 and tile.across * itemsize >= LEAST_DIRECT_BYTES
+    fits = tile.stack * math.prod(tile.extents) * itemsize <= MOST_BYTES
+    return fits and not is_coalesced and _is_one_run(strides, sizes, tile, reduced)
+
+
+def _is_one_run(strides: tuple[int, ...], sizes: Sizes, tile: LineTile, reduced: int) -> bool:
+    """Whether each block's part of the array is one run."""
     columns, rows = sizes[:2]
     of_rows, (down, along, *_) = strides_of_a_run(sizes), strides_of_a_run((rows, columns))
     by_lines, other_way = ((along, down), of_rows[:2]) if reduced else (of_rows[:2], (along, down))

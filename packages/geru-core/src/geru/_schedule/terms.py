@@ -22,8 +22,10 @@ from geru._schedule.schedule import Binder, Family, Schedule
 from geru._schedule.space import VECTOR_BYTES, Space
 from geru._schedule.work import Work
 
-#: A matrix with a shorter side fills the tiles of the walk "product" badly.
-LEAST_SIDE = 256
+
+def _least_side(k: int) -> int:
+    """From this side of the matrix on, the walk "product" takes fewer instructions. Each term costs more loads."""
+    return 256 if k <= 4 else 16
 
 
 class Terms(Schedule):
@@ -75,7 +77,7 @@ class Terms(Schedule):
         elif config:
             is_apart = config["walk"] != "product"
         else:
-            is_apart = min(shape[-2:]) < LEAST_SIDE and self._space.is_large(shape)
+            is_apart = min(shape[-2:]) < _least_side(self._problem.x.shape[-1]) and self._space.is_large(shape)
         return self._apart if is_apart else self._whole
 
     def configs(self, shape: Sizes) -> list[Config]:
