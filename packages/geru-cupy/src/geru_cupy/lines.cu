@@ -34,8 +34,7 @@ __device__ Tile first_tile(Arguments& args, const Geometry& g, const Index<RANK>
 __device__ void look_ahead(Arguments args, const Geometry& g) {
     const bool exists = gridDim.x - blockIdx.x > AHEAD;
     Entry entry;
-    Tile tile = first_tile(args, g, Group(g, blockIdx.x + exists * AHEAD).coordinates(g), entry);
-    if (!PACKED) tile.first.at[0] += Tile::across() * (VECTOR - 1);  // so that a row's threads reach all along it
+    const Tile tile = first_tile(args, g, Group(g, blockIdx.x + exists * AHEAD).coordinates(g), entry);
 #pragma unroll
     for (int turn = 0; turn < UNROLL; ++turn)
         prefetch(tile.address<Matrix>(Matrix::data(args), turn, 0), exists & tile.has<Matrix>(turn, 0));
