@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from asv_bench import report
+from asv_bench.atlas import report as atlas_report
 from tools.layouts import draw_layouts
 
 DOCS = Path("docs")
@@ -27,4 +28,5 @@ def take_in_new_results() -> None:
 if __name__ == "__main__":
     take_in_new_results()
     report.plot(json.loads((DOCS / "data" / "compare.json").read_text()), DOCS / "compare.svg")
+    atlas_report.plot(json.loads((DOCS / "data" / "atlas.json").read_text()), DOCS / "atlas.svg")
     draw_layouts(DOCS / "tutorials")

@@ -17,10 +17,12 @@ import geru.toolkit
 import geru_conformance
 import geru_wgpu
 from asv_bench import cpu_report, report
+from asv_bench.atlas import report as atlas_report
 from geru_torch import decode
 
 __all__ = [
     "api",
+    "atlas_figures",
     "code",
     "cpu_figures",
     "cpu_headline",
@@ -90,6 +92,12 @@ def headline(*names: str) -> None:
     first, again = (results["jobs"][f"LU of 2048×2048 float32, {kind}"] for kind in ("shapes unseen", "repeated"))
     print(f"An unblocked LU, in which every shape is new, takes {first['geru'] / first['addr_']:.1f} times as long as")
     print(f"with `addr_`, and {again['geru'] / again['addr_']:.2f} times when it is repeated.")
+
+
+@_paragraph()
+def atlas_figures(*names: str) -> None:
+    tables = atlas_report.tables(_data("atlas"))
+    print("\n\n".join(tables[name] for name in names))
 
 
 @_paragraph()
