@@ -68,12 +68,11 @@ def tables(results: Results) -> dict[str, str]:
         for job, t in results["jobs"].items()
     )
     found["jobs"] = markdown(["Milliseconds", "geru", "`addr_`", "geru ÷ `addr_`"], rows)
-    if generation := results.get("generation"):
-        rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
-        found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)
-    if deferral := results.get("deferral"):
-        rows = ([way, f"{seconds * 1e6:.0f}"] for way, seconds in deferral.items())
-        found["deferral"] = markdown(["Decoding", "µs a token"], rows)
+    generation = results["generation"]
+    rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
+    found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)
+    rows = ([way, f"{seconds * 1e6:.0f}"] for way, seconds in results["deferral"].items())
+    found["deferral"] = markdown(["Decoding", "µs a token"], rows)
     if first := results["startup"]:
         rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in ("cold", "from disk"))
         found["startup"] = markdown(["First call, seconds", *first], rows)

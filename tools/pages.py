@@ -54,8 +54,6 @@ FEATURES = {
 }
 #: The suite tests these only on some arrays, or if a backend promises them. It tests every other clause on all.
 OPTIONAL_CLAUSES = {"batch-invariance", "streams", "compile", "autograd"}
-#: The tables that a run of `compare` on record may lack. Any other name that is missing is a mistake in a page.
-OPTIONAL_TABLES = {"rankk", "layer", "tokens", "generation", "deferral"}
 
 
 @contextmanager
@@ -76,8 +74,7 @@ def _no_record(session: str) -> str:
 
 @_paragraph()
 def figures(name: str) -> None:
-    tables = dict.fromkeys(OPTIONAL_TABLES, _no_record("compare")) | report.tables(_data("compare"))
-    print(tables[name])
+    print(report.tables(_data("compare"))[name])
 
 
 @_paragraph()
