@@ -15,7 +15,9 @@ struct Geometry {
         Index<DIVISORS> coordinates;
 #pragma unroll
         for (int k = 0; k < DIVISORS - 1; ++k) {
-            const int quotient = (long long)number * int(divisors[k].multiplier) >> int(divisors[k].shift);
+            long long product;  // in C++ the compiler would take five instructions for all but the first
+            asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(number), "r"(int(divisors[k].multiplier)));
+            const int quotient = product >> int(divisors[k].shift);
             coordinates.at[k] = number - quotient * int(divisors[k].size);
             number = quotient;
         }
