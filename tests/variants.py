@@ -122,6 +122,12 @@ FITTED = {
     "staged layer": layer(array(999, 3, 45, 83, dtype="bfloat16"), target=FITTING),
     "staged stack": scan(array(99_999, 3, 5, dtype="complex64"), target=FITTING),
     "interleaved": layer(array(9, 39, 9999).transpose(2, 0, 1), target=FITTING),
+    "halving scan": scan(array(4, 8, 128, 128), dtype="float32", gate=array(128), target=FITTING),
+    "prefetching loop": update(
+        array(2047, 2049, dtype="bfloat16"),
+        epilogue=geru.Epilogue().reduce("sum", array(2047)),
+        target=replace(FITTING, prefetch_bytes=1 << 20),
+    ),
     "peeled sums": update(array(2047, 2049), epilogue=geru.Epilogue().reduce("sum", array(2047)), target=FITTING),
 }
 FLOAT8 = {
@@ -195,7 +201,7 @@ def check_ptx(name, architecture, ptx_of):
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
         assert name not in FLOAT8 or "satfinite" in ptx, "core leaves saturation to the conversion"
-        assert ("prefetch.global.L2" in ptx) == (name in PREFETCHING)
+        assert ("prefetch.global.L2" in ptx) == name.startswith("prefetching")
         if overlaps_launches(architecture):
             assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
         if any(slot.crosswise_pitch for slot in variant.slots):

@@ -1,6 +1,7 @@
 """The choices that core makes for rows that are not whole vectors."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -54,7 +55,7 @@ def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(m, n, dtype, order
     assert not many.snug or sharers * (along - 1) < n
     assert many.threads % 32 == 0
     assert many.threads <= FITTING.max_threads
-    assert not staged(many) or many.threads * many.unroll * many.vector * S.itemsize <= 36 << 10
+    assert not staged(many) or many.threads * many.unroll * many.vector * S.itemsize <= 32 << 10
 
 
 def test_only_a_backend_that_opts_in_gets_tiles_of_any_size():
@@ -97,6 +98,45 @@ def test_only_one_run_of_memory_is_staged(S, options, is_staged):
     assert staged(step_of(S, **options)) == [0, 5] * is_staged
 
 
+def test_a_dense_matrix_is_staged_however_many_lines_a_thread_could_hold():
+    assert all(staged(step_of(states(9999, 240, n, dtype))) for n in range(3, 120, 2) for dtype in ("f2", "f4", "f8"))
+
+
+def test_a_misaligned_state_is_staged_and_sums_as_an_aligned_one_does():
+    aligned, shifted = (array(99_999 * 144 + 1)[start:][: 99_999 * 144].reshape(-1, 9, 16) for start in (0, 1))
+    one, other = step_of(aligned), step_of(shifted)
+    assert (staged(one), staged(other)) == ([], [0, 5])
+    assert (one.across, one.vector, one.packed) == (other.across, other.vector, other.packed)
+
+
+@pytest.mark.parametrize(
+    ("S", "target", "is_looped"),
+    [
+        (states(2, 9, 6001), FITTING, False),
+        (states(2, 9, 6001), OPTED_IN, True),
+        (states(2, 9, 8301), FITTING, True),
+        (states(2, 9, 6001, "bfloat16"), FITTING, True),
+        (states(2, 9, 1100, order="column"), FITTING, True),
+    ],
+)
+def test_which_long_rows_are_read_just_once_in_spite_of_a_probe(S, target, is_looped):
+    assert step_of(S, target).looped == is_looped
+
+
+def test_a_loop_prefetches_only_if_it_makes_one_pass():
+    target, S = replace(FITTING, prefetch_bytes=1 << 20), states(2, 9, 8301)
+    ((once, _),) = launches(geru.step, S, array(2, 9), array(2, 8301), target=target)
+    assert (once.ahead, step_of(S, target).ahead) == (1, 0)
+
+
+def test_only_scans_along_memory_halve_their_lines():
+    def halves(S, target=FITTING):
+        return scan(S, dtype="float32", target=target)[0].halving
+
+    S = array(4, 128, 128)
+    assert (halves(S), halves(S.mT), halves(S, OPTED_IN), step_of(S).halving) == (True, False, False, False)
+
+
 def test_threads_interleave_only_if_the_batch_is_innermost():
     assert [step_of(states(99_999, 7, 9, order=order)).interleaved for order in ORDERS] == [False, False, True]
 
@@ -112,6 +152,7 @@ def test_the_examples_that_the_backends_compile_use_what_they_are_named_for():
     assert FITTED["staged stack"][0].stack > 1
     assert FITTED["interleaved"][0].interleaved
     assert FITTED["peeled sums"][0].peeled
+    assert FITTED["halving scan"][0].halving
 
 
 def test_only_large_calls_are_peeled():

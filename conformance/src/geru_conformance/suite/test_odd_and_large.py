@@ -34,6 +34,8 @@ STATES = [
     param((43, 37), "bfloat16", COLUMN, id="column-major"),
     param((21, 601), "float32", "view", id="view"),
     param((5, 3), "complex128", "column", id="complex"),
+    param((9, 16), "float16", "offset", marks=mark.ragged, id="whole vectors, misaligned"),
+    param((3, 3001), "float32", "view", id="long"),
     param((9, 39), "float32", BATCH_INNERMOST, marks=mark.ragged, id="batch innermost"),
 ]
 
@@ -52,6 +54,13 @@ def test_scans(rig, matrix, dtype, layout):
     rig.scan(rig.random(shape, dtype, layout), **delta_rule(rig, (2, *shape[:2]), *matrix, dtype))
 
 
+@mark.clause("step")
+def test_a_misaligned_state_with_an_aligned_decay_for_each_element(rig):
+    shape = batch_of((9, 16), "float32")
+    arguments = delta_rule(rig, shape[:1], 9, 16, "float32") | {"decay": rig.random(shape)}
+    rig.step(rig.random(shape, layout="offset"), **arguments)
+
+
 @mark.clause("store")
 @mark.parametrize("tokens", [(), (2,)], ids=["step", "scan"])
 @mark.parametrize("matrix", [(7, 9), (45, 83)], ids=str)
@@ -68,7 +77,7 @@ def test_a_pool_with_padding(rig, matrix, tokens):
 
 
 @mark.clause("batch-invariance")
-@mark.parametrize(("matrix", "dtype", "layout"), [*STATES[:4], STATES[-1]])
+@mark.parametrize(("matrix", "dtype", "layout"), [state for state in STATES if state.id != "complex"])
 def test_the_same_bits_as_one_entry_alone(rig, matrix, dtype, layout):
     rig.needs_promise("batch-invariance")
     (entries, m, n), results = batch_of(matrix, dtype), []

@@ -41,11 +41,22 @@ def test_the_state_is_not_rounded_between_tokens(rig, dtype):
 
 
 @mark.ragged
-@mark.parametrize(("layout", "matrix"), [*LAYOUTS_AND_SIZES, ("view", (7, 45)), ("row", (4, 0))], ids=str)
+@mark.parametrize(
+    ("layout", "matrix"), [*LAYOUTS_AND_SIZES, ("view", (7, 45)), ("row", (4, 0)), ("row", (2, 8301))], ids=str
+)
 def test_layouts_and_counts_of_tokens(rig, layout, matrix):
     S = rig.random((2, 3, *matrix), layout=layout)
     for count in (0, 1, 2, 5):
         rig.scan(S, **tokens(rig, (count, 2, 3), matrix))
+
+
+@mark.ragged
+@mark.parametrize("matrix", [(37, 128), (21, 32), (11, 256), (19, 90)], ids=str)
+def test_each_row_gets_its_own_skip_and_gate(rig, matrix):
+    """A backend may share out the rows among the threads that summed them. The second entry is padding."""
+    skip, gate = (rig.random((3, 3, matrix[0])) for _ in range(2))
+    rest = {"skip": skip, "gate": gate, "index": rig.array([1, -1, 0], "int32")}
+    rig.scan(rig.random((2, *matrix)), **tokens(rig, (3, 3), matrix), **rest)
 
 
 @mark.parametrize("dtype", TYPES)

@@ -44,7 +44,9 @@ def test_each_part_is_optional(rig, parts):
 @mark.ragged
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize(
-    "matrix", [(1, 1), (0, 4), (4, 0), (5, 3), (64, 64), (40, 200), (12, 1024), (9, 1025), (8, 2600)], ids=str
+    "matrix",
+    [(1, 1), (0, 4), (4, 0), (5, 3), (64, 64), (40, 200), (12, 1024), (9, 1025), (8, 2600), (3, 8301)],
+    ids=str,
 )
 def test_sizes_and_layouts(rig, matrix, layout):
     rig.step(rig.random((2, *matrix), layout=layout), **everything(rig, (2, *matrix)))

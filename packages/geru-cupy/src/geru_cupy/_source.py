@@ -26,7 +26,7 @@ _TYPES = {
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
     names = ("rank", "across", "down", "stack", "unroll", "vector", "reduced", "ahead")
-    flags = ("packed", "ragged", "looped", "even", "snug", "peeled", "interleaved")
+    flags = ("packed", "ragged", "looped", "even", "snug", "peeled", "halving", "interleaved")
     sizes = {name: getattr(v, name) for name in names}
     sizes |= {
         "operands": len(v.slots),
@@ -49,6 +49,10 @@ def _constants(v: Variant) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _listed(numbers: Iterable[int]) -> str:
+    return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
+
+
 def _operands(v: Variant) -> str:
     def declared(number: int) -> str:
         s = v.slots[number]
@@ -61,16 +65,14 @@ def _operands(v: Variant) -> str:
             return f"Crosswise<{array}, {s.crosswise_pitch}>"
         return f"Staged<{array}>" if s.staged else array
 
-    def listed(numbers: Iterable[int]) -> str:
-        return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
-
+    program = v.program
+    held = v.inputs_of(program.norms, program.probe, program.main) if v.halving else v.inputs
     lines = [
         *(f"using Operand{number} = {declared(number)};" for number in range(len(v.slots))),
         "using Matrix = Operand0;",
-        f"using Inputs = {listed(v.inputs)};",
-        f"using FinishInputs = {listed(v.finish_inputs)};",
-        f"using Out = {listed([] if v.out is None else [v.out])};",
-        f"using LineOutputs = {listed(v.line_outputs)};",
+        f"using Inputs = {_listed(held)};",
+        f"using Out = {_listed([] if v.out is None else [v.out])};",
+        f"using LineOutputs = {_listed(v.line_outputs)};",
         *([] if v.index is None else [f"using SlotsToRead = Operand{v.index};"]),
         *([] if v.store is None else [f"using SlotsToWrite = Operand{v.store};"]),
     ]
@@ -109,11 +111,11 @@ def _literal(number: float, real: str) -> str:
     return f"__longlong_as_double({value.view(np.uint64).item():#x}ULL /* {number:.17g} */)"
 
 
-def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) -> str:
+def _formula(name: str, formula: Formula, reductions: Sequence[str], v: Variant) -> str:
     def expression(primitive: str, *arguments: Any) -> str:
         leaves = {"input": "held.template input<Operand{}>({})", "total": "totals[{}]", "norm": "norms[{}]"}
         if primitive == "const":
-            return f"uniform({_literal(arguments[0], real)})"
+            return f"uniform({_literal(arguments[0], v.real)})"
         if primitive in leaves:
             return leaves[primitive].format(*arguments)
         return f"EACH({'both' if primitive == 'and' else primitive}, {', '.join(f'v{k}' for k in arguments)})"
@@ -122,10 +124,11 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], real: str) 
         return "".join(f"k == {k} ? {value} : " for k, value in enumerate(values)) + "0"
 
     combined = ("op::fma(p, q, total)" if op == "sum" else f"op::{op}(total, p)" for op in reductions)
-    identities = (_literal(Program.identity(op), real) for op in reductions)
+    identities = (_literal(Program.identity(op), v.real) for op in reductions)
     lines = [
         f"struct {name} {{",
         f"    static constexpr int RESULTS = {max(1, len(formula.results))}, TERMS = {len(reductions)};",
+        f"    using Inputs = {_listed(v.inputs_of(formula))};",
         "    template <class Held, class Totals, class Values>",
         "    static __device__ void evaluate(const Held& held, const Grid<Real>* norms, Totals totals,",
         "                                    Values* results) {",
@@ -159,7 +162,7 @@ def source(variant: Variant, architecture: str) -> str:
     def read(name: str) -> str:
         return files("geru_cupy").joinpath(f"{name}.cu").read_text(encoding="utf-8")
 
-    program, real = variant.program, variant.real
+    program = variant.program
     parts = [*map(read, ("primitives", "access", "grid")), _constants(variant)]
     parts += [read("indexing"), read("memory")]
     if any(slot.crosswise_pitch for slot in variant.slots):
@@ -169,11 +172,11 @@ def source(variant: Variant, architecture: str) -> str:
     parts.append(_operands(variant))
     if variant.tokens:
         parts.append(_tokens(variant.tokens, variant.looped))
-    parts.append(_formula("Main", program.main, program.reductions, real))
+    parts.append(_formula("Main", program.main, program.reductions, variant))
     if variant.walk in ("lines", "tokens"):
-        parts.append(_formula("Norms", program.norms, program.norm_reductions, real))
-        parts.append(_formula("Probe", program.probe, program.probe_reductions, real))
-        parts.append(_formula("Finish", program.finish, (), real))
+        parts.append(_formula("Norms", program.norms, program.norm_reductions, variant))
+        parts.append(_formula("Probe", program.probe, program.probe_reductions, variant))
+        parts.append(_formula("Finish", program.finish, (), variant))
         parts.append(read("passes"))
     elif variant.product:
         parts.append(_product(variant.product))

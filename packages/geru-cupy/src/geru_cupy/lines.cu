@@ -35,9 +35,7 @@ __device__ void look_ahead(Arguments args, const Geometry& g) {
     const bool exists = gridDim.x - blockIdx.x > AHEAD;
     Entry entry;
     const Tile tile = first_tile(args, g, Group(g, blockIdx.x + exists * AHEAD).coordinates(g), entry);
-#pragma unroll
-    for (int turn = 0; turn < UNROLL; ++turn)
-        prefetch(tile.address<Matrix>(Matrix::data(args), turn, 0), exists & tile.has<Matrix>(turn, 0));
+    prefetch_tile(args, tile, exists);
 }
 
 __device__ void walk(const Arguments& given, const Geometry& g) {
@@ -53,11 +51,10 @@ __device__ void walk(const Arguments& given, const Geometry& g) {
     };
 
     if constexpr (LOOPED) {
-        const auto fetch = [&](const Tile& part) { return Inputs::Held<Tile>(args, part); };
-        all_passes(args, tile, entry.is_used, segment, fetch, keep);
+        all_passes(args, tile, entry.is_used, segment, nullptr, keep);
     } else {  // a short line is loaded once, and stays in registers
         const Inputs::Held<Tile> held(args, tile);
         if constexpr (AHEAD > 0) look_ahead(given, g);
-        all_passes(args, tile, entry.is_used, segment, [&](const Tile&) -> const auto& { return held; }, keep);
+        all_passes(args, tile, entry.is_used, segment, held, keep);
     }
 }

@@ -46,7 +46,7 @@ template <class Base> struct Staged : Base {
 
         // One of the thread's own elements. One that does not exist still lies within the buffer.
         __device__ Element& mine(int turn, int element) const {
-            return shared[own + turn * DOWN * down + element * ACROSS * along];
+            return shared[own + turn * DOWN * down + element * Tile::SPACING * along];
         }
     };
 

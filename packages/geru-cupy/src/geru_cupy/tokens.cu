@@ -75,10 +75,9 @@ struct WithState : Inputs::Held<Tile> {
 __device__ void one_token(const Arguments& args, const Tile& tile, bool is_used, Carried& state) {
     const auto keep = [&](const Tile& part, const auto* results) { state.put(args, part, results); };
 #if IN_SCRATCH
-    all_passes(args, tile, is_used, 0, [&](const Tile& part) { return Inputs::Held<Tile>(args, part); }, keep);
+    all_passes(args, tile, is_used, 0, nullptr, keep);
 #else
-    const WithState held{Inputs::Held<Tile>(args, tile), state};
-    all_passes(args, tile, is_used, 0, [&](const Tile&) -> const auto& { return held; }, keep);
+    all_passes(args, tile, is_used, 0, WithState{Inputs::Held<Tile>(args, tile), state}, keep);
 #endif
 }
 
@@ -91,10 +90,10 @@ __device__ void save(const Arguments& args, const Tile& tile, const Carried& sta
 }
 
 __device__ void write_zeros(const Arguments& args, Tile tile, Sequence own) {
-    if (threadIdx.x & (END_BIT - FIRST_BIT)) return;  // the first thread of each line writes
-    const Line zeros[Finish::RESULTS] = {};
+    if (!Ends::are_here()) return;
+    const Ends::Values zeros[Finish::RESULTS] = {};
     for (tile.first.at[TOKEN] = own.first; tile.first.at[TOKEN] < own.end; ++tile.first.at[TOKEN])
-        LineOutputs::write(args, Ends{tile}, zeros);
+        LineOutputs::write(args, Ends(tile, 0), zeros);
 }
 
 __device__ void walk(const Arguments& args, const Geometry& g) {

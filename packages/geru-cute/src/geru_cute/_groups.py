@@ -8,13 +8,18 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import Variant
-from geru_cute._walk import unravel
+from geru_cute._walk import WARP, unravel
 
 
 def sharers(v: Variant) -> tuple[int, int]:
     """`(first, end)`: threads share a line if their numbers differ only in the bits from `first` up to below `end`."""
     first = (v.across if v.reduced else 1) * (v.stack if v.interleaved else 1)
     return first, first * (v.down if v.reduced else v.across)
+
+
+def spread(v: Variant) -> int:
+    """Among how many neighbouring threads a sum leaves their lines, so that each has every so many."""
+    return min(v.across, WARP) if v.halving else 1
 
 
 def _split(thread: Int32, finest: int) -> tuple[Int32, Int32]:

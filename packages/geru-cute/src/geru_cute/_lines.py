@@ -38,10 +38,10 @@ class Lines(Walk):
         band = band_of(block)
         self.wait_for_previous_kernel()
         pick(band)
-        held = None if v.looped else band.load(0)  # a short line is loaded once, and stays in registers
-        if v.ahead:
+        held = None if v.looped else band.hold()  # a short line is loaded once, and stays in registers
+        if v.ahead and not v.looped:
             exists = cute.arch.grid_dim()[0] - block > v.ahead
             later = band_of(block + Int32(exists) * v.ahead)
             pick(later)
-            later.tile(0).prefetch(exists)
+            later.tile(0).prefetch_rows(exists)
         band.all_passes(held)

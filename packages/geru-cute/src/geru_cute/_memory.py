@@ -40,6 +40,13 @@ def copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None
     )
 
 
+def prefetch(pointer: cute.Pointer, wanted: Boolean) -> None:
+    """Ask L2 for the memory there."""
+    code = "{ .reg .pred go; setp.ne.b32 go, $1, 0; @go prefetch.global.L2 [$0]; }"
+    operands = [pointer.toint().ir_value(), Int32(wanted).ir_value()]
+    llvm.inline_asm(None, operands, code, "l,r", has_side_effects=True)
+
+
 def _load_narrow(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None:
     """One 16-bit value, or zero. Given many such copies, the compilers wait for each before they start the next."""
     code = "{ .reg .pred go; setp.ne.b32 go, $2, 0; mov.b32 $0, 0; @go ld.global.u16 $0, [$1]; }"
@@ -106,7 +113,7 @@ class Patch(ABC):
     def load(self, k: int) -> Registers:
         operand = self.variant.slots[k]
         elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
-        is_piecemeal = operand.itemsize == 2 and operand.by_lane and operand.by_turn and not operand.alignment
+        is_piecemeal = operand.itemsize == 2 and (operand.by_lane or operand.by_turn) and not operand.alignment
         loaded, load, wanted = {}, _load_narrow if is_piecemeal else copy, self.is_wanted(k)
         for turn, element in itertools.product(range(self.turns if operand.by_turn else 1), elements):
             memory = self.memory(k, (element, turn))
@@ -144,10 +151,8 @@ class Patch(ABC):
 
     def prefetch(self, wanted: Boolean) -> None:
         """Ask L2 for the memory around each vector of the matrix."""
-        code = "{ .reg .pred go; setp.ne.b32 go, $1, 0; @go prefetch.global.L2 [$0]; }"
         for coord in ((0, turn) for turn in range(self.turns)):
-            operands = self.pointer(0, coord).toint(), Int32(wanted & self.has(self.variant.slots[0], coord))
-            llvm.inline_asm(None, [value.ir_value() for value in operands], code, "l,r", has_side_effects=True)
+            prefetch(self.pointer(0, coord), wanted & self.has(self.variant.slots[0], coord))
 
     def store(self, k: int, results: Results, first: int = 0) -> None:
         """Round and write the results from number `first` on."""

@@ -1,5 +1,6 @@
 """A thread's part of a tile. Matrices are indexed `(column, row)`: CuTe's first mode varies fastest."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ from cutlass import Boolean, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
 from geru.toolkit import Slot, Variant
-from geru_cute._memory import GLOBAL, Coord, Patch
+from geru_cute._memory import GLOBAL, Coord, Patch, prefetch
 from geru_cute._walk import either
+
+SECTOR_BYTES = 32
 
 
 def tiling(v: Variant) -> tuple[tuple[int, int], cute.Layout]:
@@ -64,6 +67,7 @@ class Tile(Patch):
         left = [whole - index * extent for whole, index, extent in zip(size, tile, tiler, strict=True)]
         #: How many columns and rows there are from the tile's corner on.
         self.left = columns, rows = [Int32(cutlass.min(count, type(count)(1 << 30))) for count in left]
+        self._first_column = coords[0, 0][0]
         self.has_element = [
             coords[0 if variant.packed else element, 0][0] < columns for element in range(self.elements)
         ]
@@ -88,6 +92,16 @@ class Tile(Patch):
             elif steps:
                 address = _stepped(address, Int32(stride >> (operand.parts - 1)), steps * operand.itemsize)
         return cute.make_ptr(mine.element_type, address, GLOBAL)
+
+    def prefetch_rows(self, wanted: Boolean) -> None:
+        """Ask L2 for the matrix, whose stride along a row is 1. A thread asks for a run of each of its rows."""
+        v, matrix = self.variant, self.variant.slots[0]
+        if v.packed:
+            return self.prefetch(wanted)
+        for turn, start in itertools.product(range(self.turns), range(0, v.vector, SECTOR_BYTES // matrix.itemsize)):
+            column = self._first_column * v.vector + start
+            pointer = self.pointer(0, (0, turn)) + (column - self._first_column) * matrix.parts
+            prefetch(pointer, wanted & self.has_turn[turn] & (column < self.left[0]))
 
     def has(self, operand: Slot, coord: Coord) -> Boolean:
         return (self.has_element[coord[0]] if operand.by_lane else Boolean(True)) & (

@@ -30,17 +30,13 @@ class Token(Band):
             self.is_used = sequence.is_used
         self._state, self._registers, self._parts = v.tokens.state, registers, range(v.slots[0].parts)
 
-    def _reader(self, tile: Tile, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
+    def fetch(self, tile: Tile, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
         """What reads those inputs, and the state as it is now."""
         read = tile.fetch(inputs)
         if self.v.looped:
             return read
         state = {(c, part): self._registers[(*c, part)] for c in tile.coords for part in self._parts}
         return lambda coord, k, part: state[coord, part] if k == self._state else read(coord, k, part)
-
-    def load(self, chunk: Any, is_whole: bool = False) -> tuple[Tile, Any]:
-        tile = self.tile(chunk, is_whole)
-        return tile, self._reader(tile, self.v.inputs)
 
     def store(self, tile: Tile, results: Results) -> None:
         if self.v.looped:
@@ -53,7 +49,7 @@ class Token(Band):
         def one_chunk(chunk: Any) -> None:
             tile = self.tile(chunk)
             is_in_memory = source < len(self.v.slots)
-            read = tile.fetch([source]) if is_in_memory else self._reader(tile, ())
+            read = tile.fetch([source]) if is_in_memory else self.fetch(tile, ())
             write(tile, {coord: [read(coord, source, part) for part in self._parts] for coord in tile.coords})
 
         repeat(Int32(self.chunks), lambda chunk: one_chunk(Int64(chunk))) if self.v.looped else one_chunk(0)
@@ -85,7 +81,7 @@ class TokenLoop(Walk):
         def one_token(number: Int32) -> None:
             band = token(number)
             slot = None if tokens.store is None else Int64(band.matrices[tokens.store][0, 0])
-            band.all_passes(None if v.looped else band.load(0))
+            band.all_passes(None if v.looped else band.hold())
             if slot is not None and tokens.target is not None:
                 band.save(tokens.target, slot)
 

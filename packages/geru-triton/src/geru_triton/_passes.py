@@ -84,6 +84,8 @@ def _sweep(
     if V.looped:
         chunk = block[1] * chunks
         while chunk < (block[1] + 1) * chunks:
+            if not V.packed:  # warps that drift apart would write their parts of a cache line at different times
+                tl.debug_barrier()
             patch = tile_of_lines(block, chunk, sizes, V)
             inputs = fetch(arguments, strides, patch, V, True)
             totals = _visit(arguments, strides, patch, inputs, known, totals, V, PASS)[0]

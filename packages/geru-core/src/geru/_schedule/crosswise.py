@@ -9,14 +9,17 @@ from dataclasses import replace
 
 from geru._base.positions import OUT, A
 from geru._math.program import inputs_of
+from geru._protocol.target import Target
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import VECTOR_BYTES, Space, power_of_two
 from geru._schedule.variant import Slot
-from geru._schedule.work import Block, Tile, Work
+from geru._schedule.work import Block, Tile, Work, blocks_that_fit
 
 #: The best guess. Its tile has 16 KiB, so two fit in the 48 KiB of shared memory that any kernel may have.
 BLOCK = Block(256, 4)
 MOST_OPERANDS = 2
+#: If a thread's full-size operands and its sums would take this many registers, the tile is halved.
+MOST_REGISTERS = 48
 #: With fewer elements than this for each thread, the matrices are so small that a cache line holds several rows.
 LEAST_ELEMENTS = 4
 #: A matrix with a shorter side would fill square tiles badly, so whole lines suit it better.
@@ -27,6 +30,19 @@ def crosswise_operands(space: Space, work: Work) -> tuple[int, ...]:
     """The positions of the operands to load down the rows, for a space in the order of memory."""
     columns, rows = space.axes[:2]
     return tuple(k for k in inputs_of(work.program.main) if 0 < abs(rows[k]) < abs(columns[k]))[:MOST_OPERANDS]
+
+
+def best_block(space: Space, operands: tuple[int, ...], work: Work, target: Target) -> Block:
+    """`BLOCK`, or half of its tile if a thread would then hold so much that few blocks fit on a multiprocessor."""
+    columns, rows = space.axes[:2]
+    held = {k for k in inputs_of(work.program.main) if columns[k] and rows[k]} | {*operands}
+    registers = (len(held) + bool(work.program.reductions)) * BLOCK.unroll * max(4, space.width)
+    return Block(BLOCK.threads, BLOCK.unroll // 2) if target.fits_tiles and registers >= MOST_REGISTERS else BLOCK
+
+
+def resident_blocks(tile: Tile, target: Target, is_looped: bool) -> int:
+    """A block waits at a barrier between its loads and its stores, so several must fit. A loop needs more registers."""
+    return blocks_that_fit(tile.across * tile.down, 128 if is_looped else 85) if target.fits_tiles else 0
 
 
 def crosswise_tile(space: Space, operands: tuple[int, ...], sizes: Sizes, block: Block, warp: int) -> Tile | None:

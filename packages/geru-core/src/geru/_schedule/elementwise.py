@@ -1,7 +1,7 @@
 """The kernels for a call with no sums: the walks "tiles" and "flat", and the choice among them and "lines".
 
-The thresholds between the first two come from sweeps over shapes and types, on an H100 and an H200. Those for "lines"
-and for peeling come from counts of instructions.
+The thresholds come from sweeps over shapes and types, on an H100 and an H200. That for peeling comes from counts of
+instructions.
 """
 
 import functools
@@ -12,7 +12,7 @@ from geru._base.positions import OUT, A
 from geru._math.program import inputs_of
 from geru._protocol.target import Target
 from geru._schedule import crosswise, snug
-from geru._schedule.line_tiles import RESIDENT
+from geru._schedule.line_tiles import CACHE_LINE_BYTES, RESIDENT
 from geru._schedule.lines import Lines
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import Space, ceil_div, divisor, power_of_two, strides_of_a_run
@@ -21,20 +21,28 @@ from geru._schedule.work import Block, Launchable, Tile, Work
 
 #: The best guess for each walk.
 BEST = {"tiles": Block(256, 2), "flat": Block(128, 2)}
+#: For long ragged rows of 16-bit elements, if it leaves no more of the tiles idle.
+TALLER = Block(256, 4)
 #: Tiles finish this many bytes of every row before they move right, so a long `y` is read from memory once.
 PANEL_BYTES = 1 << 20
 #: With a crosswise operand a panel is this many tiles wide, so that the tiles in flight make runs in both directions.
 PANEL_TILES = 32
 #: A flat walk reads `y` again for every row. From rows of this many bytes on, that no longer comes from L1.
 LONG_ROW_BYTES = 1 << 17
+#: Up to this many bytes it still comes from L2, which costs less than tiles whose edges split cache lines.
+CACHED_ROW_BYTES = 4 << 20
 #: Tiles of ragged rows pay only if this share of their elements exists.
 LEAST_RAGGED_FILL = 0.7
 #: If fewer of their elements exist, most tiles hang over an edge, and code for whole ones would seldom run.
 LEAST_PEELED_FILL = 0.8
 #: With this many row and column operands, as in a product that is taken apart, loading them costs more than the matrix.
 MANY_VECTORS = 6
+#: On ragged rows they are loaded an element at a time, and fewer have that effect.
+MANY_RAGGED_VECTORS = 3
 #: A padded matrix with fewer elements leaves each thread of a snug tile too little to do.
 LEAST_ELEMENTS_FOR_LINES = 32
+
+_ONE_RAGGED_RUN = "rows are ragged, but the matrix is one run of memory"
 
 
 class _Tiling(NamedTuple):
@@ -67,7 +75,8 @@ class Walks:
         self._period = self._width // math.gcd(self._width, space.axes[1][A])
         self._crosswise = crosswise.crosswise_operands(space, work)
         by_row_or_column = (bool(space.axes[0][k]) != bool(space.axes[1][k]) for k in inputs_of(work.program.main))
-        self._has_many_vectors = sum(by_row_or_column) >= MANY_VECTORS
+        self._vectors = sum(by_row_or_column)
+        self._crosswise_block = crosswise.best_block(space, self._crosswise, work, target)
         self._variants: dict[tuple[object, ...], Variant] = {}
         self._lines: dict[int, Lines] = {}
 
@@ -82,17 +91,24 @@ class Walks:
         """
         if self._target.fits_tiles and self._space.is_large(sizes) and (reason := self._reason_for_lines(sizes)):
             return self.lines(sizes, snug.BLOCK), snug.BLOCK, reason
-        if self._crosswise and (tiling := self._crosswise_tiling(sizes, crosswise.BLOCK)):
-            return self._tiles(sizes, tiling), crosswise.BLOCK, "an operand lies the other way, so tiles are square"
+        if self._crosswise and (tiling := self._crosswise_tiling(sizes, self._crosswise_block)):
+            reason = "an operand lies the other way, so tiles are square"
+            return self._tiles(sizes, tiling), self._crosswise_block, reason
         row, is_narrow_type = sizes[0] * self._itemsize, self._itemsize == 2
         vector, flat = math.gcd(self._widest, sizes[0]), BEST["flat"]
+        is_dense, has_whole_vectors = self._is_dense(strides_of_a_run(sizes)), vector == self._width and self._packed
+        if is_dense and row % CACHE_LINE_BYTES and row <= CACHED_ROW_BYTES:
+            if has_whole_vectors:
+                return self.flat(sizes, flat), flat, "rows end within cache lines, but the matrix is one run of memory"
+            if not is_narrow_type:
+                return self.flat(sizes, flat), flat, _ONE_RAGGED_RUN
         if row > LONG_ROW_BYTES:
             least_fill, reason = 0.0, "rows are so long that a flat walk would read y from memory again for each"
-        elif vector == self._width and self._packed:
+        elif has_whole_vectors:
             least_fill, reason = 0.9, "rows are whole vectors"
-        elif self._is_dense(strides_of_a_run(sizes)):
+        elif is_dense:
             if not is_narrow_type or row < 8192:
-                return self.flat(sizes, flat), flat, "rows are ragged, but the matrix is one run of memory"
+                return self.flat(sizes, flat), flat, _ONE_RAGGED_RUN
             least_fill, reason = 0.0, "rows are ragged but long, and 16-bit elements are too many to divide for"
         elif row < 1024 and (not is_narrow_type or vector == 4):
             return self.flat(sizes, flat), flat, "rows are ragged or strided, and too short for tiles"
@@ -100,13 +116,19 @@ class Walks:
             # For single 16-bit elements a flat walk is so slow that even tiles that mostly idle are better.
             least_fill = 0.4 if is_narrow_type and vector < 4 else LEAST_RAGGED_FILL
             reason = "rows are ragged or strided"
-        if (tiling := self._tiling(sizes, BEST["tiles"])).fill >= least_fill:
-            return self._tiles(sizes, tiling), BEST["tiles"], reason
+        block, tiling = BEST["tiles"], self._tiling(sizes, BEST["tiles"])
+        if row > LONG_ROW_BYTES and is_narrow_type and tiling.ragged:  # more rows then share each slow load of y
+            taller = self._tiling(sizes, TALLER)
+            block, tiling = (TALLER, taller) if taller.fill >= tiling.fill else (block, tiling)
+        if tiling.fill >= least_fill:
+            return self._tiles(sizes, tiling), block, reason
         return self.flat(sizes, flat), flat, f"{reason}, but tiles would idle at the edges"
 
     def _reason_for_lines(self, sizes: Sizes) -> str | None:
         """Why a large call is best taken in whole lines, as if it had sums; or None if it is not."""
-        if self._has_many_vectors and min(sizes[:2]) <= RESIDENT:
+        is_ragged = math.gcd(self._widest, sizes[0]) < self._width
+        many = MANY_RAGGED_VECTORS if is_ragged and self._itemsize <= 4 and not self._crosswise else MANY_VECTORS
+        if self._vectors >= many and min(sizes[:2]) <= RESIDENT:
             return "it has many vectors, so a thread takes a patch in which it uses each of their elements often"
         if self._crosswise:
             is_full_size = any(all(self._strides[k]) for k in self._crosswise)
@@ -143,7 +165,7 @@ class Walks:
 
         operands = [described(k, operand.dtype) if operand else Slot() for k, operand in enumerate(space.operands)]
         # Short vectors carry few bytes, so twice as many are kept in flight.
-        unroll = block.unroll * (2 if vector < self._width and self._itemsize < 8 else 1)
+        unroll = block.unroll * (2 if vector < self._width else 1)
         shape = {"across": block.threads, "unroll": unroll, "vector": vector, "packed": True, "ragged": ragged}
         return self._work.variant(operands, walk="flat", rank=len(space.axes), **shape)
 
@@ -171,6 +193,8 @@ class Walks:
         operands = self._space.tiled_slots(tile.vector, tile.packed, ragged)
         operands = crosswise.marked(operands, turned, tile.width)
         facts = {"rank": len(self._space.axes), "ragged": ragged, "peeled": peeled}
+        if turned:
+            facts["resident_blocks"] = crosswise.resident_blocks(tile, self._target, is_looped=False)
         return self._work.variant(operands, walk="tiles", **facts, **tile._asdict())
 
     def _crosswise_tiling(self, sizes: Sizes, block: Block) -> _Tiling | None:

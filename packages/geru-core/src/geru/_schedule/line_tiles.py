@@ -11,10 +11,12 @@ import math
 from geru._base.positions import OUT, A
 from geru._math.program import inputs_of, primitives_of
 from geru._protocol.target import Target
-from geru._schedule import crosswise, snug, staging
+from geru._schedule import crosswise, loops, snug, staging
+from geru._schedule.holdings import Holdings
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, power_of_two
-from geru._schedule.work import REGISTERS, Block, LineTile, Work
+from geru._schedule.variant import Tokens
+from geru._schedule.work import Block, LineTile, Work, blocks_that_fit
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
@@ -27,33 +29,66 @@ MOST_THREADS = 256
 #: the matrix.
 LEAST_LINES = 4
 CACHE_LINE_BYTES = 128
+#: With a probe a longer line would be read twice, so it stays in registers if a thread's operands need no more than
+#: this many. The compiler does not hold them all at once.
+REGISTERS_OF_A_LONG_LINE = 160
+#: A tile of whole vectors is a power of two long. If a line fills less of it than this, a snug tile is faster.
+LEAST_FILL = 0.65
+#: An element with no neighbour within this many elements is scattered.
+NEAR = 4
+#: In a pool, a matrix with up to this many elements would be stacked, and so cannot be staged.
+MOST_STACKED_ELEMENTS = 1024
 
 
 class LineTiles:
     """For a space in the kernel's order, of which axis `reduced` is summed."""
 
-    def __init__(self, space: Space, reduced: int, work: Work, target: Target, batch_invariant: bool) -> None:
+    def __init__(
+        self, space: Space, reduced: int, work: Work, target: Target, batch_invariant: bool, tokens: Tokens | None
+    ) -> None:
         self._space, self._reduced, self._target, self._batch_invariant = space, reduced, target, batch_invariant
+        program, self._holds = work.program, Holdings.of(space, reduced, work)
+        self._is_indexed = (tokens or work).index is not None
         #: Whether it is a step with gates or norms. Each thread then has much to do before it can touch its elements.
-        self._has_gates = batch_invariant and not primitives_of(work.program).isdisjoint({"exp2", "rsqrt"})
+        self._has_gates = batch_invariant and not primitives_of(program).isdisjoint({"exp2", "rsqrt"})
         self._crosswise = () if batch_invariant or work.out is None else crosswise.crosswise_operands(space, work)
         (columns, rows), matrices = space.axes[:2], [A] if work.out is None else [A, OUT]
-        full_size_inputs = (k for k in inputs_of(work.program.main) if columns[k] and rows[k])
+        full_size_inputs = (k for k in inputs_of(program.main) if columns[k] and rows[k])
         self._full_size = sorted({*space.matrices, *full_size_inputs})
+        self._crosswise_block = crosswise.best_block(space, self._crosswise, work, target)
         #: The longest vector with which every row starts.
         self._widest = space.widest_vector(matrices)
         if batch_invariant:  # complex elements are wide enough singly, and then alignment changes nothing at all
             is_real = not any(operand and operand.is_complex for operand in space.operands)
             may_pack = is_real and all(columns[k] == 1 for k in matrices)
             self._widest = math.gcd(space.width, *(rows[k] for k in matrices)) if may_pack else 1
+        # A scan is limited by arithmetic, so it is snug unless it fills a tile of vectors. Other calls on 16-bit
+        # elements are too slow without vectors.
+        self._least_fill = 1 if tokens else LEAST_FILL if space.itemsize > 2 else 0
+
+        has_runs = target.fits_tiles and columns[A] == 1
+        is_one_pass = not (program.probe.results or program.norms.results) and A in inputs_of(program.main)
+        self._may_prefetch_in_a_loop = has_runs and is_one_pass and target.prefetch_bytes > 0
+        #: Whether a block passes twice along lines that are runs of memory.
+        self._rereads = has_runs and bool(program.probe.results) and not reduced
+        self._longest_resident = RESIDENT
+        if self._rereads and space.itemsize > 2:
+            in_a_thread = REGISTERS_OF_A_LONG_LINE // (self._holds.words * (self._holds.full + self._holds.along))
+            self._longest_resident = max(RESIDENT, snug.MOST_SHARERS * min(in_a_thread, 32 // self._holds.words))
+
+    def is_looped(self, sizes: Sizes) -> bool:
+        """Whether a line is too long to stay in registers."""
+        return sizes[self._reduced] > self._longest_resident
 
     def best_block(self, sizes: Sizes) -> Block:
         """The best guess. A loop spreads a thread's set-up over many elements; without one, more turns must."""
         if self.is_snug(sizes):
             return snug.BLOCK
-        if self.crosswise(sizes, crosswise.BLOCK):
-            return crosswise.BLOCK
-        if sizes[self._reduced] > RESIDENT:
+        if self.crosswise(sizes, self._crosswise_block):
+            return self._crosswise_block
+        if self.is_looped(sizes):
+            if self._rereads:  # with fewer lines under way at once, more are still in L2 the second time
+                return Block(256, 4 if self._space.itemsize == 2 else 2)
             return Block(128, LEAST_LINES if self._batch_invariant else 2)
         if self._has_gates and self._widest == self._space.width and self._space.itemsize <= 4:
             # Gates that vary along the line are worked out for each turn if it runs down the tile, and else just once.
@@ -61,23 +96,28 @@ class LineTiles:
         return Block(128, 4) if self._reduced else Block(64, 4)
 
     def is_snug(self, sizes: Sizes) -> bool:
-        """Whether `snug.py` shapes the tile: if lines fit in one, and cannot move as whole vectors."""
-        if not self._target.fits_tiles or sizes[self._reduced] > RESIDENT:
+        """Whether `snug.py` shapes the tile: if lines stay in registers, and whole vectors cannot serve them well."""
+        length = sizes[self._reduced]
+        if not self._target.fits_tiles or self.is_looped(sizes):
             return False
         if self._crosswise:
             return min(sizes[:2]) < crosswise.LEAST_SIDE
+        if length > RESIDENT or length < self._least_fill * power_of_two(length):
+            return True
         return math.gcd(self._widest, sizes[0]) < max(2, self._space.width)
 
     def _snug_tile(self, sizes: Sizes, block: Block, may_stack: bool = True) -> LineTile:
         columns, rows, *batch = (abs(stride) for stride in self._space.strides[self._space.matrices[-1]])
         finest = min((stride for stride in (columns, rows) if stride), default=1)
+        is_stacked_in_a_pool = self._is_indexed and sizes[0] * sizes[1] <= MOST_STACKED_ELEMENTS
         lies = snug.Arrangement(
             self._space.itemsize,
             self._reduced,
-            is_dense=rows in (0, max(1, columns) * sizes[0]),
+            is_dense=rows in (0, max(1, columns) * sizes[0]) and not is_stacked_in_a_pool,
+            is_scattered=finest > NEAR,
             is_interleaved=bool(batch) and 0 < batch[0] < finest,
         )
-        return snug.snug_tile(sizes, lies, block, self._space.is_large(sizes), may_stack)
+        return snug.snug_tile(sizes, lies, self._holds, block, self._space.is_large(sizes), may_stack)
 
     def crosswise(self, sizes: Sizes, block: Block) -> tuple[int, ...]:
         """The positions of the operands that a tile of this block loads crosswise."""
@@ -89,10 +129,11 @@ class LineTiles:
             return self._snug_tile(sizes, block)
         peels = self._target.fits_tiles and self._space.is_large(sizes)
         if square := crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp):
-            return LineTile(*square, looped=True, peeled=peels)
+            resident_blocks = crosswise.resident_blocks(square, self._target, is_looped=True)
+            return LineTile(*square, looped=True, peeled=peels, resident_blocks=resident_blocks)
         tile = self._fitted(sizes, block)
         if tile.looped:
-            return tile._replace(peeled=peels and not tile.packed)
+            return self._in_a_loop(tile, sizes, block)._replace(peeled=peels and not tile.packed)
         tile = self._whole_warps(self._large_enough(tile, sizes))
         if tile.stack > 1 or not (self._batch_invariant if self._reduced else self._has_gates):
             return tile
@@ -103,12 +144,19 @@ class LineTiles:
             return tile._replace(across=tile.across // 2)
         return self._kept_busy(tile)
 
-    def staged(self, sizes: Sizes, tile: LineTile, is_indexed: bool) -> tuple[int, ...]:
+    def staged(self, sizes: Sizes, tile: LineTile) -> tuple[int, ...]:
         """The positions of the operands that a block moves through shared memory."""
-        if not tile.snug or tile.interleaved or (tile.stack > 1 and is_indexed):
+        space = self._space
+        is_misaligned = tile.packed and tile.vector > 1 and not space.alignment(A, tile.vector)
+        is_wanted = tile.snug or (is_misaligned and self._target.fits_tiles and space.is_large(sizes))
+        is_apart_in_memory = tile.interleaved or (tile.stack > 1 and self._is_indexed)
+        # The threads of a longer line reach whole runs of it as they are.
+        if not is_wanted or is_apart_in_memory or sizes[self._reduced] > RESIDENT:
             return ()
-        strides, itemsizes = self._space.strides, self._space.itemsizes
-        return tuple(k for k in self._full_size if staging.pays(strides[k], itemsizes[k], sizes, tile, self._reduced))
+        singly = (k for k in self._full_size if not (tile.packed and space.alignment(k, tile.vector)))
+        return tuple(
+            k for k in singly if staging.fits(space.strides[k], space.itemsizes[k], sizes, tile, self._reduced)
+        )
 
     def tile_of_a_scan(self, sizes: Sizes, block: Block, is_packed: bool) -> LineTile:
         """A scan's blocks last for many tokens, so small ones do no harm, as long as they fill a warp.
@@ -122,10 +170,16 @@ class LineTiles:
             return tile._replace(stack=snug.BLOCK.threads // (tile.across * tile.down))
         return self._whole_warps(tile)
 
+    def _in_a_loop(self, tile: LineTile, sizes: Sizes, block: Block) -> LineTile:
+        itemsize = self._space.itemsize
+        if self._target.fits_tiles and not tile.packed:
+            tile = loops.of_single_elements(tile, sizes, block, itemsize, self._reduced, self._has_gates)
+        return tile._replace(ahead=int(self._may_prefetch_in_a_loop and loops.gains_by_prefetching(tile, itemsize)))
+
     def _fitted(self, sizes: Sizes, block: Block) -> LineTile:
         """A tile that is no larger than the matrix needs, and so may have less than a warp of threads."""
         (columns, rows), (threads, unroll), warp = sizes[:2], block, self._target.warp
-        width, itemsize, looped = self._space.width, self._space.itemsize, sizes[self._reduced] > RESIDENT
+        width, itemsize, looped = self._space.width, self._space.itemsize, self.is_looped(sizes)
         singly = max(1, min(min(width, 4) if self._reduced else 4, power_of_two(columns) // warp))
         together = math.gcd(self._widest, columns)
         packed = together > 1 and (together == width or together >= singly)
@@ -175,7 +229,7 @@ class LineTiles:
         itemsize, threads = self._space.itemsize, tile.across * tile.down
         if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.unroll == 8:
             # Cap registers at 128. Left alone the compilers take up to 170, and too few blocks fit on an SM.
-            tile = tile._replace(resident_blocks=max(1, REGISTERS // (128 * threads)))
+            tile = tile._replace(resident_blocks=blocks_that_fit(threads, 128))
         if self._reduced and tile.packed and self._target.prefetch_bytes:
             tile = tile._replace(ahead=self._target.prefetch_bytes // (threads * tile.unroll * tile.vector * itemsize))
             if (itemsize, tile.unroll, threads) == (4, 16, 128):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from geru._base.positions import A
 from geru._protocol.target import Target
 from geru._schedule import crosswise, staging
-from geru._schedule.line_tiles import RESIDENT, LineTiles
+from geru._schedule.line_tiles import LineTiles
 from geru._schedule.pieces import Sizes, memory_order
 from geru._schedule.space import Space, ceil_div, divisor
-from geru._schedule.variant import Geometry, Slot, Variant
+from geru._schedule.variant import Geometry, Slot, Tokens, Variant
 from geru._schedule.work import Block, Launchable, LineTile, Work, check_grid, needs_64_bits
 
 #: Lines are cut into segments until there are `ENOUGH_BLOCKS`, or each segment has only `MIN_CHUNKS`.
@@ -26,7 +26,16 @@ Divisors = tuple[tuple[int, int, int], ...]
 class Lines:
     """For one space, whose last axis is the one to reduce, and any sizes that have the same axes of length 1."""
 
-    def __init__(self, space: Space, shape: Sizes, work: Work, target: Target, batch_invariant: bool = False) -> None:
+    def __init__(
+        self,
+        space: Space,
+        shape: Sizes,
+        work: Work,
+        target: Target,
+        batch_invariant: bool = False,
+        tokens: Tokens | None = None,
+    ) -> None:
+        """Only a scan has `tokens`."""
         self._work, self._target, self._batch_invariant = work, target, batch_invariant
         line, *others = reversed(range(len(shape)))
         strides = space.strides[A if work.out is None else work.out]
@@ -38,7 +47,7 @@ class Lines:
         #: The caller's axes in the kernel's order, and which of its first two is reduced.
         self._order, self._reduced = ([line, kept, *batch], 0) if is_along else ([kept, line, *batch], 1)
         self._space = space = space.with_axes([space.axes[d] for d in self._order])
-        self._tiles = LineTiles(space, self._reduced, work, target, batch_invariant)
+        self._tiles = LineTiles(space, self._reduced, work, target, batch_invariant, tokens)
 
         #: An index moves the matrix by the stride of the pool. The batch coordinate must not move it too.
         self._strides, self._pool_stride = space.strides, space.axes[-1][A] if work.is_pooled else 0
@@ -54,16 +63,16 @@ class Lines:
 
     def reason(self, shape: Sizes) -> str:
         where = "across" if self._reduced else "along"
-        how = "a block loops over each" if shape[-1] > RESIDENT else "each stays in registers"
+        how = "a block loops over each" if self._tiles.is_looped(self._in_order(shape)) else "each stays in registers"
         if self._tiles.crosswise(self._in_order(shape), self.best_block(shape)):
             how = "an operand lies the other way, so a block loops over square tiles"
         return f"a block must own whole rows to sum them; they run {where} memory, and {how}"
 
     def segments(self, shape: Sizes, block: Block) -> int:
         """How many segments each line should have, to give every multiprocessor work. A step ignores its batch."""
-        if shape[-1] <= RESIDENT or (self._batch_invariant and not self._target.cuts_steps):
-            return 1
         sizes = self._in_order(shape)
+        if not self._tiles.is_looped(sizes) or (self._batch_invariant and not self._target.cuts_steps):
+            return 1
         extents = self._tiles.tile(sizes, block).extents
         chunks, bands = self._chunks_and_bands(sizes, extents)
         if not self._batch_invariant:
@@ -90,7 +99,7 @@ class Lines:
 
         bounds = sizes[0], sizes[1], chunks, slots, self._pool_stride
         is_even = sizes[reduced] == segments * chunks * extents[reduced] and sizes[kept] == bands * extents[kept]
-        staged = self._tiles.staged(sizes, tile, is_indexed=self._work.index is not None)
+        staged = self._tiles.staged(sizes, tile)
         key = tile, turned, staged, is_even and tile.stack == 1, needs_64_bits(bounds, self._strides)
         variant = self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
         return Launchable(variant, Geometry(blocks, bounds, divisors, self._strides))

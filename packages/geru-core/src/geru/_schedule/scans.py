@@ -9,13 +9,12 @@ from geru._math.program import with_input_moved
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
 from geru._protocol.target import Target
-from geru._schedule.line_tiles import RESIDENT
 from geru._schedule.lines import Lines
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import Space, ceil_div, dense_like, power_of_two
 from geru._schedule.variant import Geometry, Slot, Tokens, Variant
 from geru._schedule.windows import ROWS_OF_A_WARP, VECTOR, window_of
-from geru._schedule.work import REGISTERS, Block, Launchable, Work, needs_64_bits
+from geru._schedule.work import Block, Launchable, LineTile, Work, blocks_that_fit, needs_64_bits
 
 
 def _with_tokens_and_entries(space: Space, problem: Problem) -> tuple[Space, Sizes]:
@@ -42,8 +41,6 @@ class Scans(Lines):
         space, shape = _with_tokens_and_entries(space, problem)
         #: What the methods of `Lines` take. It has one axis more than a call that is packed or has no batch.
         self.shape = shape
-        super().__init__(space, shape, work, target, batch_invariant=True)
-        self._sizes, self._arithmetic = self._in_order(shape), problem.arithmetic
         self._slots = problem.a.shape[0] if len(problem.a.shape) > 2 else 1
         parsed = parse(problem.recipe)
         self._tokens = Tokens(
@@ -53,18 +50,33 @@ class Scans(Lines):
             store=parsed.store,
             offsets=parsed.offsets,
         )
+        super().__init__(space, shape, work, target, batch_invariant=True, tokens=self._tokens)
+        self._sizes, self._arithmetic = self._in_order(shape), problem.arithmetic
 
     def best_block(self, shape: Sizes) -> Block:
         """Many turns share the work that each token has for each column."""
-        if shape[-1] > RESIDENT or self._space.itemsize > 4 or self._tiles.is_snug(self._sizes):
+        if self._tiles.is_looped(self._sizes) or self._space.itemsize > 4 or self._tiles.is_snug(self._sizes):
             return super().best_block(shape)
-        return Block(128, 8 // self._space.itemsize) if self._reduced else Block(32, 8)
+        if self._reduced:
+            return Block(128, 8 // self._space.itemsize)
+        return Block(32, 16 if self._target.fits_tiles and self._space.itemsize == 4 else 8)
+
+    def _for_arithmetic(self, tile: LineTile) -> LineTile:
+        """Each token waits for its loads and its sums, so many warps must fit, and sums must take few instructions."""
+        itemsize, threads = self._space.itemsize, tile.across * tile.down * tile.stack
+        if not tile.resident_blocks and itemsize <= 4 and tile.unroll * tile.vector <= 64:
+            # Left alone the compilers take up to 250 registers. A vector of 16-bit elements needs twice as many.
+            tile = tile._replace(resident_blocks=blocks_that_fit(threads, 128 if itemsize == 4 else 168))
+        is_along = not self._reduced and not tile.interleaved
+        return tile._replace(halving=is_along and tile.across >= 8 and tile.unroll >= 4)
 
     def by_tokens(self, block: Block) -> tuple[Launchable, int]:
         """The launch of the walk "tokens", and its bytes of scratch memory. If it has any, that is its last operand."""
         sizes, state = self._sizes, self._tokens.state
         tile = self._tiles.tile_of_a_scan(sizes[:-1], block, is_packed=self._tokens.offsets is not None)
-        staged = self._tiles.staged(sizes[:-1], tile, is_indexed=self._tokens.index is not None)
+        if self._target.fits_tiles and not tile.looped:
+            tile = self._for_arithmetic(tile)
+        staged = self._tiles.staged(sizes[:-1], tile)
         operands, strides = self._operands(tile, staged), list(self._space.strides)
         work, scratch_bytes = replace(self._work, program=with_input_moved(self._work.program, A, state)), 0
         if tile.looped:
@@ -97,7 +109,7 @@ class Scans(Lines):
         shape = {"across": 4, "down": warps * self._target.warp // 4, "unroll": window.width // 2 // vector}
         if window.width <= 128 and warps > 1:
             # Cap registers where few would spill. Left alone a thread takes 220, and too few blocks fit on an SM.
-            shape["resident_blocks"] = REGISTERS // ((128 if window.length == 8 else 168) * warps * self._target.warp)
+            shape["resident_blocks"] = blocks_that_fit(warps * self._target.warp, 128 if window.length == 8 else 168)
         if (space.itemsize, window.length, reduced) == (4, 8, 0) and self._tokens.target is not None:
             # Only here is memory the limit. On an H200, prefetching slowed every other kind of window.
             shape["ahead"] = self._target.prefetch_bytes // (window.width * window.height * space.itemsize)

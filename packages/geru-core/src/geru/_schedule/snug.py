@@ -1,20 +1,28 @@
 """Tiles for lines that are not whole vectors, on a backend that has `Target.fits_tiles`.
 
 Such a line moves an element at a time, and then instructions are the limit, and not memory. So few threads share a
-line, which saves shuffles, and the tile is no larger than it must be, which saves idle threads and masks.
+line, which saves shuffles, and the tile is no larger than it must be, which saves idle threads and masks. A thread
+takes as many lines as its registers hold, because it spends a few hundred instructions on finding its place.
 
-The numbers here come from counts of instructions and registers on sm_90.
+The numbers here come from sweeps over the atlas's calls on an H200.
 """
 
 from typing import NamedTuple
 
+from geru._schedule import staging
+from geru._schedule.holdings import Holdings
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import ceil_div, power_of_two
-from geru._schedule.work import REGISTERS, Block, LineTile
+from geru._schedule.work import Block, LineTile, blocks_that_fit
 
-#: The best guess. A thread holds up to 8 registers of the matrix for each of `Block.unroll`.
+#: The best guess.
 BLOCK = Block(128, 4)
-MOST_REGISTERS = 128
+#: A thread's operands may take this many registers for each of `Block.unroll`.
+REGISTERS_OF_A_TURN = 22
+#: More lines than this for each thread gained nothing.
+MOST_LINES = 12
+#: The most threads that share a line that runs along memory.
+MOST_SHARERS = 256
 SECTOR_BYTES = 32
 
 
@@ -26,32 +34,47 @@ class Arrangement(NamedTuple):
     reduced: int
     #: Whether each matrix is one run of memory, which a block can stage.
     is_dense: bool
+    #: Whether no two elements of a matrix are near each other.
+    is_scattered: bool
     #: Whether neighbours in memory belong to different matrices.
     is_interleaved: bool
 
 
-def sharers_of(length: int, lies: Arrangement) -> int:
+def sharers_of(length: int, lies: Arrangement, holds: Holdings) -> int:
     """How many threads share a line. That decides the order of its sum, so the batch must have no part in it."""
-    words = ceil_div(lies.itemsize, 4)
-    most = ceil_div(16 if lies.reduced else 10, words)
-    sharers = power_of_two(ceil_div(length, most))
-    if not lies.reduced and not lies.is_dense:  # each access of a line's threads should fill a sector
-        sharers = max(sharers, min(SECTOR_BYTES // lies.itemsize, power_of_two(length) // 2))
-    return min(sharers, 64 if lies.reduced else 128)
+
+    def with_at_most(registers: int) -> int:
+        return min(MOST_SHARERS, power_of_two(ceil_div(length, ceil_div(registers, holds.words))))
+
+    if lies.is_scattered:
+        return min(with_at_most(20), 128)
+    if lies.reduced:
+        return min(with_at_most(16), 32)
+    if lies.is_dense:
+        return 1 if with_at_most(16) == 1 else with_at_most(10)
+    # This matrix is not staged, so each store of a line's threads should fill two sectors. If a line has sums or many
+    # vectors, each more thread costs too much, and one sector or eight threads must do.
+    sectors = 1 if holds.sums or holds.along > 3 else 2
+    abreast = min(sectors * SECTOR_BYTES // lies.itemsize, power_of_two(length))
+    return max(with_at_most(10), min(abreast, 8) if holds.sums else abreast)
 
 
-def snug_tile(sizes: Sizes, lies: Arrangement, block: Block, is_large: bool, may_stack: bool) -> LineTile:
+def snug_tile(
+    sizes: Sizes, lies: Arrangement, holds: Holdings, block: Block, is_large: bool, may_stack: bool
+) -> LineTile:
     """Only a large call gets a tile of its exact size. The others share a few kernels, and have the same bits."""
     length, lines = max(1, sizes[lies.reduced]), sizes[1 - lies.reduced]
-    sharers = sharers_of(length, lies)
+    sharers, is_interleaved = sharers_of(length, lies, holds), lies.is_interleaved and may_stack and is_large
     along = ceil_div(length, sharers) if is_large else power_of_two(ceil_div(length, sharers))
-    most_lines = max(1, round(8 * block.unroll / ceil_div(lies.itemsize, 4) / along))
+    most_lines = min(MOST_LINES, holds.lines_within(block.unroll * REGISTERS_OF_A_TURN, along))
+    stageable = staging.MOST_BYTES // (max(block.threads, sharers) * along * lies.itemsize)
+    most_lines = max(1, min(most_lines, stageable))
 
     # Threads that are neighbours in a warp should hold neighbours in memory.
-    is_interleaved = lies.is_interleaved and may_stack and is_large
-    neighbours = 32 if is_interleaved else 16 if lies.reduced and lines > 64 else 1
+    enough = power_of_two(ceil_div(lines, most_lines))
+    neighbours = 32 if is_interleaved else min(16, enough) if lies.reduced else 1
     threads = min(512, max(block.threads, sharers * neighbours))
-    abreast = min(threads // sharers, power_of_two(ceil_div(lines, most_lines)))
+    abreast = min(threads // sharers, enough)
     if is_interleaved:
         abreast = min(abreast, max(1, threads // sharers // neighbours))
     if not may_stack:
@@ -60,6 +83,8 @@ def snug_tile(sizes: Sizes, lies: Arrangement, block: Block, is_large: bool, may
     own = ceil_div(lines, abreast * ceil_div(lines, abreast * most_lines))
     own = own if is_large else min(power_of_two(own), power_of_two(most_lines + 1) // 2)
 
+    # A cap on registers that makes a thread spill costs far more than a block less on each multiprocessor.
+    cap = 128 if holds.registers(along, own) <= BLOCK.unroll * REGISTERS_OF_A_TURN or threads > 128 else 168
     shape = (abreast, sharers, along, own) if lies.reduced else (sharers, abreast, own, along)
     return LineTile(
         *shape,
@@ -67,5 +92,5 @@ def snug_tile(sizes: Sizes, lies: Arrangement, block: Block, is_large: bool, may
         stack=threads // (sharers * abreast),
         interleaved=is_interleaved,
         snug=is_large and sizes[lies.reduced] > 0,
-        resident_blocks=max(1, REGISTERS // (MOST_REGISTERS * threads)),
+        resident_blocks=blocks_that_fit(threads, cap),
     )

@@ -1,8 +1,8 @@
 """Which operands a block moves through shared memory.
 
-A row of odd length starts at any address, so a thread can reach its elements only one at a time, and where rows are
-short a warp's accesses are short runs too. But the rows of a dense matrix follow each other. A block's part of it is
-then one long run, which the block can move 16 bytes at a time.
+A row of odd length starts at any address, so a thread can reach its elements only one at a time, and a warp's stores
+end within sectors and cache lines. But the rows of a dense matrix follow each other. A block's part of it is then one
+long run, which the block can move 16 bytes at a time.
 """
 
 import math
@@ -13,17 +13,14 @@ from geru._schedule.space import strides_of_a_run
 from geru._schedule.variant import Slot
 from geru._schedule.work import LineTile
 
-#: Any kernel may have 48 KiB of shared memory, and its sums need some of that.
-MOST_BYTES = 36 << 10
-#: If the threads of a row reach this many neighbouring bytes at once, staging would only add instructions.
-LEAST_DIRECT_BYTES = 64
+#: Any kernel may have 48 KiB of shared memory, and its sums need up to a third as much as the run.
+MOST_BYTES = 32 << 10
 
 
-def pays(strides: tuple[int, ...], itemsize: int, sizes: Sizes, tile: LineTile, reduced: int) -> bool:
-    """Whether to stage an array. The axes are in the kernel's order."""
-    is_coalesced = strides[0] == 1 and tile.across * itemsize >= LEAST_DIRECT_BYTES
-    fits = tile.stack * math.prod(tile.extents) * itemsize <= MOST_BYTES
-    return fits and not is_coalesced and _is_one_run(strides, sizes, tile, reduced)
+def fits(strides: tuple[int, ...], itemsize: int, sizes: Sizes, tile: LineTile, reduced: int) -> bool:
+    """Whether an array can be staged. The axes are in the kernel's order."""
+    has_room = tile.stack * math.prod(tile.extents) * itemsize <= MOST_BYTES
+    return has_room and _is_one_run(strides, sizes, tile, reduced)
 
 
 def _is_one_run(strides: tuple[int, ...], sizes: Sizes, tile: LineTile, reduced: int) -> bool:

@@ -198,10 +198,13 @@ class Variant:
         snug: For "lines" that fit in a tile, whether just the last of a thread's elements can lie past a line's end.
         peeled: For looped "lines", and "tiles" that are not ragged, whether the tiles that lie wholly inside the matrix
             are worth code of their own, which needs no masks.
+        halving: For "tokens" whose lines run along axis 0 and fit in a tile, whether threads should halve their lines
+            at each step of a sum: two threads that add their totals each keep every second line. That takes fewer
+            shuffles, and leaves each thread just a few lines to finish. The sums have the same order either way.
         long: For every walk but "tiles" and "flat", whether the geometry needs 64-bit integers.
         resident_blocks: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
         ahead: If not 0, a block should ask L2 for the tile of the matrix that lies so far on. That counts blocks in
-            "lines" and "windows", and the block's own tiles in "product".
+            "windows" and in "lines" that are not looped, and otherwise the block's own tiles.
         real: The type of the arithmetic, or of each part if that is complex: "float32" or "float64".
         program: The arithmetic.
         slots: The kernel's operands. The first is the matrix that is read.
@@ -231,6 +234,7 @@ class Variant:
     even: bool = False
     snug: bool = False
     peeled: bool = False
+    halving: bool = False
     long: bool = False
     resident_blocks: int = 0
     ahead: int = 0
@@ -253,7 +257,11 @@ class Variant:
     @property
     def inputs(self) -> tuple[int, ...]:
         """The positions of the operands that the program reads."""
-        return tuple(k for k in inputs_of(*formulas_of(self.program)) if k < len(self.slots))
+        return self.inputs_of(*formulas_of(self.program))
+
+    def inputs_of(self, *formulas: Formula) -> tuple[int, ...]:
+        """The positions of the operands that those formulas of the program read."""
+        return tuple(k for k in inputs_of(*formulas) if k < len(self.slots))
 
     @property
     def finish_inputs(self) -> tuple[int, ...]:

@@ -49,6 +49,7 @@ class LineTile(NamedTuple):
     interleaved: bool = False
     snug: bool = False
     peeled: bool = False
+    halving: bool = False
     resident_blocks: int = 0
     ahead: int = 0
 
@@ -61,6 +62,11 @@ class LineTile(NamedTuple):
 class Launchable(NamedTuple):
     variant: Variant
     geometry: Geometry
+
+
+def blocks_that_fit(threads: int, registers: int) -> int:
+    """The `Variant.resident_blocks` that caps each thread of a block at about so many registers."""
+    return max(1, REGISTERS // (registers * threads))
 
 
 def check_grid(blocks: int, target: Target) -> None:
