@@ -137,6 +137,17 @@ def test_only_scans_along_memory_halve_their_lines():
     assert (halves(S), halves(S.mT), halves(S, OPTED_IN), step_of(S).halving) == (True, False, False, False)
 
 
+def test_a_scan_that_cannot_fill_the_card_takes_more_blocks_and_sums_in_the_same_order():
+    target = replace(FITTING, processors=132)
+    (few,), (many,) = (scan(array(entries, 32, 128, 128), dtype="float32", target=target) for entries in (1, 16))
+    assert (few.unroll, many.unroll) == (8, 16)
+    assert (few.across, few.vector) == (many.across, many.vector)
+
+
+def test_neighbouring_threads_take_neighbouring_rows_of_a_padded_column_major_matrix():
+    assert step_of(states(99_999, 7, 7, "bfloat16", "column", padding=3)).across == 8
+
+
 def test_threads_interleave_only_if_the_batch_is_innermost():
     assert [step_of(states(99_999, 7, 9, order=order)).interleaved for order in ORDERS] == [False, False, True]
 

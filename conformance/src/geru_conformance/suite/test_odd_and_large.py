@@ -92,6 +92,20 @@ def test_the_same_bits_as_one_entry_alone(rig, matrix, dtype, layout):
     assert results[0] == results[1]
 
 
+@mark.clause("batch-invariance")
+def test_a_scan_has_the_same_bits_in_a_batch_that_fills_the_card(rig):
+    rig.needs_promise("batch-invariance")
+    (entries, m, n), results = batch_of((128, 128), "float32"), []
+    arrays = [rig.random((2, entries, size), scale=n**-0.5) for size in (m, n, n)]
+    states = rig.random((entries, m, n)).host
+    for first in (0, entries - 1):
+        S = rig.array(states[first:])
+        x, key, query = (array.view(lambda host, first=first: host[:, first:]) for array in arrays)
+        o = rig.call(geru.scan, S, x, key, decay=0.5, probe=key, query=query)
+        results.append((rig.place.download(o)[:, -1].tobytes(), S.read()[-1].tobytes()))
+    assert results[0] == results[1]
+
+
 @mark.parametrize(
     ("matrix", "dtype", "layout", "other"),
     [

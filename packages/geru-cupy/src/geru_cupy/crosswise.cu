@@ -33,7 +33,8 @@ template <class Base, int PITCH> struct Crosswise : Base {
         }
 
         __device__ void settle() {
-            __shared__ __align__(16) Element shared[HEIGHT][PITCH];  // a loop has a barrier between two uses
+            __shared__ __align__(16) Element shared[HEIGHT][PITCH];
+            if (LOOPED) __syncthreads();  // other warps may still be reading the previous tile
 #pragma unroll
             for (int k = 0; k < LOADS; ++k)
                 shared[threadIdx.x % HEIGHT + row_of(k)][threadIdx.x / HEIGHT + column_of(k)] = loaded[k];

@@ -113,7 +113,7 @@ __device__ auto sweep(const Arguments& args, Tile tile, const Held& held, Keep k
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; ++chunk, tile.first.at[REDUCED] += CHUNK) {
             // Warps that drift apart would write their parts of a cache line at different times, at half the speed.
-            __syncthreads();
+            if (!PACKED) __syncthreads();
             if constexpr (AHEAD > 0) {
                 Tile later = tile;
                 later.first.at[REDUCED] += AHEAD * CHUNK;

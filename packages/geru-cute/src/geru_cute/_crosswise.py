@@ -63,7 +63,9 @@ class CrosswiseTile(Tile):
     def _exchanged(self, k: int, loaded: Registers) -> Registers:
         v, operand = self.variant, self.variant.slots[k]
         (_, thread_value), dtype, planes = tiling(v), PART_TYPES[str(operand.dtype)], self._planes[k]
-        for part, plane in enumerate(planes):  # a loop has a barrier between two uses of them
+        if v.looped:
+            cute.arch.sync_threads()  # other warps may still be reading the previous tile
+        for part, plane in enumerate(planes):
             to_write = self._turned[k].thr_copy.partition_D(plane)  # (1, columns, rows)
             for (_, turn), registers in loaded.items():
                 to_write[turn] = registers[part]

@@ -113,7 +113,8 @@ class Patch(ABC):
     def load(self, k: int) -> Registers:
         operand = self.variant.slots[k]
         elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
-        is_piecemeal = operand.itemsize == 2 and (operand.by_lane or operand.by_turn) and not operand.alignment
+        has_many = operand.by_lane or (operand.by_turn and not self.variant.packed)
+        is_piecemeal = operand.itemsize == 2 and has_many and not operand.alignment
         loaded, load, wanted = {}, _load_narrow if is_piecemeal else copy, self.is_wanted(k)
         for turn, element in itertools.product(range(self.turns if operand.by_turn else 1), elements):
             memory = self.memory(k, (element, turn))

@@ -179,7 +179,8 @@ class Band:
 
             def one_chunk(chunk: Int64) -> None:
                 # Warps that drift apart would write their parts of a cache line at different times, at half the speed.
-                cute.arch.sync_threads()
+                if not v.packed:
+                    cute.arch.sync_threads()
                 if v.ahead:
                     later = self.tile(chunk + v.ahead)
                     later.prefetch_rows(later.is_wanted(0) & (chunk + v.ahead < self.chunks))

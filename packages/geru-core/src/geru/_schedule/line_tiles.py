@@ -173,7 +173,8 @@ class LineTiles:
     def _in_a_loop(self, tile: LineTile, sizes: Sizes, block: Block) -> LineTile:
         itemsize = self._space.itemsize
         if self._target.fits_tiles and not tile.packed:
-            tile = loops.of_single_elements(tile, sizes, block, itemsize, self._reduced, self._has_gates)
+            has_costly_columns = self._has_gates or self._holds.along > loops.MOST_VECTORS
+            tile = loops.of_single_elements(tile, sizes, block, itemsize, self._reduced, has_costly_columns)
         return tile._replace(ahead=int(self._may_prefetch_in_a_loop and loops.gains_by_prefetching(tile, itemsize)))
 
     def _fitted(self, sizes: Sizes, block: Block) -> LineTile:

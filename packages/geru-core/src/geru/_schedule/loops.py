@@ -10,18 +10,20 @@ from geru._schedule.work import Block, LineTile, blocks_that_fit
 #: Of a line that runs along memory, a thread takes up to this many single elements in a round, and this many bytes.
 MOST_ELEMENTS = 16
 MOST_BYTES = 64
+#: With more vectors along its lines than this, a thread has no registers for so many elements of each.
+MOST_VECTORS = 4
 #: From this many columns on, a tile of 16-bit elements whose lines run down it is made wider and less tall.
 LEAST_COLUMNS_TO_WIDEN = 1024
 
 
 def of_single_elements(
-    tile: LineTile, sizes: Sizes, block: Block, itemsize: int, reduced: int, has_gates: bool
+    tile: LineTile, sizes: Sizes, block: Block, itemsize: int, reduced: int, has_costly_columns: bool
 ) -> LineTile:
     """Reshape a tile that is not packed, so that a block touches long runs of memory.
 
-    Gates are worked out for each column of a tile, so with those it keeps its many rows.
+    If each column costs much, in gates or in loads of vectors, the tile keeps its many rows, which share that cost.
     """
-    if not reduced and not has_gates:
+    if not reduced and not has_costly_columns:
         unroll = min(tile.unroll, max(1, block.unroll // 4))
         tile = tile._replace(unroll=unroll, vector=min(MOST_ELEMENTS, MOST_BYTES // itemsize))
     elif reduced and itemsize == 2 and sizes[0] >= LEAST_COLUMNS_TO_WIDEN:

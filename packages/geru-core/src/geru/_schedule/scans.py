@@ -16,6 +16,9 @@ from geru._schedule.variant import Geometry, Slot, Tokens, Variant
 from geru._schedule.windows import ROWS_OF_A_WARP, VECTOR, window_of
 from geru._schedule.work import Block, Launchable, LineTile, Work, blocks_that_fit, needs_64_bits
 
+#: With fewer blocks than this for each multiprocessor, a scan waits on each thread's work, so threads get fewer lines.
+LEAST_BLOCKS = 4
+
 
 def _with_tokens_and_entries(space: Space, problem: Problem) -> tuple[Space, Sizes]:
     """The space and its sizes, with an axis of tokens and then one of entries. The call may have one axis for both."""
@@ -59,7 +62,8 @@ class Scans(Lines):
             return super().best_block(shape)
         if self._reduced:
             return Block(128, 8 // self._space.itemsize)
-        return Block(32, 16 if self._target.fits_tiles and self._space.itemsize == 4 else 8)
+        fills_the_card = math.prod(self._sizes[1:-1]) >= 16 * LEAST_BLOCKS * self._target.processors
+        return Block(32, 16 if self._target.fits_tiles and self._space.itemsize == 4 and fills_the_card else 8)
 
     def _for_arithmetic(self, tile: LineTile) -> LineTile:
         """Each token waits for its loads and its sums, so many warps must fit, and sums must take few instructions."""

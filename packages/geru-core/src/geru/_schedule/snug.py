@@ -72,6 +72,8 @@ def snug_tile(
 
     # Threads that are neighbours in a warp should hold neighbours in memory.
     enough = power_of_two(ceil_div(lines, most_lines))
+    if lies.reduced and not lies.is_dense and not lies.is_scattered:  # above all if the matrix is not staged
+        enough = max(enough, min(8, power_of_two(lines)))
     neighbours = 32 if is_interleaved else min(16, enough) if lies.reduced else 1
     threads = min(512, max(block.threads, sharers * neighbours))
     abreast = min(threads // sharers, enough)
