@@ -102,6 +102,15 @@ def test_a_dense_matrix_is_staged_however_many_lines_a_thread_could_hold():
     assert all(staged(step_of(states(9999, 240, n, dtype))) for n in range(3, 120, 2) for dtype in ("f2", "f4", "f8"))
 
 
+@pytest.mark.parametrize("orders", [("row", "column"), ("column", "row")], ids=str)
+def test_a_tile_that_loops_is_never_staged(orders):
+    """Crosswise tiles loop even along short rows, and the stage has room for just one tile."""
+    A, out = (states(999, 64, 256, order=order) for order in orders)
+    (variant,) = update(A, out=out, epilogue=geru.Epilogue().reduce("sum", array(999, 64)), target=FITTING)
+    assert variant.looped
+    assert not staged(variant)
+
+
 def test_a_misaligned_state_is_staged_and_sums_as_an_aligned_one_does():
     aligned, shifted = (array(99_999 * 144 + 1)[start:][: 99_999 * 144].reshape(-1, 9, 16) for start in (0, 1))
     one, other = step_of(aligned), step_of(shifted)

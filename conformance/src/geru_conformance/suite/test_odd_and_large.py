@@ -134,6 +134,14 @@ def test_sums(rig, matrix, layout):
     rig.update(*rig.operands(shape, layout=layout), out=rig.output(shape, "int8", layout), steps=steps)
 
 
+@mark.clause("reduce")
+@mark.parametrize(("layout", "other"), [("row", "column"), ("column", "row")])
+def test_sums_of_low_matrices_whose_out_lies_the_other_way(rig, layout, other):
+    shape = batch_of((64, 256), "float32")
+    steps = [("reduce", "sum", rig.output(shape[:-1]))]
+    rig.update(*rig.operands(shape, layout=layout), out=rig.output(shape, "float32", other), steps=steps)
+
+
 @mark.clause("rank-k")
 @mark.parametrize(
     ("matrix", "k", "dtype", "layout"),

@@ -147,7 +147,7 @@ class LineTiles:
     def staged(self, sizes: Sizes, tile: LineTile) -> tuple[int, ...]:
         """The positions of the operands that a block moves through shared memory."""
         space = self._space
-        is_misaligned = tile.packed and tile.vector > 1 and not space.alignment(A, tile.vector)
+        is_misaligned = tile.packed and not tile.looped and not space.alignment(A, tile.vector)
         is_wanted = tile.snug or (is_misaligned and self._target.fits_tiles and space.is_large(sizes))
         is_apart_in_memory = tile.interleaved or (tile.stack > 1 and self._is_indexed)
         # The threads of a longer line reach whole runs of it as they are.
