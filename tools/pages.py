@@ -68,10 +68,6 @@ def _data(name: str) -> Any:
     return json.loads((DATA / f"{name}.json").read_text())
 
 
-def _no_record(session: str) -> str:
-    return f"No run on a card is on record for this section. `./dev {session}` checks and times it on yours."
-
-
 @_paragraph()
 def figures(name: str) -> None:
     print(report.tables(_data("compare"))[name])
@@ -134,7 +130,7 @@ def features() -> None:
 def ladder(name: str, job: str = "update") -> None:
     results = _data("ladders")
     if not (rungs := results["ladders"].get(name, {}).get(job)):
-        print(_no_record("ladders"))
+        print("No run on a card is on record for this section. `./dev ladders` checks and times it on yours.")
         return
     rows = (
         [f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items()

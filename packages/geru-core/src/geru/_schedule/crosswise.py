@@ -34,10 +34,11 @@ def crosswise_operands(space: Space, work: Work) -> tuple[int, ...]:
 
 def best_block(space: Space, operands: tuple[int, ...], work: Work, target: Target) -> Block:
     """`BLOCK`, or half of its tile if a thread would then hold so much that few blocks fit on a multiprocessor."""
-    columns, rows = space.axes[:2]
-    held = {k for k in inputs_of(work.program.main) if columns[k] and rows[k]} | {*operands}
+    if not operands or not target.fits_tiles:
+        return BLOCK
+    held = {*operands, *space.full_size(inputs_of(work.program.main))}
     registers = (len(held) + bool(work.program.reductions)) * BLOCK.unroll * max(4, space.width)
-    return Block(BLOCK.threads, BLOCK.unroll // 2) if target.fits_tiles and registers >= MOST_REGISTERS else BLOCK
+    return Block(BLOCK.threads, BLOCK.unroll // 2) if registers >= MOST_REGISTERS else BLOCK
 
 
 def resident_blocks(tile: Tile, target: Target, is_looped: bool) -> int:

@@ -53,8 +53,7 @@ class LineTiles:
         self._has_gates = batch_invariant and not primitives_of(program).isdisjoint({"exp2", "rsqrt"})
         self._crosswise = () if batch_invariant or work.out is None else crosswise.crosswise_operands(space, work)
         (columns, rows), matrices = space.axes[:2], [A] if work.out is None else [A, OUT]
-        full_size_inputs = (k for k in inputs_of(program.main) if columns[k] and rows[k])
-        self._full_size = sorted({*space.matrices, *full_size_inputs})
+        self._full_size = sorted({*space.matrices, *space.full_size(inputs_of(program.main))})
         self._crosswise_block = crosswise.best_block(space, self._crosswise, work, target)
         #: The longest vector with which every row starts.
         self._widest = space.widest_vector(matrices)

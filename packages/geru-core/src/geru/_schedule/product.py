@@ -12,7 +12,7 @@ from geru._schedule.pieces import Sizes
 from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, divisor, power_of_two
 from geru._schedule.strips import Strip
 from geru._schedule.variant import Factor, Geometry, Product, Slot, Variant
-from geru._schedule.work import REGISTERS, Launchable, Work, check_grid, needs_64_bits
+from geru._schedule.work import Launchable, Work, blocks_that_fit, check_grid, needs_64_bits
 
 #: Up to this k, plain FMAs keep up with memory, unless the factors have 16 bits.
 SMALL_K = 4
@@ -103,7 +103,7 @@ class Products:
         """How many blocks fit on a multiprocessor. With tensor cores, the results take shared memory too."""
         results = strip.width * strip.height * ITEMSIZES[self._work.real] * max(self._parts) * self._tensor_cores
         by_memory = self._target.shared_bytes // (self._layer_bytes(strip) * depth + results + RESERVED_BYTES)
-        return max(1, min(by_memory, REGISTERS // (strip.threads * strip.registers)))
+        return max(1, min(by_memory, blocks_that_fit(strip.threads, strip.registers)))
 
     def launch(self, shape: Sizes, strip: Strip) -> Launchable:
         sizes = tuple([shape[d] for d in self._order])

@@ -128,6 +128,11 @@ class Space:
         """How many elements of the matrix fill one vector."""
         return VECTOR_BYTES // self.itemsize
 
+    def full_size(self, positions: Sequence[int]) -> list[int]:
+        """Those of the operands that vary along both of the first two axes."""
+        columns, rows = self.axes[:2]
+        return [k for k in positions if columns[k] and rows[k]]
+
     def is_large(self, sizes: Sequence[int]) -> bool:
         return math.prod(sizes) * self.itemsize >= LARGE_BYTES
 
