@@ -128,6 +128,7 @@ FITTED = {
         epilogue=geru.Epilogue().reduce("sum", array(2047)),
         target=replace(FITTING, prefetch_bytes=1 << 20),
     ),
+    "rotated": update(array(2047, 2052)[:, :2047], target=FITTING),
     "peeled sums": update(array(2047, 2049), epilogue=geru.Epilogue().reduce("sum", array(2047)), target=FITTING),
 }
 FLOAT8 = {

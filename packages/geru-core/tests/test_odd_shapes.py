@@ -26,8 +26,9 @@ def states(entries, m, n, dtype="float32", order="row", padding=0):
 def step_of(S, target=FITTING, **options):
     entries, m, n = S.shape
     x, y = array(entries, m, dtype=S.dtype), array(entries, n, dtype=S.dtype)
-    ((variant, _),) = launches(geru.step, S, x, y, probe=y, query=y, target=target, **options)
-    return variant
+    found = launches(geru.step, S, x, y, probe=y, query=y, target=target, **options)
+    (writing,) = (variant for variant, _ in found if variant.out is not None)
+    return writing
 
 
 def staged(variant):
@@ -51,7 +52,7 @@ def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(m, n, dtype, order
 
     assert order_of_sums(many) == order_of_sums(one)
     sharers, along = (many.down, many.unroll) if many.reduced else (many.across, many.vector)
-    assert sharers * along >= n
+    assert many.looped or sharers * along >= n
     assert not many.snug or sharers * (along - 1) < n
     assert many.threads % 32 == 0
     assert many.threads <= FITTING.max_threads
@@ -173,6 +174,43 @@ def test_the_examples_that_the_backends_compile_use_what_they_are_named_for():
     assert FITTED["interleaved"][0].interleaved
     assert FITTED["peeled sums"][0].peeled
     assert FITTED["halving scan"][0].halving
+    assert FITTED["rotated"][0].rotated
+
+
+def test_tiles_are_rotated_only_if_rows_start_within_cache_lines_and_out_lies_alike():
+    def is_rotated(stride, **options):
+        return update(array(2048, stride)[:, :2048], target=FITTING, **options)[0].rotated
+
+    assert [is_rotated(stride) for stride in (2048, 2049, 2052, 2080)] == [False, True, True, False]
+    assert not is_rotated(2052, out=array(2048, 2048))
+
+
+def test_very_long_rows_share_their_vectors_within_a_tile():
+    def rows_of_a_tile(length):
+        S, x, y = array(32, length), array(32), array(length)
+        return launches(geru.step, S, x, y, probe=y, target=FITTING)[-1][0].unroll
+
+    assert (rows_of_a_tile(20_001), rows_of_a_tile(1_000_001)) == (1, 4)
+
+
+def test_a_wide_odd_16_bit_state_is_summed_down_its_columns_in_a_loop():
+    def is_looped(m, n, dtype="bfloat16"):
+        return step_of(states(999, m, n, dtype, "column")).looped
+
+    assert is_looped(127, 395)
+    assert not any([is_looped(127, 255), is_looped(15, 395), is_looped(128, 395), is_looped(127, 395, "float32")])
+
+
+def test_elements_of_16_bytes_are_not_staged():
+    assert [bool(staged(step_of(states(999, 45, 83, dtype)))) for dtype in ("complex64", "complex128")] == [True, False]
+
+
+def test_a_thin_product_is_taken_apart_if_the_batch_is_innermost():
+    x, y = array(99, 300, 3), array(99, 300, 3)
+    walks = [
+        launches(geru.rank_k, states(99, 300, 300, order=order), x, y, target=OPTED_IN)[0][0].walk for order in ORDERS
+    ]
+    assert [walk == "product" for walk in walks] == [True, True, False]
 
 
 def test_only_large_calls_are_peeled():
@@ -192,6 +230,13 @@ def test_only_large_calls_are_peeled():
 def test_which_products_are_taken_apart(shape, k, target, is_apart):
     *batch, m, n = shape
     ((variant, _),) = launches(geru.rank_k, array(*shape), array(*batch, m, k), array(*batch, n, k), target=target)
+    assert (variant.walk != "product") == is_apart
+
+
+@pytest.mark.parametrize(("n", "k", "is_apart"), [(4097, 2, True), (4096, 2, False), (4097, 3, False)])
+def test_two_terms_are_taken_apart_on_ragged_16_bit_rows(n, k, is_apart):
+    A, x, y = (array(*shape, dtype="float16") for shape in [(4096, n), (4096, k), (n, k)])
+    ((variant, _),) = launches(geru.rank_k, A, x, y, target=OPTED_IN)
     assert (variant.walk != "product") == is_apart
 
 

@@ -57,6 +57,13 @@ def test_narrow_views(rig, columns, padding, dtype):
     rig.update(A, x, y, 0.5, steps=[("reduce", "max", rig.output(250))])
 
 
+@mark.ragged
+@mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
+@mark.parametrize("shape", [(70, 1021), (2, 19, 4093)], ids=str)
+def test_long_rows_that_start_anywhere_in_a_cache_line(rig, shape, dtype):
+    rig.update(*rig.operands(shape, dtype, Layout(padding=2, offset=3)), 0.5)
+
+
 @mark.slow
 @mark.parametrize("dtype", ["bfloat16", "complex64"])
 def test_a_large_matrix_with_scattered_vectors(rig, dtype):
@@ -112,6 +119,35 @@ def test_steps_on_a_few_long_rows(rig, shape, dtype, layout):
     S, arguments = rig.random(shape, dtype, layout), plain(rig, shape, dtype)
     rig.step(S, **arguments)
     rig.step(S, **arguments | {"probe": None, "query": None})
+
+
+@mark.clause("step")
+@mark.slow
+@mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_steps_on_rows_of_over_a_mebibyte(rig, dtype):
+    shape = (5, 524_301)
+    rig.step(rig.random(shape, dtype), **plain(rig, shape, dtype))
+
+
+@mark.clause("rank-k")
+@mark.slow
+def test_a_thin_product_into_a_large_batch_that_is_innermost(rig):
+    A = rig.random((2051, 33, 32), layout="batch first")
+    rig.update(A, rig.random((2051, 33, 6)), rig.random((2051, 32, 6)), op="rank_k")
+
+
+@mark.clause("rank-k")
+@mark.slow
+def test_two_terms_on_a_large_matrix_of_odd_width(rig):
+    X, Y = rig.random((2047, 2), "float16"), rig.random((2051, 2), "float16")
+    rig.update(rig.random((2047, 2051), "float16"), X, Y, op="rank_k")
+
+
+@mark.clause("step")
+@mark.ragged
+@mark.parametrize("shape", [(2, 51, 301), (2, 131, 1000)], ids=str)
+def test_steps_down_the_columns_of_an_odd_16_bit_state(rig, shape):
+    rig.step(rig.random(shape, "bfloat16", "column"), **plain(rig, shape, "bfloat16"))
 
 
 @mark.clause("lazy")

@@ -26,7 +26,7 @@ _TYPES = {
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
     names = ("rank", "across", "down", "stack", "unroll", "vector", "reduced", "ahead")
-    flags = ("packed", "ragged", "looped", "even", "snug", "peeled", "halving", "interleaved")
+    flags = ("packed", "ragged", "looped", "even", "snug", "peeled", "rotated", "halving", "interleaved")
     sizes = {name: getattr(v, name) for name in names}
     sizes |= {
         "operands": len(v.slots),

@@ -32,8 +32,9 @@ def peel(v: Variant, size: Any, tile: Any, work: Callable[[bool], None]) -> None
     """Call `work(is_whole)`. If the variant is peeled, the tiles inside the matrix get a copy of its code."""
     if v.peeled:
         (width, height), _ = tiling(v)
-        is_whole = ((tile[0] + 1) * width <= size[0]) & ((tile[1] + 1) * height <= size[1])
-        either(is_whole, lambda: work(True), lambda: work(False))
+        hangs_over = ((tile[0] + 1) * width > size[0]) | ((tile[1] + 1) * height > size[1])
+        # In the other order ptxas predicates the copy for whole tiles, and the tiles at the edges step through it too.
+        either(hangs_over, lambda: work(False), lambda: work(True))
     else:
         work(False)
 

@@ -8,8 +8,10 @@ from cutlass import Int32, cute
 from geru_cute._crosswise import CrosswiseTile
 from geru_cute._memory import Single
 from geru_cute._shared import Shared
-from geru_cute._tile import peel
-from geru_cute._walk import Walk, rim, unravel
+from geru_cute._tile import peel, tiling
+from geru_cute._walk import Walk, elements_before, rim, unravel
+
+CACHE_LINE_BYTES = 128
 
 
 class Tiles(Walk):
@@ -39,6 +41,10 @@ class Tiles(Walk):
             aligned_part(t) if operand.dtype else t for t, operand in zip(tensors, self.variant.slots, strict=True)
         ]
         v, shared = self.variant, Shared(self.variant)
+        if v.rotated:
+            moved = self.rotation(matrices[0], body, tile, thread), 0
+            each = zip(matrices, v.slots, strict=True)
+            matrices = [cute.domain_offset(moved, matrix) if operand.dtype else matrix for matrix, operand in each]
 
         def update(is_whole: bool) -> None:
             mine = CrosswiseTile(v, matrices, size, tile, thread, is_whole, shared)
@@ -46,6 +52,15 @@ class Tiles(Walk):
             mine.update()
 
         peel(v, size, tile, update)
+
+    def rotation(self, matrix: cute.Tensor, body: Int32, tile: Any, thread: Int32) -> Int32:
+        """How far a thread moves along its row, if the row's body is rotated to begin at its first whole cache line."""
+        v, ((width, height), _) = self.variant, tiling(self.variant)
+        across, down = cute.idx2crd(thread, (v.across, v.down))
+        column, row = tile[0] * width + across * v.vector, tile[1] * height + down
+        start = cute.domain_offset((0, row), matrix).iterator
+        lead = Int32(cutlass.min(elements_before(start, CACHE_LINE_BYTES, v.slots[0]), body))
+        return Int32(cutlass.select_(column + lead < body, lead, lead - body))
 
     def update_rim(self, tensors: Any, corner: Any, body: Int32, period: Int32, row_tile: Int32, thread: Int32) -> None:
         """Update what the vectors leave over in these rows, one element per thread."""

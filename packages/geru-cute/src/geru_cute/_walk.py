@@ -21,6 +21,11 @@ def unravel(number: Int32, divisors: Any) -> tuple[Int32, ...]:
     return (*coordinates, number)
 
 
+def elements_before(pointer: cute.Pointer, boundary: int, operand: Slot) -> Int32:
+    """How many elements lie from the pointer to the next multiple of `boundary` bytes."""
+    return Int32(-pointer.toint() & (boundary - 1)) >> (operand.itemsize.bit_length() - 1)
+
+
 def rim(k: Int32, head: Int32, body: Int32) -> Int32:
     """The position of element `k` of the rim, which is all before and after an aligned body: under two vectors."""
     return Int32(cutlass.select_(k < head, k, k + body))
@@ -119,5 +124,5 @@ class Walk:
         """How many elements of a run precede its first 16-byte boundary, and how many then fill vectors."""
         v, head = self.variant, Int32(0)
         if v.ragged:
-            head = Int32(cutlass.min(Int32(-first.toint() & 15) >> (v.slots[0].itemsize.bit_length() - 1), length))
+            head = Int32(cutlass.min(elements_before(first, 16, v.slots[0]), length))
         return head, (length - head) & -v.vector if v.packed else length

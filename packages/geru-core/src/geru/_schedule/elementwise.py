@@ -195,6 +195,8 @@ class Walks:
         facts = {"rank": len(self._space.axes), "ragged": ragged, "peeled": peeled}
         if turned:
             facts["resident_blocks"] = crosswise.resident_blocks(tile, self._target, is_looped=False)
+        elif tile.packed and self._target.fits_tiles and self._strides[A] == self._strides[OUT]:
+            facts["rotated"] = ragged or any(step * self._itemsize % CACHE_LINE_BYTES for step in self._strides[A][1:])
         return self._work.variant(operands, walk="tiles", **facts, **tile._asdict())
 
     def _crosswise_tiling(self, sizes: Sizes, block: Block) -> _Tiling | None:

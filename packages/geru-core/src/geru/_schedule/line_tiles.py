@@ -20,6 +20,9 @@ from geru._schedule.work import Block, LineTile, Work, blocks_that_fit
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
+#: Lines of single 16-bit elements that run down the tile stay there only up to this length, if they are this many. A
+#: block for longer ones would be too large to share a multiprocessor.
+RESIDENT_DOWN, MANY_LINES = 256, 48
 #: An H200 starts about one block in a nanosecond, and in that time its memory moves 4 KiB. A block that reads and
 #: writes this much of the matrix leaves a margin of two.
 LEAST_BLOCK_BYTES = 4 << 10
@@ -70,6 +73,8 @@ class LineTiles:
         self._may_prefetch_in_a_loop = has_runs and is_one_pass and target.prefetch_bytes > 0
         #: Whether a block passes twice along lines that are runs of memory.
         self._rereads = has_runs and bool(program.probe.results) and not reduced
+        is_summed_down = has_runs and bool(reduced and program.reductions + program.probe_reductions) and not tokens
+        self._is_summed_singly_down = is_summed_down and space.itemsize == 2 and self._widest == 1
         self._longest_resident = RESIDENT
         if self._rereads and space.itemsize > 2:
             in_a_thread = REGISTERS_OF_A_LONG_LINE // (self._holds.words * (self._holds.full + self._holds.along))
@@ -77,7 +82,12 @@ class LineTiles:
 
     def is_looped(self, sizes: Sizes) -> bool:
         """Whether a line is too long to stay in registers."""
+        if self._is_summed_singly_down and sizes[0] >= MANY_LINES and not self._crosswise:
+            return sizes[1] > RESIDENT_DOWN
         return sizes[self._reduced] > self._longest_resident
+
+    def _has_long_lines(self, sizes: Sizes) -> bool:
+        return sizes[self._reduced] * self._space.itemsize >= loops.LONG_LINE_BYTES
 
     def best_block(self, sizes: Sizes) -> Block:
         """The best guess. A loop spreads a thread's set-up over many elements; without one, more turns must."""
@@ -86,7 +96,8 @@ class LineTiles:
         if self.crosswise(sizes, self._crosswise_block):
             return self._crosswise_block
         if self.is_looped(sizes):
-            if self._rereads:  # with fewer lines under way at once, more are still in L2 the second time
+            if self._rereads and not self._has_long_lines(sizes):
+                # With fewer lines under way at once, more are still in L2 the second time.
                 return Block(256, 4 if self._space.itemsize == 2 else 2)
             return Block(128, LEAST_LINES if self._batch_invariant else 2)
         if self._has_gates and self._widest == self._space.width and self._space.itemsize <= 4:
@@ -132,7 +143,8 @@ class LineTiles:
             return LineTile(*square, looped=True, peeled=peels, resident_blocks=resident_blocks)
         tile = self._fitted(sizes, block)
         if tile.looped:
-            return self._in_a_loop(tile, sizes, block)._replace(peeled=peels and not tile.packed)
+            tile, kept = self._in_a_loop(tile, sizes, block), 1 - self._reduced
+            return tile._replace(peeled=peels and not tile.packed and sizes[kept] >= tile.extents[kept])
         tile = self._whole_warps(self._large_enough(tile, sizes))
         if tile.stack > 1 or not (self._batch_invariant if self._reduced else self._has_gates):
             return tile
@@ -152,7 +164,8 @@ class LineTiles:
         # The threads of a longer line reach whole runs of it as they are.
         if not is_wanted or is_apart_in_memory or sizes[self._reduced] > RESIDENT:
             return ()
-        singly = (k for k in self._full_size if not (tile.packed and space.alignment(k, tile.vector)))
+        narrow = (k for k in self._full_size if space.itemsizes[k] < VECTOR_BYTES)
+        singly = (k for k in narrow if not (tile.packed and space.alignment(k, tile.vector)))
         return tuple(
             k for k in singly if staging.fits(space.strides[k], space.itemsizes[k], sizes, tile, self._reduced)
         )
@@ -172,7 +185,8 @@ class LineTiles:
     def _in_a_loop(self, tile: LineTile, sizes: Sizes, block: Block) -> LineTile:
         itemsize = self._space.itemsize
         if self._target.fits_tiles and not tile.packed:
-            has_costly_columns = self._has_gates or self._holds.along > loops.MOST_VECTORS
+            has_many_vectors = self._holds.along > loops.MOST_VECTORS
+            has_costly_columns = self._has_gates or has_many_vectors or self._has_long_lines(sizes)
             tile = loops.of_single_elements(tile, sizes, block, itemsize, self._reduced, has_costly_columns)
         return tile._replace(ahead=int(self._may_prefetch_in_a_loop and loops.gains_by_prefetching(tile, itemsize)))
 

@@ -12,6 +12,8 @@ MOST_ELEMENTS = 16
 MOST_BYTES = 64
 #: With more vectors along its lines than this, a thread has no registers for so many elements of each.
 MOST_VECTORS = 4
+#: The vectors along a line of so many bytes do not stay in L1, so each tile should have several rows to share them.
+LONG_LINE_BYTES = 1 << 20
 #: From this many columns on, a tile of 16-bit elements whose lines run down it is made wider and less tall.
 LEAST_COLUMNS_TO_WIDEN = 1024
 
@@ -28,6 +30,9 @@ def of_single_elements(
         tile = tile._replace(unroll=unroll, vector=min(MOST_ELEMENTS, MOST_BYTES // itemsize))
     elif reduced and itemsize == 2 and sizes[0] >= LEAST_COLUMNS_TO_WIDEN:
         tile = tile._replace(unroll=max(1, tile.unroll // 2), vector=2 * tile.vector)
+    elif reduced and itemsize == 2 and tile.vector == 1 and tile.across >= 8:
+        # A thread with one column would load more elements of the vectors than of the matrix.
+        tile = tile._replace(across=tile.across // 2, down=2 * tile.down, vector=2)
     return tile._replace(resident_blocks=blocks_that_fit(tile.across * tile.down, 128))
 
 

@@ -19,6 +19,8 @@ from geru._schedule.work import Block, LineTile, blocks_that_fit
 BLOCK = Block(128, 4)
 #: A thread's operands may take this many registers for each of `Block.unroll`.
 REGISTERS_OF_A_TURN = 22
+#: In complex128 the vectors alone take half of those, and a thread would have too few lines to share them.
+REGISTERS_OF_A_TURN_IN_COMPLEX128 = 31
 #: More lines than this for each thread gained nothing.
 MOST_LINES = 12
 #: The most threads that share a line that runs along memory.
@@ -66,7 +68,8 @@ def snug_tile(
     length, lines = max(1, sizes[lies.reduced]), sizes[1 - lies.reduced]
     sharers, is_interleaved = sharers_of(length, lies, holds), lies.is_interleaved and may_stack and is_large
     along = ceil_div(length, sharers) if is_large else power_of_two(ceil_div(length, sharers))
-    most_lines = min(MOST_LINES, holds.lines_within(block.unroll * REGISTERS_OF_A_TURN, along))
+    of_a_turn = REGISTERS_OF_A_TURN_IN_COMPLEX128 if lies.itemsize == 16 else REGISTERS_OF_A_TURN
+    most_lines = min(MOST_LINES, holds.lines_within(block.unroll * of_a_turn, along))
     stageable = staging.MOST_BYTES // (max(block.threads, sharers) * along * lies.itemsize)
     most_lines = max(1, min(most_lines, stageable))
 

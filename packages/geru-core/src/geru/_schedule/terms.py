@@ -5,11 +5,12 @@ suit any size, and sum as they go. They take each column of the two factors as a
 """
 
 import functools
+import math
 import operator
 from dataclasses import replace
 from typing import Any
 
-from geru._base.positions import X, Y
+from geru._base.positions import A, X, Y
 from geru._math.pair import Pair
 from geru._math.program import with_product
 from geru._math.tape import Tape, Value, apply
@@ -71,13 +72,26 @@ class Terms(Schedule):
         total = functools.reduce(operator.add, terms)
         return [total.re, total.im]
 
+    def _has_batch_innermost(self) -> bool:
+        """Whether a matrix that the call reads or writes has none of its own elements next to each other."""
+        strides = ([abs(stride) or math.inf for stride in self._space.strides[k]] for k in self._space.matrices)
+        return any(min(own) < min(own[-2:]) for own in strides)
+
+    def _is_two_terms_on_ragged_rows(self) -> bool:
+        """On such rows the walk "product" moves 16-bit elements singly, which costs more than a second term does."""
+        space = self._space
+        is_ragged = max(map(abs, space.strides[A][-2:])) % space.width != 0
+        return self._problem.x.shape[-1] == 2 and space.itemsize == 2 and is_ragged
+
     def _schedule(self, shape: Sizes, config: Config | None = None) -> Schedule:
         if self.work.program.reductions:  # both then have the same configs
             is_apart = self._space.is_large(shape)
         elif config:
             is_apart = config["walk"] != "product"
         else:
-            is_apart = min(shape[-2:]) < _least_side(self._problem.x.shape[-1]) and self._space.is_large(shape)
+            is_narrow = min(shape[-2:]) < _least_side(self._problem.x.shape[-1])
+            is_awkward = is_narrow or self._has_batch_innermost() or self._is_two_terms_on_ragged_rows()
+            is_apart = is_awkward and self._space.is_large(shape)
         return self._apart if is_apart else self._whole
 
     def configs(self, shape: Sizes) -> list[Config]:

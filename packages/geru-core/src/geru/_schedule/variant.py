@@ -198,6 +198,8 @@ class Variant:
         snug: For "lines" that fit in a tile, whether just the last of a thread's elements can lie past a line's end.
         peeled: For looped "lines", and "tiles" that are not ragged, whether the tiles that lie wholly inside the matrix
             are worth code of their own, which needs no masks.
+        rotated: For "tiles" of 16-byte vectors, whether rows start within cache lines. It then pays to begin each row
+            at its first whole line and wrap around at its end, so that a warp's run is whole lines.
         halving: For "tokens" whose lines run along axis 0 and fit in a tile, whether threads should halve their lines
             at each step of a sum: two threads that add their totals each keep every second line. That takes fewer
             shuffles, and leaves each thread just a few lines to finish. The sums have the same order either way.
@@ -234,6 +236,7 @@ class Variant:
     even: bool = False
     snug: bool = False
     peeled: bool = False
+    rotated: bool = False
     halving: bool = False
     long: bool = False
     resident_blocks: int = 0
