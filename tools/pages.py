@@ -16,7 +16,7 @@ import geru.plugin
 import geru.toolkit
 import geru_conformance
 import geru_wgpu
-from asv_bench import cpu_report, report
+from asv_bench import compare_wgpu, cpu_report, report
 from asv_bench.atlas import report as atlas_report
 from geru_torch import decode
 
@@ -31,7 +31,9 @@ __all__ = [
     "headline",
     "ladder",
     "plugin_api",
+    "rank_k_against_addmm",
     "rung",
+    "wgpu_figures",
 ]
 
 DATA = Path("docs/data")
@@ -85,6 +87,26 @@ def headline(*names: str) -> None:
     first, again = (results["jobs"][f"LU of 2048×2048 float32, {kind}"] for kind in ("shapes unseen", "repeated"))
     print(f"An unblocked LU, in which every shape is new, takes {first['geru'] / first['addr_']:.1f} times as long as")
     print(f"with `addr_`, and {again['geru'] / again['addr_']:.2f} times when it is repeated.")
+
+
+@_paragraph()
+def rank_k_against_addmm(*matrices: str) -> None:
+    results, ranks = _data("compare"), (16, 32, 64, 128, 256)
+    seconds = {case["case"]: case["seconds"] for case in results["cases"]}
+
+    def cell(matrix: str, k: int) -> str:
+        found = seconds.get(f"rank {k}: {matrix}")
+        return f"{found['addmm_'] / found['auto']:.2f}×" if found else ""
+
+    rows = ([matrix, *(cell(matrix, k) for k in ranks)] for matrix in matrices)
+    print(report.markdown([f"Speed over `addmm_`, {results['card']}", *(f"k = {k}" for k in ranks)], rows))
+
+
+@_paragraph()
+def wgpu_figures() -> None:
+    results = _data("wgpu")
+    print(f"Driver {results['driver']} and wgpu {results['wgpu']}, with a roof of {results['roof'] / 1e12:.2f} TB/s.\n")
+    print(compare_wgpu.table(results))
 
 
 @_paragraph()

@@ -24,6 +24,8 @@ _RANKS = {
     ("float32", ""): (2, 16, 32, 64),
     ("float64", ""): (2, 16, 32, 64),
 }
+#: These show from which k on a matmul is better.
+_WIDE_PRODUCTS = (("bfloat16", 256), ("float32", 128), ("float32", 256), ("float64", 128))
 
 CASES: list[Case] = [
     *(Update((n, n), dtype, layout) for dtype, n in _SQUARE.items() for layout in ("row", "column")),
@@ -67,7 +69,9 @@ CASES: list[Case] = [
         for k in ranks
         for layout in ("row", "column")
     ),
-    *(RankK((8192, 8192), "bfloat16", k=k) for k in (1, 256)),
+    RankK((8192, 8192), "bfloat16", k=1),
+    *(RankK((8192, 8192), dtype, k=k) for dtype, k in _WIDE_PRODUCTS),
+    RankK((8192, 4096), "complex64", k=64),
     *(RankK((8192, 8192), "float16", k=32, transposed=transposed) for transposed in ("", "X", "XY")),
     *(RankK((8192, 4096), dtype, k=16) for dtype in ("complex64", "complex128")),
     *(RankK((8191, 8193), dtype, k=32) for dtype in ("bfloat16", "float32")),
