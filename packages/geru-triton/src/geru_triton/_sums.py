@@ -32,6 +32,11 @@ def _lines(V: tl.constexpr, PASS: tl.constexpr) -> tl.constexpr:
 
 
 @triton.constexpr_function
+def _has_crosswise_operand(V: tl.constexpr) -> tl.constexpr:
+    return any(slot.crosswise_pitch for slot in V.slots)
+
+
+@triton.constexpr_function
 def _log2(size: tl.constexpr) -> tl.constexpr:
     return size.bit_length() - 1
 
@@ -78,11 +83,12 @@ def _sum(terms: tl.tensor, V: tl.constexpr, ALONE: tl.constexpr) -> tl.tensor:
     """`tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not.
 
     So this adds in a fixed order where alignment can vary, which is in a packed step of real numbers. `ALONE` says
-    that no other total is of a whole tile: two such sums in one pass would take LLVM minutes to compile.
+    that no other total is of a whole tile: two such sums in one pass would take LLVM minutes to compile. No step has
+    a crosswise operand, and in the layout of one Triton 3.6 compiles the fixed order wrongly.
     """
     HEIGHT: tl.constexpr = terms.shape[0]
     WIDTH: tl.constexpr = terms.shape[1]
-    if not V.packed or not ALONE:
+    if not V.packed or not ALONE or _has_crosswise_operand(V):
         total = tl.sum(terms, 1 - V.reduced, keep_dims=True)
     elif V.reduced:  # a thread's own turns first, which costs no shuffle
         total = tl.reshape(_pairwise(_pairwise(terms, 1, V.unroll, V.down * WIDTH), 1, V.down, WIDTH), (1, WIDTH))
