@@ -61,8 +61,9 @@ def test_a_misaligned_state_with_an_aligned_decay_for_each_element(rig):
     rig.step(rig.random(shape, layout="offset"), **arguments)
 
 
-@mark.clause("store")
-@mark.parametrize("tokens", [(), (2,)], ids=["step", "scan"])
+@mark.parametrize(
+    "tokens", [param((), id="step", marks=mark.clause("store")), param((2,), id="scan", marks=mark.clause("scan"))]
+)
 @mark.parametrize("matrix", [(7, 9), (45, 83)], ids=str)
 def test_a_pool_with_padding(rig, matrix, tokens):
     """Every third entry is padding, and has NaN for `x`. The others write to other slots, or outside the pool."""
