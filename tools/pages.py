@@ -151,9 +151,7 @@ def features() -> None:
 @_paragraph()
 def ladder(name: str, job: str = "update") -> None:
     results = _data("ladders")
-    if not (rungs := results["ladders"].get(name, {}).get(job)):
-        print("No run on a card is on record for this section. `./dev ladders` checks and times it on yours.")
-        return
+    rungs = results["ladders"][name][job]
     rows = (
         [f"`{rung}`", *("refused" if v is None else f"{v:.2f}" for v in row.values())] for rung, row in rungs.items()
     )
