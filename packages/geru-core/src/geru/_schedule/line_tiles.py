@@ -73,7 +73,8 @@ class LineTiles:
         self._may_prefetch_in_a_loop = has_runs and is_one_pass and target.prefetch_bytes > 0
         #: Whether a block passes twice along lines that are runs of memory.
         self._rereads = has_runs and bool(program.probe.results) and not reduced
-        is_summed_down = has_runs and bool(reduced and program.reductions + program.probe_reductions) and not tokens
+        has_sums = bool(program.reductions or program.probe_reductions)
+        is_summed_down = has_runs and has_sums and reduced == 1 and not tokens and not self._crosswise
         self._is_summed_singly_down = is_summed_down and space.itemsize == 2 and self._widest == 1
         self._longest_resident = RESIDENT
         if self._rereads and space.itemsize > 2:
@@ -82,7 +83,7 @@ class LineTiles:
 
     def is_looped(self, sizes: Sizes) -> bool:
         """Whether a line is too long to stay in registers."""
-        if self._is_summed_singly_down and sizes[0] >= MANY_LINES and not self._crosswise:
+        if self._is_summed_singly_down and sizes[0] >= MANY_LINES:
             return sizes[1] > RESIDENT_DOWN
         return sizes[self._reduced] > self._longest_resident
 

@@ -72,11 +72,13 @@ class Terms(Schedule):
         total = functools.reduce(operator.add, terms)
         return [total.re, total.im]
 
+    @functools.cached_property
     def _has_batch_innermost(self) -> bool:
         """Whether a matrix that the call reads or writes has none of its own elements next to each other."""
         strides = ([abs(stride) or math.inf for stride in self._space.strides[k]] for k in self._space.matrices)
         return any(min(own) < min(own[-2:]) for own in strides)
 
+    @functools.cached_property
     def _is_two_terms_on_ragged_rows(self) -> bool:
         """On such rows the walk "product" moves 16-bit elements singly, which costs more than a second term does."""
         space = self._space
@@ -90,7 +92,7 @@ class Terms(Schedule):
             is_apart = config["walk"] != "product"
         else:
             is_narrow = min(shape[-2:]) < _least_side(self._problem.x.shape[-1])
-            is_awkward = is_narrow or self._has_batch_innermost() or self._is_two_terms_on_ragged_rows()
+            is_awkward = is_narrow or self._has_batch_innermost or self._is_two_terms_on_ragged_rows
             is_apart = is_awkward and self._space.is_large(shape)
         return self._apart if is_apart else self._whole
 
