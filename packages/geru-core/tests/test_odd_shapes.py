@@ -52,6 +52,8 @@ def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(m, n, dtype, order
 
     assert order_of_sums(many) == order_of_sums(one)
     sharers, along = (many.down, many.unroll) if many.reduced else (many.across, many.vector)
+    has_odd_16_bit_columns = (dtype, order) == ("bfloat16", "column") and (m + padding) % 2 == 1
+    assert many.looped == (has_odd_16_bit_columns and m >= 48 and n > 256)
     assert many.looped or sharers * along >= n
     assert not many.snug or sharers * (along - 1) < n
     assert many.threads % 32 == 0
