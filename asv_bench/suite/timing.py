@@ -13,10 +13,23 @@ WORKING_SET_BYTES = 256 << 20
 MAX_SETS = 256
 MIN_LAUNCHES = 6
 ROUNDS = 9
+#: The driver wipes memory that is given back to it, which slows all else by a tenth. An H200 wipes about twice this
+#: many bytes in a second.
+WIPED_BYTES_PER_SECOND = 200e9
 
 
 def sets_of(case: Case | Call) -> list[Arrays]:
     return [case.arrays() for _ in range(max(1, min(MAX_SETS, WORKING_SET_BYTES // case.size)))]
+
+
+def _give_back_spare_memory() -> None:
+    """Capturing a graph would do this too, but would not wait until the memory is wiped."""
+    import torch
+
+    torch.cuda.synchronize()
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / WIPED_BYTES_PER_SECOND)
 
 
 def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays]) -> float:
@@ -25,6 +38,7 @@ def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays]) -> float:
 
     for arrays in sets[:2]:
         call(**arrays)
+    _give_back_spare_memory()
     graph, launches = torch.cuda.CUDAGraph(), max(len(sets), MIN_LAUNCHES)
     with torch.cuda.graph(graph):
         for k in range(launches):
