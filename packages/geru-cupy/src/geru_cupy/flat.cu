@@ -12,8 +12,8 @@ struct Stretch {
         const int number = run.head + start(turn);
         if (Operand::IS_RUN) return data + (number + element);
         // A ragged vector may straddle rows, so each of its elements needs coordinates of its own.
-        if (RAGGED) return data + g.offset<Operand>(g.unravel(number + element));
-        return data + (g.offset<Operand>(g.unravel(number)) + element * g.stride<Operand>(0));
+        if (RAGGED) return data + g.offset<Operand>(g.unravel<true>(number + element));
+        return data + (g.offset<Operand>(g.unravel<true>(number)) + element * g.stride<Operand>(0));
     }
     template <class Operand> __device__ bool has(int turn, int) const {
         return !Operand::BY_TURN || start(turn) < run.body;

@@ -11,12 +11,16 @@ struct Geometry {
     Size strides[OPERANDS][RANK];
 
     // Coordinates, finest first. Each division is a multiply and a shift; a real one takes some twenty instructions.
-    __device__ Index<DIVISORS> unravel(int number) const {
+    // In C++ the compiler takes five for the multiply, so a walk that divides FOR_EACH vector has it in PTX. The
+    // others do not, as PTX there makes the compiler choose a slower loop for the walk "product".
+    template <bool FOR_EACH = false> __device__ Index<DIVISORS> unravel(int number) const {
         Index<DIVISORS> coordinates;
 #pragma unroll
         for (int k = 0; k < DIVISORS - 1; ++k) {
-            long long product;  // in C++ the compiler would take five instructions for all but the first
-            asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(number), "r"(int(divisors[k].multiplier)));
+            const int multiplier = divisors[k].multiplier;
+            long long product;
+            if constexpr (FOR_EACH) asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(number), "r"(multiplier));
+            else product = (long long)number * multiplier;
             const int quotient = product >> int(divisors[k].shift);
             coordinates.at[k] = number - quotient * int(divisors[k].size);
             number = quotient;
