@@ -13,7 +13,7 @@ from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._shared import Shared
 from geru_cute._staged import StagedTile
-from geru_cute._tile import Tile, peel
+from geru_cute._tile import Tile, moved, peel
 from geru_cute._walk import WARP, repeat, when
 
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
@@ -102,8 +102,7 @@ class Ends(Tile):
         self._spread, self._first_turn = spread(v), thread & (spread(v) - 1)
         if v.halving:
             rows = Int64(self._first_turn * v.down)
-            each = zip(matrices, v.slots, strict=True)
-            matrices = [cute.domain_offset((0, rows), matrix) if slot.dtype else matrix for matrix, slot in each]
+            matrices = moved(v, matrices, (0, rows))
             size, thread = [size[0], size[1] - rows], thread - self._first_turn
         super().__init__(v, matrices, size, tile, thread)
         self.elements, self.turns = (v.vector, 1) if v.reduced else (1, math.ceil(v.unroll / self._spread))
@@ -133,9 +132,9 @@ class Band:
         size[kept] = TABLE["where"](has_lines & self.group.exists, size[kept], Int64(0))
         return size
 
-    def at_slot(self, slot: Int64) -> tuple[cute.Tensor, Boolean]:
-        """The state in that slot of the pool, and whether there is such a slot."""
-        state = self.matrices[0]
+    def at_slot(self, slot: Int64, pool: int = 0) -> tuple[cute.Tensor, Boolean]:
+        """The state in that slot of the operand at position `pool`, and whether there is such a slot."""
+        state = self.matrices[pool]
         start = state.iterator + slot * self.pool_stride * self.v.slots[0].parts
         return cute.make_tensor(start, state.layout), (slot >= 0) & (slot < self.pool)
 

@@ -28,6 +28,12 @@ def tiling(v: Variant) -> tuple[tuple[int, int], cute.Layout]:
     return (width, v.down * v.unroll), cute.make_layout(shape, stride=strides)
 
 
+def moved(v: Variant, matrices: Sequence[Any], by: tuple[Any, Any]) -> list[Any]:
+    """The operands, with each array starting so many columns and rows later."""
+    each = zip(matrices, v.slots, strict=True)
+    return [cute.domain_offset(by, matrix) if slot.dtype else matrix for matrix, slot in each]
+
+
 def peel(v: Variant, size: Any, tile: Any, work: Callable[[bool], None]) -> None:
     """Call `work(is_whole)`. If the variant is peeled, the tiles inside the matrix get a copy of its code."""
     if v.peeled:

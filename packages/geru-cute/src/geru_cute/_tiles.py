@@ -8,7 +8,7 @@ from cutlass import Int32, cute
 from geru_cute._crosswise import CrosswiseTile
 from geru_cute._memory import Single
 from geru_cute._shared import Shared
-from geru_cute._tile import peel, tiling
+from geru_cute._tile import moved, peel, tiling
 from geru_cute._walk import Walk, elements_before, rim, unravel
 
 CACHE_LINE_BYTES = 128
@@ -42,9 +42,7 @@ class Tiles(Walk):
         ]
         v, shared = self.variant, Shared(self.variant)
         if v.rotated:
-            moved = self.rotation(matrices[0], body, tile, thread), 0
-            each = zip(matrices, v.slots, strict=True)
-            matrices = [cute.domain_offset(moved, matrix) if operand.dtype else matrix for matrix, operand in each]
+            matrices = moved(v, matrices, (self.rotation(matrices[0], body, tile, thread), 0))
 
         def update(is_whole: bool) -> None:
             mine = CrosswiseTile(v, matrices, size, tile, thread, is_whole, shared)
