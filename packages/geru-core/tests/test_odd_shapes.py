@@ -53,7 +53,8 @@ def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(m, n, dtype, order
     assert order_of_sums(many) == order_of_sums(one)
     sharers, along = (many.down, many.unroll) if many.reduced else (many.across, many.vector)
     has_odd_16_bit_columns = (dtype, order) == ("bfloat16", "column") and (m + padding) % 2 == 1
-    assert many.looped == (has_odd_16_bit_columns and m >= 48 and n > 256)
+    would_spill = (dtype, order) == ("complex128", "column") and n > 512
+    assert many.looped == (would_spill or (has_odd_16_bit_columns and m >= 48 and n > 256))
     assert many.looped or sharers * along >= n
     assert not many.snug or sharers * (along - 1) < n
     assert many.threads % 32 == 0
@@ -201,6 +202,43 @@ def test_a_wide_odd_16_bit_state_is_summed_down_its_columns_in_a_loop():
 
     assert is_looped(127, 395)
     assert not any([is_looped(127, 255), is_looped(15, 395), is_looped(128, 395), is_looped(127, 395, "float32")])
+
+
+@pytest.mark.parametrize(("dtype", "longest"), [("float32", 1024), ("float64", 256), ("complex128", 256)])
+def test_one_pass_down_long_columns_of_wide_elements_is_a_loop(dtype, longest):
+    def is_looped(n):
+        x, y = array(99, 45, dtype=dtype), array(99, n, dtype=dtype)
+        return launches(geru.step, states(99, 45, n, dtype, "column"), x, y, query=y, target=FITTING)[0][0].looped
+
+    assert (is_looped(longest), is_looped(longest + 1)) == (False, True)
+
+
+def test_a_block_of_long_columns_leaves_room_for_another_on_its_multiprocessor():
+    assert [step_of(states(999, 177, n, order="column")).threads for n in (147, 433)] == [256, 256]
+
+
+def test_terms_are_interleaved_if_a_warp_can_take_neighbouring_matrices():
+    def is_interleaved(entries, m, k):
+        x = array(entries, m, k)
+        return launches(geru.rank_k, states(entries, m, m, order="batch"), x, x, target=FITTING)[-1][0].interleaved
+
+    assert all([is_interleaved(40_000, 9, k=2), is_interleaved(999, 77, k=4)])
+    assert not any([is_interleaved(40_000, 9, k=1), is_interleaved(8, 777, k=4), is_interleaved(1000, 77, k=2)])
+
+
+@pytest.mark.parametrize(("side", "order", "copies"), [(24, "batch", 6), (23, "batch", 0), (24, "row", 0)])
+def test_the_columns_of_factors_are_copied_if_the_batch_is_innermost_and_they_are_used_often(side, order, copies):
+    x = array(9000, side, 3)
+    assert len(launches(geru.rank_k, states(9000, side, side, order=order), x, x, target=FITTING)) == copies + 1
+
+
+def test_a_scan_that_stores_every_state_has_more_registers():
+    S, x, slots = array(256, 32, 128, 128), array(4, 64, 32, 128), array(4, 64, dtype="int32")
+    found = [
+        launches(geru.scan, S, x, x, query=x, index=slots[0], target=FITTING, **options)[0][0]
+        for options in ({}, {"store": slots})
+    ]
+    assert [(variant.unroll, variant.resident_blocks) for variant in found] == [(16, 16), (16, 12)]
 
 
 def test_elements_of_16_bytes_are_not_staged():

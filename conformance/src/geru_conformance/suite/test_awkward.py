@@ -131,9 +131,21 @@ def test_steps_on_rows_of_over_a_mebibyte(rig, dtype):
 
 @mark.clause("rank-k")
 @mark.slow
-def test_a_thin_product_into_a_large_batch_that_is_innermost(rig):
-    A = rig.random((2051, 33, 32), layout="batch first")
-    rig.update(A, rig.random((2051, 33, 6)), rig.random((2051, 32, 6)), op="rank_k")
+@mark.parametrize(("shape", "k"), [((2051, 33, 32), 6), ((1024, 41, 57), 3)], ids=str)
+def test_a_thin_product_into_a_large_batch_that_is_innermost(rig, shape, k):
+    entries, m, n = shape
+    A, X, Y = rig.random(shape, layout="batch first"), rig.random((entries, m, k)), rig.random((entries, n, k))
+    rig.update(A, X, Y, op="rank_k")
+    rig.update(A, X, Y, op="rank_k", steps=[("reduce", "sum", rig.output((entries, m)))])
+
+
+@mark.clause("rank-k")
+@mark.slow
+@mark.parametrize(("shape", "dtype"), [((67_001, 9, 7), "bfloat16"), ((45, 131, 187), "complex64")], ids=str)
+def test_two_terms_into_an_out_whose_batch_is_innermost(rig, shape, dtype):
+    entries, m, n = shape
+    X, Y = rig.random((entries, m, 2), dtype), rig.random((entries, n, 2), dtype)
+    rig.update(rig.random(shape, dtype), X, Y, op="rank_k", out=rig.output(shape, dtype, "batch first"))
 
 
 @mark.clause("rank-k")
@@ -148,6 +160,17 @@ def test_two_terms_on_a_large_matrix_of_odd_width(rig):
 @mark.parametrize("shape", [(2, 51, 301), (2, 131, 1000)], ids=str)
 def test_steps_down_the_columns_of_an_odd_16_bit_state(rig, shape):
     rig.step(rig.random(shape, "bfloat16", "column"), **plain(rig, shape, "bfloat16"))
+
+
+@mark.clause("step")
+@mark.ragged
+@mark.parametrize(
+    ("shape", "dtype"), [((2, 19, 601), "float64"), ((2, 21, 333), "complex128"), ((2, 21, 555), "complex128")], ids=str
+)
+def test_steps_down_long_columns_of_wide_elements(rig, shape, dtype):
+    S, arguments = rig.random(shape, dtype, "column"), plain(rig, shape, dtype)
+    rig.step(S, **arguments)
+    rig.step(S, **arguments | {"probe": None})
 
 
 @mark.clause("lazy")

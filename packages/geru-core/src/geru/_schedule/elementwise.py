@@ -41,6 +41,8 @@ MANY_VECTORS = 6
 MANY_RAGGED_VECTORS = 3
 #: A padded matrix with fewer elements leaves each thread of a snug tile too little to do.
 LEAST_ELEMENTS_FOR_LINES = 32
+#: A product whose batch is innermost moves by vectors along that batch only if a side of its matrices is this long.
+LEAST_SIDE_FOR_VECTORS = 32
 
 _ONE_RAGGED_RUN = "rows are ragged, but the matrix is one run of memory"
 
@@ -61,6 +63,12 @@ def _wide_and_tall(block: Block, warp: int, vector: int, packed: bool, unroll: i
     return Tile(block.threads, 1, unroll, vector, packed), Tile(warp, block.threads // warp, unroll, vector, packed)
 
 
+def _has_terms_across_a_batch(space: Space, work: Work) -> bool:
+    """Whether the finest axis is a batch, and each of the next two has several vectors that vary with the batch too."""
+    varies = [tuple(bool(axis[k]) for axis in space.axes[:3]) for k in inputs_of(work.program.main)]
+    return varies.count((True, True, False)) > 1 and varies.count((True, False, True)) > 1
+
+
 class Walks:
     """For one space in memory order, and any sizes. A variant is made once, and a geometry for each size."""
 
@@ -76,9 +84,10 @@ class Walks:
         self._crosswise = crosswise.crosswise_operands(space, work)
         by_row_or_column = (bool(space.axes[0][k]) != bool(space.axes[1][k]) for k in inputs_of(work.program.main))
         self._vectors = sum(by_row_or_column)
+        self._has_terms_across_a_batch = _has_terms_across_a_batch(space, work)
         self._crosswise_block = crosswise.best_block(space, self._crosswise, work, target)
         self._variants: dict[tuple[object, ...], Variant] = {}
-        self._lines: dict[int, Lines] = {}
+        self._lines: dict[tuple[int, ...], Lines] = {}
 
     def _is_dense(self, run: tuple[int, ...]) -> bool:
         return self._packed and self._strides[A] == run == self._strides[OUT]
@@ -124,8 +133,14 @@ class Walks:
             return self._tiles(sizes, tiling), block, reason
         return self.flat(sizes, flat), flat, f"{reason}, but tiles would idle at the edges"
 
+    def _is_interleaved(self, sizes: Sizes) -> bool:
+        """Whether tiles of lines should leave out the finest axis, along which no two elements share a vector."""
+        return self._has_terms_across_a_batch and sizes[0] >= self._warp and sizes[1] <= RESIDENT
+
     def _reason_for_lines(self, sizes: Sizes) -> str | None:
         """Why a large call is best taken in whole lines, as if it had sums; or None if it is not."""
+        if self._is_interleaved(sizes) and max(sizes[1:3]) < LEAST_SIDE_FOR_VECTORS:
+            return "the batch is innermost, so each thread takes a patch of its own matrix, and reuses its vectors"
         is_ragged = math.gcd(self._widest, sizes[0]) < self._width
         many = MANY_RAGGED_VECTORS if is_ragged and self._itemsize <= 4 and not self._crosswise else MANY_VECTORS
         if self._vectors >= many and min(sizes[:2]) <= RESIDENT:
@@ -171,13 +186,14 @@ class Walks:
 
     def lines(self, sizes: Sizes, block: Block) -> Launchable:
         """With nothing to sum, a line may run along either axis. It takes the first that fits in a tile."""
-        along = int(sizes[0] > RESIDENT)
-        order = [*reversed(range(2, len(sizes))), 1 - along, along]
+        is_interleaved = self._is_interleaved(sizes)
+        finest = (0, 2, 1) if is_interleaved else (0, 1) if sizes[0] > RESIDENT else (1, 0)
+        order = (*reversed(range(len(finest), len(sizes))), *finest)
         shape = tuple([sizes[d] for d in order])
-        if along not in self._lines:
+        if finest not in self._lines:
             space = self._space.with_axes([self._space.axes[d] for d in order])
-            self._lines[along] = Lines(space, shape, self._work, self._target)
-        return self._lines[along].launch(shape, block, 0)
+            self._lines[finest] = Lines(space, shape, self._work, self._target, is_ordered=is_interleaved)
+        return self._lines[finest].launch(shape, block, 0)
 
     def tiles(self, sizes: Sizes, block: Block) -> Launchable:
         return self._tiles(sizes, self._crosswise_tiling(sizes, block) or self._tiling(sizes, block))

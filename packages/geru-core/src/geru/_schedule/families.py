@@ -47,7 +47,9 @@ def schedule_of(problem: Problem, target: Target) -> Schedule:
     family = _ByLines if program.reductions else _Elementwise
     if described[X].depth == SEVERAL:
         whole = (_ProductThenLines if program.reductions else _ByProducts)(problem, space, work, target)
-        return Terms(problem, space, work, target, whole, family) if problem.x.shape[-1] <= target.most_terms else whole
+        if problem.x.shape[-1] > target.most_terms:
+            return whole
+        return Terms(problem, space, work, target, whole, family, copier=_Elementwise)
     if parsed.operation.batch_invariant:
         return _ByLines(problem, space, work, target)
     if scattered_operands(space, work):

@@ -20,9 +20,11 @@ from geru._schedule.work import Block, LineTile, Work, blocks_that_fit
 
 #: A line of up to this many elements stays in registers, and is read once.
 RESIDENT = 1024
-#: Lines of single 16-bit elements that run down the tile stay there only up to this length, if they are this many. A
-#: block for longer ones would be too large to share a multiprocessor.
+#: Lines that run down the tile stay there only up to this length, if their elements have 8 bytes or more, or if they
+#: are this many and of single 16-bit elements. Longer ones would take so many registers that few blocks fit.
 RESIDENT_DOWN, MANY_LINES = 256, 48
+#: If such a line has more bytes than this, even reading it twice is faster than spilling it from registers.
+BYTES_RESIDENT_DOWN = 8 << 10
 #: An H200 starts about one block in a nanosecond, and in that time its memory moves 4 KiB. A block that reads and
 #: writes this much of the matrix leaves a margin of two.
 LEAST_BLOCK_BYTES = 4 << 10
@@ -77,6 +79,8 @@ class LineTiles:
         is_summed_down = has_runs and has_sums and reduced == 1 and not tokens and not self._crosswise
         self._is_summed_singly_down = is_summed_down and space.itemsize == 2 and self._widest == 1
         self._longest_resident = RESIDENT
+        if is_summed_down and space.itemsize > 4:  # the limit is higher if a loop would read the line twice
+            self._longest_resident = RESIDENT_DOWN if is_one_pass else BYTES_RESIDENT_DOWN // space.itemsize
         if self._rereads and space.itemsize > 2:
             in_a_thread = REGISTERS_OF_A_LONG_LINE // (self._holds.words * (self._holds.full + self._holds.along))
             self._longest_resident = max(RESIDENT, snug.MOST_SHARERS * min(in_a_thread, 32 // self._holds.words))

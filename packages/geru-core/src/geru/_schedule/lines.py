@@ -34,12 +34,13 @@ class Lines:
         target: Target,
         batch_invariant: bool = False,
         tokens: Tokens | None = None,
+        is_ordered: bool = False,
     ) -> None:
-        """Only a scan has `tokens`."""
+        """Only a scan has `tokens`. A tile spans the last two axes if the space `is_ordered`, as a step's is."""
         self._work, self._target, self._batch_invariant = work, target, batch_invariant
         line, *others = reversed(range(len(shape)))
         strides = space.strides[A if work.out is None else work.out]
-        if not batch_invariant:
+        if not batch_invariant and not is_ordered:
             order = sorted(others, key=lambda d: abs(strides[d])) if work.out is None else memory_order(space)
             others.sort(key=lambda d: order.index(d) if shape[d] > 1 else math.inf)
         kept, *batch = others

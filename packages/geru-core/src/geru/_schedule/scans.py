@@ -69,8 +69,11 @@ class Scans(Lines):
         """Each token waits for its loads and its sums, so many warps must fit, and sums must take few instructions."""
         itemsize, threads = self._space.itemsize, tile.across * tile.down * tile.stack
         if not tile.resident_blocks and itemsize <= 4 and tile.unroll * tile.vector <= 64:
-            # Left alone the compilers take up to 250 registers. A vector of 16-bit elements needs twice as many.
-            tile = tile._replace(resident_blocks=blocks_that_fit(threads, 128 if itemsize == 4 else 168))
+            # Left alone the compilers take up to 250 registers. With 128 they would spill if a vector is of 16-bit
+            # elements, or if a thread stores 16 rows after each token.
+            stores_many_rows = self._tokens.store is not None and not self._reduced and tile.unroll == 16
+            registers = 168 if itemsize == 2 or stores_many_rows else 128
+            tile = tile._replace(resident_blocks=blocks_that_fit(threads, registers))
         is_along = not self._reduced and not tile.interleaved
         return tile._replace(halving=is_along and tile.across >= 8 and tile.unroll >= 4)
 

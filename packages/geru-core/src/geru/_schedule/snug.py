@@ -25,6 +25,9 @@ REGISTERS_OF_A_TURN_IN_COMPLEX128 = 31
 MOST_LINES = 12
 #: The most threads that share a line that runs along memory.
 MOST_SHARERS = 256
+#: Lines that run down the tile stand up to this many abreast, as long as the block has at most so many threads. A
+#: larger block would have a multiprocessor to itself, which then loads nothing while it sums.
+MOST_ABREAST, MOST_THREADS = 16, 256
 SECTOR_BYTES = 32
 
 
@@ -49,9 +52,9 @@ def sharers_of(length: int, lies: Arrangement, holds: Holdings) -> int:
         return min(MOST_SHARERS, power_of_two(ceil_div(length, ceil_div(registers, holds.words))))
 
     if lies.is_scattered:
-        return min(with_at_most(20), 128)
-    if lies.reduced:
-        return min(with_at_most(16), 32)
+        return min(with_at_most(20 if holds.along <= 4 else 10), 128)
+    if lies.reduced:  # more than 32 leave few threads abreast, and are only better than spilling
+        return max(min(with_at_most(16), 32), with_at_most(36))
     if lies.is_dense:
         return 1 if with_at_most(16) == 1 else with_at_most(10)
     # This matrix is not staged, so each store of a line's threads should fill two sectors. If a line has sums or many
@@ -77,7 +80,7 @@ def snug_tile(
     enough = power_of_two(ceil_div(lines, most_lines))
     if lies.reduced and not lies.is_dense and not lies.is_scattered:  # above all if the matrix is not staged
         enough = max(enough, min(8, power_of_two(lines)))
-    neighbours = 32 if is_interleaved else min(16, enough) if lies.reduced else 1
+    neighbours = 32 if is_interleaved else min(MOST_ABREAST, MOST_THREADS // sharers, enough) if lies.reduced else 1
     threads = min(512, max(block.threads, sharers * neighbours))
     abreast = min(threads // sharers, enough)
     if is_interleaved:

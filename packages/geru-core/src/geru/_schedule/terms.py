@@ -19,6 +19,7 @@ from geru._ops.recipe import parse
 from geru._protocol.backend import Config, Launch
 from geru._protocol.target import Target
 from geru._schedule.pieces import Sizes
+from geru._schedule.repacking import Repacking, scattered_operands
 from geru._schedule.schedule import Binder, Family, Schedule
 from geru._schedule.space import VECTOR_BYTES, Space
 from geru._schedule.work import Work
@@ -30,13 +31,24 @@ def _least_side(k: int) -> int:
 
 
 class Terms(Schedule):
-    """Takes the product apart for that `family` of kernels where that is faster, and otherwise leaves it `whole`."""
+    """Takes the product apart for that `family` of kernels where that is faster, and otherwise leaves it `whole`.
+
+    `copier` is as `Repacking` takes it.
+    """
 
     def __init__(
-        self, problem: Problem, space: Space, work: Work, target: Target, whole: Schedule, family: Family
+        self,
+        problem: Problem,
+        space: Space,
+        work: Work,
+        target: Target,
+        whole: Schedule,
+        family: Family,
+        copier: Family,
     ) -> None:
         super().__init__(problem, space, work, target)
-        self._problem, self._whole, self._family, self.walks = problem, whole, family, whole.walks
+        self._problem, self._whole, self.walks = problem, whole, whole.walks
+        self._family, self._copier = family, copier
         #: The first columns stand where the factors did, and the others follow the last operand of the space. For
         #: each of those, this has the position of its factor and how many bytes into the factor it starts.
         self._columns = [
@@ -54,6 +66,9 @@ class Terms(Schedule):
             column = replace(factor, strides=space.strides[k], misalignment=misalignment)
             space = space.with_array(len(space.operands), column)
         work = replace(work, program=with_product(work.program, work.real, self._sum_of_terms))
+        if self._has_batch_innermost and scattered_operands(space, work):
+            terms = self._problem.x.shape[-1]
+            return Repacking(self._problem, space, work, self._target, self._family, self._copier, terms)
         return self._family(self._problem, space, work, self._target)
 
     def _sum_of_terms(self, tape: Tape) -> list[Value]:
