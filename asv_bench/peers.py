@@ -161,7 +161,8 @@ def _peers_of_product(case: RankK) -> dict[str, Peer]:
     peers: dict[str, Peer] = {"addmm_": addmm}
     if not case.dtype.startswith("complex"):
         # A cached graph would hold the kernel that won during the warm-up, when other processes shared the card.
-        options: Any = {"max_autotune": True, "fx_graph_cache": False}
+        # A timeout of 0 compiles the candidates in turn. Side by side, some have hung and were left out.
+        options: Any = {"max_autotune": True, "fx_graph_cache": False, "precompilation_timeout_seconds": 0}
         peers["torch.compile"] = torch.compile(product, dynamic=False, options=options)
     return peers
 
