@@ -185,15 +185,21 @@ class Walks:
         return self._work.variant(operands, walk="flat", rank=len(space.axes), **shape)
 
     def lines(self, sizes: Sizes, block: Block) -> Launchable:
-        """With nothing to sum, a line may run along either axis. It takes the first that fits in a tile."""
+        """With nothing to sum, a line may run along any axis. It takes the finest that fits and is not interleaved."""
         is_interleaved = self._is_interleaved(sizes)
-        finest = (0, 2, 1) if is_interleaved else (0, 1) if sizes[0] > RESIDENT else (1, 0)
-        order = (*reversed(range(len(finest), len(sizes))), *finest)
+        if is_interleaved:
+            kept, along = 2, 1
+        elif sizes[0] > RESIDENT:
+            kept, along = 0, 1
+        else:
+            kept, along = 1, 0
+        batch = [d for d in reversed(range(len(sizes))) if d not in (kept, along)]
+        order = (*batch, kept, along)
         shape = tuple([sizes[d] for d in order])
-        if finest not in self._lines:
+        if order not in self._lines:
             space = self._space.with_axes([self._space.axes[d] for d in order])
-            self._lines[finest] = Lines(space, shape, self._work, self._target, is_ordered=is_interleaved)
-        return self._lines[finest].launch(shape, block, 0)
+            self._lines[order] = Lines(space, shape, self._work, self._target, is_ordered=is_interleaved)
+        return self._lines[order].launch(shape, block, 0)
 
     def tiles(self, sizes: Sizes, block: Block) -> Launchable:
         return self._tiles(sizes, self._crosswise_tiling(sizes, block) or self._tiling(sizes, block))
