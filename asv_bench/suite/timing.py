@@ -13,8 +13,8 @@ WORKING_SET_BYTES = 256 << 20
 MAX_SETS = 256
 MIN_LAUNCHES = 6
 ROUNDS = 9
-#: The driver wipes memory that is given back to it, which slows all else by a tenth. An H200 wipes about twice this
-#: many bytes in a second.
+#: After 8 GiB were given back to the driver, an H200 ran a tenth slower for 13 ms, presumably while it wiped them. This
+#: rate allows three times as long.
 WIPED_BYTES_PER_SECOND = 200e9
 
 
