@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.plugins import install, python, with_plugins
 
 SOURCE = Path(__file__).with_name("broken_backends.py")
 FAULTS = runpy.run_path(str(SOURCE))["FAULTS"]
+SUITE = Path(__file__).parents[1] / "src/geru_conformance/suite"
 
 
 @pytest.fixture
@@ -40,8 +42,24 @@ def test_the_same_backend_passes_unbroken_and_every_clause_is_in_the_spec(judge,
     assert done.returncode == 0, done.stdout
     assert all(clauses[clause]["passed"] for clause in FAULTS.values())
     stated = set(re.findall(r"`\[([\w-]+)\]`", Path("docs/spec.md").read_text()))
-    suite = "".join(path.read_text() for path in Path("conformance/src/geru_conformance/suite").glob("*.py"))
+    suite = "".join(path.read_text() for path in SUITE.glob("*.py"))
     assert set(re.findall(r'clause\("([\w-]+)"\)', suite)) == stated
+
+
+def test_cases_with_one_name_are_each_reported(judge, tmp_path):
+    done, clauses = judge("none", "-k", "test_known_result and not test_known_results")
+    passed = int(re.search(r"(\d+) passed", done.stdout)[1])
+    assert sum(counts["passed"] + counts["unsupported"] for counts in clauses.values()) == passed
+    tests = json.loads((tmp_path / "r.json").read_text())["tests"]
+    assert tests["test_known_result[numpy]"]["clause"] == "step"
+    assert tests["test_aliasing.py::test_known_result[numpy]"]["clause"] == "aliasing"
+
+
+def test_a_new_test_has_a_name_of_its_own():
+    """A user's list of expected failures goes by name, so it would claim a new namesake. These are from 0.1.0."""
+    names = Counter(name for path in SUITE.glob("*.py") for name in re.findall(r"def (test_\w+)", path.read_text()))
+    shared = {name: count for name, count in names.items() if count > 1}
+    assert shared == {"test_every_config_that_tuning_can_pick": 3, "test_known_result": 2}
 
 
 def test_refusals_are_counted_but_not_in_the_required_tier(judge):

@@ -41,7 +41,7 @@ def mamba(rig, shape, dt_shape, A_shape):
     return {"x": x * dt, "y": B, "decay": decay, "query": C, "skip": x * rig.random(dt_shape[1:]), "gate": gate}
 
 
-def test_known_result(rig):
+def test_a_known_lazy_result(rig):
     S, key = rig.array([[1, 2], [3, 4]]), L(rig.array([3, 4])).l2norm(0)
     x, half = 1 - L(rig.array([-4, -9])), L(rig.array(0)).sigmoid()
     o = rig.call(geru.step, S, x, key, half * 2, decay=half, query=key * 5)
@@ -70,7 +70,7 @@ def test_mamba_from_raw_projections(rig, layout):
 
 
 @mark.parametrize("dtype", REAL_TYPES)
-def test_types(rig, dtype):
+def test_lazy_values_of_each_type(rig, dtype):
     for of_leaves in (dtype, "float64"):
         arguments = delta_rule(projections(rig, (2, 2, 8, 32), of_leaves))
         rig.step(rig.random((2, 2, 8, 32), dtype), **arguments | {"x": L(arguments["x"])})
@@ -113,7 +113,7 @@ def test_l2norm_sums_along_the_values_own_last_axis(rig):
     rig.step(S, x, L(rig.array(np.zeros(40))).l2norm())
 
 
-def test_zeros_drop_their_terms(rig):
+def test_lazy_zeros_drop_their_terms(rig):
     nans, zero = np.full((2, 4, 8), np.nan), L(rig.array([-np.inf, -1e4])).exp()
     S, y = rig.array(nans), rig.random(8)
     rig.call(geru.step, S, L(rig.array(nans[..., 0])), y, zero, decay=zero[..., None, None])
@@ -148,7 +148,7 @@ def test_a_plan_takes_other_arrays_and_numbers(rig):
 
 @mark.parametrize("share", range(3))
 @mark.parametrize("layout", ["row", "column"])
-def test_every_config_that_tuning_can_pick(rig, layout, share):
+def test_lazy_values_in_every_tuning_config(rig, layout, share):
     S, arguments = rig.random((2, 1, 128, 128), "float16", layout), delta_rule(projections(rig, (2, 1, 128, 128)))
     for config in rig.share(rig.call(geru.plan, S, op=geru.step, **arguments).configs, share):
         rig.step(S, **arguments, via=rig.call(geru.plan, S, op=geru.step, config=config, **arguments))
@@ -165,7 +165,7 @@ def test_the_most_operations_and_arrays(rig):
 @mark.clause("batch-invariance")
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
 @mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
-def test_an_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
+def test_a_lazy_entry_has_the_same_bits_in_any_batch(rig, matrix, order):
     rig.needs_promise("batch-invariance")
     S, arrays = rig.random((5, 2, *matrix), layout=Layout(order)), projections(rig, (5, 2, *matrix))
     o = rig.place.download(rig.call(geru.step, S, **delta_rule(arrays)))

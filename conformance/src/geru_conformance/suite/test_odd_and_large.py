@@ -42,7 +42,7 @@ STATES = [
 
 @mark.clause("step")
 @mark.parametrize(("matrix", "dtype", "layout"), STATES)
-def test_steps(rig, matrix, dtype, layout):
+def test_large_odd_steps(rig, matrix, dtype, layout):
     shape = batch_of(matrix, dtype)
     rig.step(rig.random(shape, dtype, layout), **delta_rule(rig, shape[:1], *matrix, dtype))
 
@@ -118,7 +118,7 @@ def test_a_scan_has_the_same_bits_in_a_batch_that_fills_the_card(rig):
     ],
     ids=str,
 )
-def test_updates(rig, matrix, dtype, layout, other):
+def test_large_odd_updates(rig, matrix, dtype, layout, other):
     shape = batch_of(matrix, dtype)
     A, x, y = rig.operands(shape, dtype, layout)
     rig.update(A, x, y, 0.5)

@@ -17,7 +17,7 @@ def check(rig, shape, k, dtype="float32", layout="row", layouts=("row", "row"), 
 
 
 @mark.parametrize("layout", ["row", "column"])
-def test_known_results(rig, layout):
+def test_known_products(rig, layout):
     X, Y = rig.array([[1, 1j], [0, 2]], "complex64"), rig.array([[1j, 1], [2, 0], [0, 1j]], "complex64")
     for conjugate, expected in [(False, [[2j, 2, -1], [2, 0, 2j]]), (True, [[0, 2, 1], [2, 0, -2j]])]:
         A = rig.array(np.ones((2, 3)), "complex64", layout)

@@ -26,7 +26,7 @@ def tokens(rig, batch, matrix, dtype="float32"):
     return {"x": rig.random((*batch, m), dtype), "y": key, "alpha": 0.5, "decay": decay, "probe": key, "query": query}
 
 
-def test_known_result(rig):
+def test_a_known_scan(rig):
     S, x, ones = rig.array([[8, 0]]), rig.array([[1], [2], [3]]), rig.array([1, 1])
     o = rig.call(geru.scan, S, x, ones, decay=0.5, query=ones)
     assert rig.place.download(o).tolist() == [[6], [7], [9.5]]
@@ -60,7 +60,7 @@ def test_each_row_gets_its_own_skip_and_gate(rig, matrix):
 
 
 @mark.parametrize("dtype", TYPES)
-def test_each_type(rig, dtype):
+def test_a_scan_of_each_type(rig, dtype):
     rig.scan(rig.random((2, 8, 16), dtype), **tokens(rig, (3, 2), (8, 16), dtype))
 
 

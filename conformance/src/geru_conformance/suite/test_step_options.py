@@ -18,7 +18,7 @@ def vectors(rig, shape, dtype="float32"):
     return {"x": rig.random((*batch, m), dtype)} | {k: rig.random((*batch, n), dtype) for k in ("y", "probe", "query")}
 
 
-def test_known_result(rig):
+def test_a_known_skip_and_gate(rig):
     S, ones = rig.array([[1, 2], [3, 4]]), rig.array([1, 1])
     o = rig.call(geru.step, S, ones, ones, query=ones, skip=rig.array([10, 20]), gate=-2)
     assert rig.place.download(o).tolist() == [-30, -58]
@@ -78,7 +78,7 @@ def test_storing_in_other_slots(rig, layout, matrix):
 
 @mark.clause("store")
 @mark.parametrize("dtype", TYPES)
-def test_known_slot_in_each_type(rig, dtype):
+def test_a_known_store_in_each_type(rig, dtype):
     S, v = rig.array(np.arange(3)[:, None, None] * np.ones((2, 2)), dtype), rig.array([[1, 1]], dtype)
     rig.call(geru.step, S, v, v, index=rig.array([2], "int64"), store=rig.array([1], "int64"))
     assert S.read().astype(complex).sum((1, 2)).tolist() == [0, 12, 8]

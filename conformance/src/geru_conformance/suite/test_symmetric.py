@@ -15,7 +15,7 @@ def mirrored(op, matrix):
     return np.swapaxes(matrix.conj() if op == "her" else matrix, -1, -2)
 
 
-def test_known_results(rig):
+def test_known_symmetric_results(rig):
     x = rig.array([1 + 2j, 3], "complex64")
     for op, expected in [(geru.syr, [[-6 + 8j, 6 + 12j], [6 + 12j, 18]]), (geru.her, [[10, 6 + 12j], [6 - 12j, 18]])]:
         A = rig.array(np.zeros((2, 2)), "complex64")
@@ -37,7 +37,7 @@ def test_symmetry_is_kept_exactly(rig, op, dtype, layout):
 
 
 @mark.parametrize(("op", "dtype"), [("syr", "float32"), ("her", "complex64")])
-def test_a_zero_scalar_drops_its_term(rig, op, dtype):
+def test_a_zero_scalar_drops_its_symmetric_term(rig, op, dtype):
     specials = [np.nan, np.inf, -np.inf, 1, 0, -2]
     for alpha, beta in itertools.product([0.0, 2.0], [0.0, 1.0]):
         x = rig.array(specials[::-1], dtype)
