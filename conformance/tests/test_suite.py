@@ -47,7 +47,7 @@ def test_the_same_backend_passes_unbroken_and_every_clause_is_in_the_spec(judge,
 
 
 def test_cases_with_one_name_are_each_reported(judge, tmp_path):
-    done, clauses = judge("none", "-k", "test_known_result and not test_known_results")
+    done, clauses = judge("none", "-k", "test_known_result")
     passed = int(re.search(r"(\d+) passed", done.stdout)[1])
     assert sum(counts["passed"] + counts["unsupported"] for counts in clauses.values()) == passed
     tests = json.loads((tmp_path / "r.json").read_text())["tests"]
