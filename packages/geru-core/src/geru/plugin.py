@@ -2,6 +2,7 @@
 
 from geru._api.views import call_on_views
 from geru._base.disk import cached
+from geru._base.interrupts import uninterrupted
 from geru._ops.operation import Role
 from geru._ops.problem import Device, Operand, Problem
 from geru._protocol.adapter import Adapter, ArrayInfo
@@ -24,4 +25,5 @@ __all__ = [
     "cached",
     "call_on_views",
     "replay",
+    "uninterrupted",
 ]

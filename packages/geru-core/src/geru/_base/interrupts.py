@@ -1,0 +1,49 @@
+"""Holding Ctrl-C back until a write that takes several steps is complete."""
+
+# `signal` wraps these functions to return enums, which makes each of them ten times as slow.
+import _signal  # type: ignore[import-not-found]
+import contextlib
+from collections.abc import Callable
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_SIGNALS = sorted(_signal.valid_signals())
+
+
+def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Wrap a function so that Python's signal handlers, Ctrl-C's among them, run only after it has ended.
+
+    A handler may raise between any two lines of Python, and would leave an update half done.
+    """
+
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+        received: dict[int, FrameType | None] = {}
+        is_running = True
+
+        def hold(number: int, frame: FrameType | None) -> None:
+            if is_running:
+                received[number] = frame
+            else:  # another signal's handler raised before this one's was put back
+                handlers[number](number, frame)
+
+        try:
+            try:
+                for number in handlers:
+                    _signal.signal(number, hold)
+            except ValueError:  # this is not the main thread, and only that one runs handlers
+                handlers = {}
+            return function(*args, **kwargs)
+        finally:
+            is_running = False
+            for number, handler in handlers.items():
+                _signal.signal(number, handler)
+            if received:
+                with contextlib.ExitStack() as stack:  # which runs every handler, even if one raises
+                    for number, frame in received.items():
+                        stack.callback(handlers[number], number, frame)
+
+    return wrapper
