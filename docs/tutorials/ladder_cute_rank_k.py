@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cutlass
 from cute_launch import needs
 from cutlass import Float16, Float32, cute
 from ladder_cute_copies import tiled_copy
@@ -66,7 +65,7 @@ def staged_kernel(
     cute.copy(copy, tAgA, tArA)
 
     padded = cute.make_layout((HEIGHT, WIDTH), stride=(WIDTH + 8, 1))  # so that rows start in different banks
-    sC = cutlass.utils.SmemAllocator().allocate_tensor(Float32, padded, byte_alignment=16)
+    sC = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.cosize(padded), alignment=16), padded)
     cute.autovec_copy(product(mX, mY, mma), mma.get_slice(thread).partition_C(sC))  # in, as the product lies
     cute.arch.sync_threads()
     tArC = cute.make_rmem_tensor(tAgA.shape, Float32)

@@ -39,7 +39,7 @@ def row_sum_kernel(
             cute.copy(copy, tArA, tAgA[None, 0, chunk])
             partial.store(partial.load() + new)  # each thread adds up its own elements
 
-    sums = cutlass.utils.SmemAllocator().allocate_tensor(Float32, cute.make_layout(8))  # one for each warp
+    sums = cute.make_tensor(cute.arch.alloc_smem(Float32, 8), cute.make_layout(8))  # one for each warp
     total = warp_sum(partial.load())
     if thread % 32 == 0:
         sums[thread // 32] = total

@@ -36,7 +36,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--on", action="append", choices=known_places(), help="arrays to test on (default: all that it serves here)")
     add("--clause", action="append", default=[], help="test only this clause; may be repeated")
     add("--quick", action="store_true", help="skip cases that need gigabytes, new processes or torch.compile")
-    add("--fuzz", type=int, default=0, metavar="N", help="instead of the suite, check N random calls")
+    add(
+        "--fuzz",
+        type=int,
+        default=0,
+        metavar="N",
+        help="instead of the suite, check N random calls, and N sequences of them",
+    )
     add("--seed", type=int, help="that of the first such call; each later one adds 1 (default: a random one)")
     add("--strict", action=argparse.BooleanOptionalAction, help="count a refusal as a failure (default: own backends)")
     add("--expected-failures", type=Path, metavar="FILE", help="tests that must fail, one name to a line")
@@ -110,7 +116,7 @@ def main() -> int:
         print(f"this machine has {device}")
     if options.fuzz:
         print(f"the seeds were {seed} to {seed + options.fuzz - 1}")
-    for place, failing in re.findall(r"test_fuzz\[([\w-]+)-(\d+)\]", " ".join(report.failures())):
+    for place, failing in re.findall(r"test_fuzz\w*\[([\w-]+)-(\d+)\]", " ".join(report.failures())):
         print(f"to replay a failure: python -m geru_conformance {name} --on {place} --fuzz 1 --seed {failing}")
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)

@@ -42,7 +42,7 @@ def test_the_architecture_and_name_of_an_amd_card(monkeypatch):
 
 def test_without_cupy_it_says_which_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert all(extra in CupyBackend().unavailable() for extra in ("[cu12]", "[cu13]"))
+    assert "geru-cupy[cu1" in CupyBackend().unavailable()
 
 
 def test_the_toolchain_loads_with_no_writable_home(tmp_path, monkeypatch):

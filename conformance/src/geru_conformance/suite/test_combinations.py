@@ -7,7 +7,7 @@ from pytest import mark
 from geru_conformance._calls import Call
 from geru_conformance._features import FEATURES, completed, covering
 
-pytestmark = [mark.clause("properties"), mark.filterwarnings("ignore:.*has the batch shape")]
+pytestmark = mark.clause("properties")
 
 COVERING = {kind: covering(kind) for kind in FEATURES}
 

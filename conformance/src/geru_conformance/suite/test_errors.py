@@ -9,6 +9,11 @@ pytestmark = [mark.clause("errors"), mark.required]
 
 E = geru.Epilogue()
 
+
+class ForeignArray:
+    __dlpack__ = None
+
+
 # Each case changes some arguments of a good call on a 2×3 float32 matrix.
 UPDATES = {
     "short x": (ValueError, r"^x has shape \(3,\).*\(2,\)", lambda r: {"x": r.random(3)}),
@@ -22,6 +27,7 @@ UPDATES = {
     "integer x": (TypeError, "^x has type int64", lambda r: {"x": r.random(2, "int64")}),
     "list as A": (TypeError, "^A must be.*not list", lambda r: {"A": [[0.0] * 3] * 2}),
     "list as y": (TypeError, "^y must be.*not list", lambda r: {"y": [1.0, 2.0, 3.0]}),
+    "another library's array": (TypeError, "^x must be.*from_dlpack.*copy=True", lambda r: {"x": ForeignArray()}),
     "None as x": (TypeError, "^x must be.*NoneType", lambda r: {"x": None}),
     "number as x": (TypeError, "^x must be.*float", lambda r: {"x": 1.0}),
     "text as alpha": (TypeError, "^alpha must be a number", lambda r: {"alpha": "1"}),
@@ -60,6 +66,15 @@ UPDATES = {
         ValueError,
         r"quantize\(\) has shape",
         lambda r: {"epilogue": E.quantize(r.random(3).native), "out": r.output((2, 3), "int8")},
+    ),
+    "scale with the batch shape": (
+        ValueError,
+        r"scale\[\.\.\., None, None\].*scale\[None, None\]",
+        lambda r: {
+            "A": r.random((2, 1, 2, 3)),
+            "epilogue": E.quantize(r.random((2, 1)).native),
+            "out": r.output((2, 1, 2, 3), "int8"),
+        },
     ),
     "totals of wrong shape": (
         ValueError,

@@ -1,6 +1,7 @@
 """Several tokens in one call."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 from pytest import mark
@@ -16,6 +17,12 @@ pytestmark = mark.clause("scan")
 LAYOUTS_AND_SIZES = [(layout, size) for layout in ("row", "column") for size in [(5, 3), (64, 128), (9, 1025)]]
 #: Five entries, of which two are empty. Token 0 and tokens 7 and 8 belong to none.
 OFFSETS, PACKED = [1, 1, 4, 5, 5, 7], 9
+#: Bounds for three tokens that fall or lie outside them. The differences of some overflow.
+WILD_OFFSETS = [
+    *((bounds, "int64") for bounds in [[-5, 2, 3], [0, 3, 1], [0, 2, 2**40], [2**40, -(2**40), 2**31]]),
+    *((bounds, "int64") for bounds in [[0, 2, -(2**63)], [-(2**63), 2**63 - 1, -(2**63) + 1], [1, 2 - 2**32, 3]]),
+    *((bounds, "int32") for bounds in [[0, 2, -(2**31)], [-(2**31), 2**31 - 1, 0]]),
+]
 
 
 def tokens(rig, batch, matrix, dtype="float32"):
@@ -128,10 +135,13 @@ def test_no_entries_and_no_tokens(rig):
 
 
 @mark.ragged
-@mark.parametrize("bounds", [[-5, 2, 3], [0, 3, 1], [0, 2, 2**40], [2**40, -(2**40), 2**31]], ids=str)
-def test_wild_offsets_touch_nothing_outside_the_arrays(rig, bounds):
-    S, out, offsets = rig.random((2, 4, 8)), rig.output((3, 4)), rig.array(bounds, "int64")
-    rig.call(geru.scan, S, **tokens(rig, (3,), (4, 8)), offsets=offsets, out=out)
+@mark.parametrize("dtype", ["float16", "float32"])
+@mark.parametrize(("bounds", "integer"), WILD_OFFSETS, ids=str)
+def test_wild_offsets_touch_nothing_outside_the_arrays(rig, bounds, integer, dtype):
+    """On the host they are an error. On a device nothing reads them before the kernel does."""
+    S, out, offsets = rig.random((2, 4, 32)), rig.output((3, 4)), rig.array(bounds, integer)
+    with rig.raises(ValueError, "^offsets", S, out) if rig.place.kind == "cpu" else nullcontext():
+        rig.call(geru.scan, S, **tokens(rig, (3,), (4, 32), dtype), offsets=offsets, out=out)
     for array in (S, out):
         array.host[...] = array.read()
         assert np.isfinite(array.host).all(), "the NaN around an input was read"

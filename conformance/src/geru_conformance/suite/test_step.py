@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -11,6 +10,7 @@ from pytest import mark
 
 import geru
 from geru_conformance._arrays import Layout
+from geru_conformance._lazy import Lazy
 from geru_conformance._rig import TYPES
 
 pytestmark = mark.clause("step")
@@ -80,17 +80,17 @@ def test_rows_over_65535(rig, layout):
     assert (rig.place.download(o) == 140_002).all()
 
 
-def test_a_decay_shaped_like_the_batch_is_taken_as_written_with_one_warning(rig):
-    rig.call(geru.step, *rig.operands((1, 8, 3, 8)))  # a backend that has no step refuses here
-    arguments = everything(rig, (1, 8, 3, 8)) | {"decay": rig.random((1, 8))}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            rig.step(rig.random((1, 8, 3, 8)), **arguments)
-        rig.step(rig.random((1, 8, 3, 8)), **arguments | {"decay": arguments["decay"][:, None, None]})
-    (message,) = (str(warning.message) for warning in caught if "decay" in str(warning.message))
-    assert "decay[..., None, None]" in message
-    assert "(1, 1, 1, 8)" in message
+@mark.clause("errors")
+@mark.parametrize("op", ["step", "scan"])
+@mark.parametrize("batch", [(1, 8), (3, 1), (3, 8)], ids=str)
+def test_a_decay_that_has_the_batch_shape_and_fits_the_matrix_is_ambiguous(rig, batch, op):
+    S, x, y = rig.operands((*batch, 3, 8))
+    decay, x = rig.random(batch), x if op == "step" else rig.random((2, *batch, 3))
+    for ambiguous in (decay, Lazy(decay).exp()):
+        with rig.raises(ValueError, r"decay\[\.\.\., None, None\].*decay\[None, None\]", S):
+            rig.call(getattr(geru, op), S, x, y, decay=ambiguous)
+    for meant in (decay[..., None, None], decay[None, None]):
+        rig.step(S, x, y, decay=meant, op=op)
 
 
 def test_grouped_heads(rig):
@@ -209,6 +209,7 @@ def test_over_65535_entries(rig):
 
 @mark.clause("index")
 def test_a_repeated_slot_spoils_nothing_else(rig):
+    rig.only(rig.place.kind != "cpu", "a device, whose slots the host does not read")
     S, x, y = rig.random((3, 4, 8)), rig.random((3, 4)), rig.random((3, 8))
     rig.call(geru.step, S, x, y, index=rig.array([0, 2, 0], "int64"))
     assert (S.read()[1] == S.host[1]).all()

@@ -3,7 +3,7 @@
 import pickle
 
 import numpy as np
-from pytest import mark, warns
+from pytest import mark
 
 import geru
 from geru_conformance._rig import TYPES
@@ -59,12 +59,6 @@ def test_a_decay_for_each_element(rig, layout, matrix):
     S, arguments = rig.random((2, *matrix), layout=layout), vectors(rig, (2, *matrix))
     rig.step(S, **arguments, alpha=0.01, decay=rig.random(matrix, "float16"))
     rig.step(S, **arguments, alpha=0.01, decay=S)
-
-
-@mark.clause("step")
-def test_such_a_decay_that_is_shaped_like_the_batch_gets_a_warning(rig):
-    with warns(RuntimeWarning, match="each element"):
-        rig.step(rig.random((3, 5, 3, 5)), **vectors(rig, (3, 5, 3, 5)), decay=rig.random((3, 5)))
 
 
 @mark.clause("store")

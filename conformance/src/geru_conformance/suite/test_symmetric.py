@@ -44,6 +44,21 @@ def test_a_zero_scalar_drops_its_symmetric_term(rig, op, dtype):
         rig.update(rig.array(np.tile(specials, (6, 1)), dtype), x, x, alpha, beta=beta, op=op)
 
 
+@mark.parametrize("is_array", [False, True], ids=["number", "array"])
+@mark.parametrize(
+    ("op", "dtype"), [("syr", "float32"), ("syr", "float64"), ("syr", "complex64"), ("her", "complex128")]
+)
+def test_alpha_keeps_the_square_of_a_huge_or_tiny_vector_in_range(rig, op, dtype, is_array):
+    real = np.finfo(dtype).dtype
+    # For each case, the powers of ten of x and of alpha.
+    powers = [(20, -30), (-25, 30), (37, -37), (-37, 38)] if real == "float32" else [(200, -300), (-250, 300)]
+    for of_x, of_alpha in powers:
+        values = np.array([1, -1.5, 0.7] if dtype == real else [1, -1.5j, 0.7 + 0.3j]) * 10.0**of_x
+        A, x, alpha = rig.array(np.zeros((1, 3, 3)), dtype), rig.array(values, dtype), -(10.0**of_alpha)
+        rig.update(A, x, x, rig.array([alpha], real) if is_array else alpha, op=op)
+        assert (A.host == mirrored(op, A.host)).all()
+
+
 @mark.parametrize("op", SYMMETRIC)
 def test_the_matrix_must_be_square(rig, op):
     A, x, y = rig.operands((3, 4))
@@ -55,5 +70,5 @@ def test_the_matrix_must_be_square(rig, op):
 def test_her_refuses_complex_scalars(rig):
     A, x, _ = rig.operands((3, 3), "complex64")
     for name, value in itertools.product(["alpha", "beta"], [1 + 0j, rig.random((), "complex64")]):
-        with rig.raises(TypeError, f"{name} is complex.*must be real", A):
+        with rig.raises(TypeError, f"{name} is complex.*must be real.*pass {name}.real", A):
             rig.call(geru.her, A, x, **{name: value})

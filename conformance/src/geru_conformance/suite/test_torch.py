@@ -73,12 +73,14 @@ def test_parameters_under_no_grad_and_inference_tensors(rig, torch):
 @mark.required
 @mark.parametrize("warm", [False, True], ids=["cold", "warm"])
 @mark.parametrize("freed", ["A", "x", "y"])
-def test_a_tensor_whose_storage_was_freed(rig, torch, freed, warm):
+@mark.parametrize("kept", ["nothing", "all but one element"])
+def test_a_tensor_whose_storage_was_freed(rig, torch, kept, freed, warm):
     shapes = {"A": (2, 7 + warm, 9), "x": (2, 7 + warm), "y": (2, 9)}
     tensors = {name: torch.ones(shape, device=rig.place.kind)[1] for name, shape in shapes.items()}
     for _ in range(3 * warm):
         rig.call(geru.geru, **tensors, alpha=0.0)
-    tensors[freed].untyped_storage().resize_(0)
+    storage = tensors[freed].untyped_storage()
+    storage.resize_(0 if kept == "nothing" else storage.nbytes() - 4)
     with pytest.raises(ValueError, match=f"^{freed} has no memory"):
         rig.call(geru.geru, **tensors)
     assert freed == "A" or (tensors["A"] == 1).all()
@@ -130,6 +132,42 @@ def test_gradients(rig, torch, dtype, op):
 
     arrays = [*rig.operands((2, 2, 3), dtype), rig.array([0, 0.7], dtype)]
     assert torch.autograd.gradcheck(function, [array.native.clone().requires_grad_() for array in arrays])
+
+
+@mark.clause("autograd")
+@mark.refusable
+@mark.parametrize("case", ["step", "scan", "packed", "packed and indexed"])
+def test_padding_adds_nothing_to_any_gradient(rig, torch, case):
+    """The second entry or token is unused and full of NaN. So the gradients are those of the first one alone."""
+    S, x, y = (array.native for array in rig.operands((2, 4, 4), "float64"))
+    x[1], y[1] = np.nan, np.inf
+    slots, bounds = rig.array([0, -1], "int64").native, rig.array([0, 1, 1 + ("indexed" in case)], "int64").native
+
+    def gradients(count, **rest):
+        leaves = [tensor.clone().requires_grad_() for tensor in (S, x, y, S[0, 0], x[0, 0], x[0, 1])]
+        state, value, key, shared, decay, alpha = leaves
+        state, value, key = state.clone(), value[:count], geru.lazy(key[:count]).l2norm(0.0)
+        op, value = (geru.step, value) if case == "step" else (geru.scan, value[None] if case == "scan" else value)
+        o = rig.call(op, state, value, key, alpha, decay=decay, probe=key, query=shared, gate=shared, **rest)
+        return torch.autograd.grad(o.sum() + state.sum(), leaves)
+
+    padded = {"offsets": bounds} if case == "packed" else {"index": slots}
+    padded |= {"offsets": bounds} if case == "packed and indexed" else {}
+    alone = {"index": slots[:1]} | ({"offsets": bounds[:2]} if "packed" in case else {})
+    torch.testing.assert_close(gradients(2, **padded), gradients(1, **alone))
+
+
+@mark.clause("autograd")
+@mark.refusable
+@mark.parametrize(("tokens", "entries", "is_packed"), [(0, 2, False), (0, 2, True), (3, 0, True), (3, 0, False)])
+def test_a_scan_that_uses_no_token_has_zero_gradients(rig, torch, tokens, entries, is_packed):
+    S, y = rig.random((entries, 4, 6)).native, rig.random(6).native.requires_grad_()
+    x = rig.random((tokens, 4) if is_packed else (tokens, entries, 4)).native.requires_grad_()
+    state, offsets = S.clone(), rig.array([0] * (entries + 1), "int32") if is_packed else None
+    o = rig.call(geru.scan, state, x, y, query=y, offsets=offsets)
+    assert torch.equal(state, S)
+    for output in (o, state):
+        assert not any(gradient.any() for gradient in torch.autograd.grad(output.sum(), [x, y], retain_graph=True))
 
 
 def compiled(rig, torch, function, **options):

@@ -8,6 +8,7 @@ from geru._ops.problem import Device, Operand, Problem
 from geru._protocol.adapter import Adapter, ArrayInfo
 from geru._protocol.backend import Backend, Compiled, Config, Launch
 from geru._runtime.dispatch import replay
+from geru._runtime.remedies import install_command
 from geru._runtime.traced import Recipe
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Role",
     "cached",
     "call_on_views",
+    "install_command",
     "replay",
     "uninterrupted",
 ]

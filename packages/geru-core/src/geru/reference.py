@@ -64,7 +64,7 @@ def syr(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike =
 def her(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
     """`beta*A + alpha * x xᴴ`, for a real `alpha` and `beta`."""
     if np.iscomplexobj(alpha) or np.iscomplexobj(beta):
-        raise TypeError("alpha and beta must be real for A to stay Hermitian; use gerc")
+        raise TypeError("alpha and beta must be real for A to stay Hermitian; pass their .real")
     return gerc(A, x, x, alpha, beta=beta)
 
 

@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from types import ModuleType
 
+from geru.plugin import install_command
 from geru.toolkit import Kernel, KernelBackend, Target, Variant
 
 
@@ -35,10 +36,7 @@ class CupyBackend(KernelBackend):
             return None
         if sys.platform == "darwin":
             return "CuPy does not exist for macOS"
-        return (
-            "CuPy is not installed: pip install cupy-cuda12x 'cuda-toolkit[cudart,nvrtc]==12.*', as the extra [cu12] "
-            "does. If nvidia-smi shows CUDA 13, write 13 for 12, as in [cu13]"
-        )
+        return f"CuPy is not installed: {install_command('cupy')}"
 
     def describe_target(self, architecture: str, card: str) -> Target:
         """Its products are all made by FMAs."""

@@ -39,6 +39,7 @@ UNARY(rsqrt, "rsqrt.approx.ftz.f32", ::rsqrt(v))
 UNARY(exp2, "ex2.approx.ftz.f32", ::exp2(v))
 __device__ float erf(float v) { return erff(v); }
 __device__ double erf(double v) { return ::erf(v); }
+__device__ float binade(float v) { return __int_as_float(__float_as_int(v) & 0xff << 23); }
 __device__ double binade(double v) { return __longlong_as_double(__double_as_longlong(v) & 0x7ffLL << 52); }
 
 #define COMPARISON(name, symbol)                                                            \

@@ -16,7 +16,7 @@ class CuteBackend(KernelBackend):
     supported_walks = KernelBackend.supported_walks | {"product", "tokens", "windows"}
     supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
     promises = frozenset({"batch-invariance"})
-    needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 575 (CUDA 12.9) or later"
+    needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 580 or later, or driver 575 with a torch built for CUDA 12"
 
     def __init__(self) -> None:
         super().__init__()

@@ -18,6 +18,9 @@ from geru_cute._primitives import PART_TYPES
 from geru_cute._tile import tiling
 from geru_cute._walk import WARP
 
+# Newer versions of the DSL have moved it, and deprecate the old name.
+SmemAllocator = getattr(cutlass, "memory", cutlass.utils).SmemAllocator
+
 #: With at most this many threads on a multiprocessor, each can have as many registers as any thread may.
 THREADS_WITH_ALL_REGISTERS = 256
 #: Gives a part of the product, at a coordinate of the thread's patch.
@@ -29,7 +32,7 @@ class Multiplier(ABC):
         assert v.product
         self.v, self.thread, self.depth, self.dtype = v, thread, v.product.depth, PART_TYPES[v.product.dtype]
         self.factors, self.extents = (v.product.of_columns, v.product.of_rows), tiling(v)[0]
-        self.mma, self.memory = self.tiled_mma(), cutlass.utils.SmemAllocator()
+        self.mma, self.memory = self.tiled_mma(), SmemAllocator()
         self.steps = range(self.depth // self.mma.shape_mnk[2])
         #: For each factor and each of its parts, a tile `(line, k)`.
         self.shared = [

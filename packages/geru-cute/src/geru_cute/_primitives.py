@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Float64, Int64, cute
+from cutlass import Float32, Float64, Int32, Int64, cute
 from cutlass._mlir.dialects import arith, llvm, math
 
 from geru.toolkit import Formula
@@ -21,7 +21,7 @@ PART_TYPES = {
     "complex64": Float32,
     "complex128": Float64,
     "int8": cutlass.Int8,
-    "int32": cutlass.Int32,
+    "int32": Int32,
     "int64": Int64,
 }
 
@@ -44,6 +44,11 @@ def bit_cast(value: Any, to: Any) -> Any:
     return to(arith.bitcast(to.mlir_type, value.ir_value()))
 
 
+def _binade(value: Any) -> Any:
+    integer, exponent_bits = (Int64, 0x7FF << 52) if isinstance(value, Float64) else (Int32, 0xFF << 23)
+    return bit_cast(bit_cast(value, integer) & integer(exponent_bits), type(value))
+
+
 TABLE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -62,7 +67,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "where": lambda condition, p, q: type(p)(cutlass.select_(condition, p, q)),
     "exp2": lambda v: type(v)(cute.math.exp2(v, fastmath=isinstance(v, Float32))),
     "erf": lambda v: type(v)(cute.math.erf(v)),
-    "binade": lambda v: bit_cast(bit_cast(v, Int64) & Int64(0x7FF << 52), Float64),
+    "binade": _binade,
 }
 
 

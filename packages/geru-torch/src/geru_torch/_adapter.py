@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe
 from geru_torch import _private
 from geru_torch._private import dual_levels, may_have_function_mode
-from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
+from geru_torch._state import has_memory, is_plain_and_eager, is_tracked, span_of
 
 _GPU = "hip" if torch.version.hip else "cuda"
 _requires_grad = operator.attrgetter("requires_grad")
@@ -49,15 +49,25 @@ class _Guard:
     That compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
     """
 
-    __slots__ = ("_check", "_recording")
+    __slots__ = ("_check", "_recording", "_spans")
 
-    def __init__(self, check: Callable[..., bool]) -> None:
-        self._check, self._recording = check, is_grad_enabled()
+    def __init__(self, tensors: Sequence[torch.Tensor], any_size: bool) -> None:
+        self._check, self._recording = _private.guard(tensors, any_size), is_grad_enabled()
+        #: For each tensor that needs memory: its position, its span in elements, and the bytes in one.
+        self._spans = [
+            (k, span, t.element_size()) for k, t in enumerate(tensors) if not any_size and (span := span_of(t))
+        ]
 
     def matches(self, *tensors: Any) -> bool:
-        if dual_levels._current_level < 0 and not may_have_function_mode():
-            return self._check(*tensors)
-        return self._check(*tensors) and not _intercepts(tensors)
+        if not self._check(*tensors):
+            return False
+        if (dual_levels._current_level >= 0 or may_have_function_mode()) and _intercepts(tensors):
+            return False
+        for k, span, itemsize in self._spans:  # this is `has_memory`, for a known span
+            tensor = tensors[k]
+            if (tensor.storage_offset() + span) * itemsize > tensor.untyped_storage().nbytes():
+                return False
+        return True
 
     def matches_in_inference_mode(self, *tensors: Any) -> bool:
         """Outside that mode, an inference tensor has the keys that any tensor has inside."""
@@ -111,7 +121,7 @@ class TorchAdapter(Adapter):
         return self._guarded(arrays, any_size=True) if _private.guard else None
 
     def _guarded(self, arrays: Sequence[Any], any_size: bool) -> Callable[..., bool]:
-        guard = _Guard(_private.guard(arrays, any_size))
+        guard = _Guard(arrays, any_size)
         if is_inference_mode_enabled():
             return guard.matches_in_inference_mode
         return guard.matches_with_grad_mode if any(map(_requires_grad, arrays)) else guard.matches
@@ -143,6 +153,9 @@ class TorchAdapter(Adapter):
 
     def has_memory(self, array: Any) -> bool:
         return has_memory(array)
+
+    def to_numpy(self, array: Any) -> Any:
+        return array.numpy(force=True)
 
     def number(self, array: Any) -> complex | None:
         is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not is_tracked(array)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from geru.plugin import Compiled, Launch, Problem
-from geru.toolkit import blocks, sweeper
+from geru.toolkit import blocks, check_memory, sweeper
 from geru_torch import _primitives
 from geru_torch._primitives import arithmetic_type, rounded, store, table
 
@@ -44,6 +44,8 @@ def compiled(problem: Problem, limit: int) -> Compiled:
         if matrix is not others[-1] and problem.a.strides == strides:
             # `out` may be the matrix itself. torch sees that only if even their axes of length 1 have equal strides.
             matrix = matrix.as_strided(matrix.shape, others[-1].stride())
+        if matrix.numel() > limit:
+            check_memory(problem, (matrix, *others), limit)
         for a, x, y, alpha, beta, out in blocks(recipe, (matrix, *others), strides, limit):
             by_numbers(a, x, y.conj() if problem.conjugate else y, alpha, beta, out)
 

@@ -56,8 +56,8 @@ def rint(v: Tensor) -> Tensor:
 
 
 def binade(v: Tensor) -> Tensor:
-    """Only float64 arithmetic asks for it."""
-    return (v.detach().view(torch.int64) & 0x7FF << 52).view(torch.float64)
+    integer, exponent_bits = (torch.int64, 0x7FF << 52) if v.dtype == torch.float64 else (torch.int32, 0xFF << 23)
+    return (v.detach().view(integer) & exponent_bits).view(v.dtype)
 
 
 def store(target: Tensor, value: Tensor) -> None:

@@ -32,7 +32,13 @@ def is_plain_and_eager(operands: Iterable[Any]) -> bool:
     return all(type(v) in _PLAIN_TYPES and not _private.is_wrapper(v) for v in operands if isinstance(v, Tensor))
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage it reaches over, from its first to its last."""
+    strides = tensor.stride()
+    return tensor.numel() and sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1
+
+
 def has_memory(tensor: Tensor) -> bool:
     """False if its storage was freed or shrunk, as sharded training does between uses."""
-    last = tensor.storage_offset() + sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
-    return tensor.numel() == 0 or last * tensor.element_size() < tensor.untyped_storage().nbytes()
+    span = span_of(tensor)
+    return span == 0 or (tensor.storage_offset() + span) * tensor.element_size() <= tensor.untyped_storage().nbytes()

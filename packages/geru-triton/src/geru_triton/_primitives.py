@@ -96,5 +96,8 @@ def primitive(NAME: tl.constexpr, p: tl.tensor, q: tl.tensor, r: tl.tensor) -> t
         value = tl.erf(p)
     else:
         tl.static_assert(NAME == "binade", "unknown primitive")
-        value = (p.to(tl.int64, bitcast=True) & 0x7FF0000000000000).to(tl.float64, bitcast=True)
+        if p.dtype == tl.float64:
+            value = (p.to(tl.int64, bitcast=True) & 0x7FF0000000000000).to(tl.float64, bitcast=True)
+        else:
+            value = (p.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return value

@@ -32,7 +32,7 @@ def _info(options: argparse.Namespace) -> None:
     for name, info in geru.backends().items():
         print(f"{name:<8} {info.version:<8}", "available" if info.available else f"unavailable: {info.reason}")
         if name in working and working[name].needs:
-            print(f"{'':<17} needs {working[name].needs}")
+            print(f"{'':<17} made for {working[name].needs}")
         for device in working[name].hardware() if info.available else ():
             print(f"{'':<17} on {device}")
     for name in sorted(remedies.PACKAGES.keys() - geru.backends().keys()):

@@ -7,7 +7,7 @@ from geru._api.numbers import bounds_of_clamp, real_number
 from geru._base.types import REAL, name_of
 from geru._ops.lazy import Node
 from geru._runtime.registry import library_of
-from geru._runtime.validate import ARRAY
+from geru._runtime.validate import ARRAY, conversion_for
 
 
 class Lazy(Node):
@@ -142,7 +142,7 @@ def lazy(array: Any) -> Lazy:
     if isinstance(array, Lazy):
         return array
     if not library_of(type(array)):
-        raise TypeError(f"lazy takes {ARRAY}, not {type(array).__name__}")
+        raise TypeError(f"lazy takes {ARRAY}, not {type(array).__name__}{conversion_for(array)}")
     if _name_of_type(array.dtype) not in REAL:
         raise TypeError(f"this array has type {_name_of_type(array.dtype)}; lazy takes one of {', '.join(REAL)}")
     return Lazy("array", (), array, array.ndim, False)

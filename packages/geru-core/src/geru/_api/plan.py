@@ -14,7 +14,6 @@ from geru._base.positions import ALPHA, BETA, OUT, A
 from geru._ops.operation import OPERATIONS, Call, Operation
 from geru._ops.problem import Device, Operand, Problem
 from geru._ops.recipe import parse
-from geru._ops.rules import warn_of_ambiguous_shapes
 from geru._ops.update import Update
 from geru._protocol.backend import Config
 from geru._runtime.choice import ambient_backend, choose, configs_of
@@ -176,7 +175,6 @@ class Request:
             raise TypeError(f"the arguments must be those of geru.{OPERATION_OF[op].name}: {error}") from None
         recipe, backend, operands = OPERATION_OF[op].arguments(*args, **kwargs)
         self.operation, self.problem = parse(recipe).operation, validate(recipe, operands)
-        warn_of_ambiguous_shapes(self.problem)
         self.backend = ambient_backend() if backend is None else backend
         described = zip(self.problem.roles, self.problem.operands, operands, strict=True)
         #: For each operand its value, if it is a number.

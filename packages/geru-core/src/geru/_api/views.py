@@ -28,7 +28,8 @@ def call_on_views(
     So what that returns may depend only on the settings and the layouts. Each array in it must be one of `arrays`, or
     a view that starts at the same address; that includes the outputs. The first array is never None, but others may be.
     """
-    adapter = adapters.get(library_of(type(arrays[0])))
+    library = library_of(type(arrays[0]))  # first, since it may add to `adapters`, and Dynamo reads that only once
+    adapter = adapters.get(library)
     if adapter is None or adapter.tracing():
         op(**arguments(*arrays, *settings))
         return
@@ -54,6 +55,10 @@ def _shortcut_from(arrays: list[Any], prepared: Prepared, operands: Sequence[Any
     numbers = dict(prepared.kind.form.numbers)
     by_address = {adapter.address(array): k for k, array in enumerate(arrays)}
     if len(by_address) < len(arrays) or any(value is FRESH for value in operands):
+        return None
+    # The values of slots are checked on the host, and for that an address is not enough.
+    checked = prepared.kind.parsed.indices if prepared.kind.form.checks_slots else ()
+    if not all(any(operands[k] is array for array in arrays) for k in checked):
         return None
     sources: list[int] = []
     others: list[Any] = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from geru._numpy import primitives
 from geru.plugin import Backend, Compiled, Config, Launch, Problem
-from geru.toolkit import blocks, sweeper
+from geru.toolkit import blocks, check_memory, sweeper
 
 #: NumPy copies a broadcast operand through its buffer, unless the rows are longer than that.
 _BUFFER_LENGTH = 512
@@ -87,6 +87,7 @@ def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:
     def work(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
         if a.size <= limit:
             return block(a, x[..., None], y[..., None, :], alpha, beta, out)
+        check_memory(problem, (a, x, y, alpha, beta, out), limit)
         for operands in blocks(problem.recipe, (a, x, y, alpha, beta, out), strides, limit):
             block(*operands)
 

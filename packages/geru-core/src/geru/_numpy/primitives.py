@@ -87,7 +87,7 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "and": np.logical_and,
         "where": np.where,
         "rint": np.rint,
-        "binade": lambda v: np.ldexp(0.5, np.frexp(v)[1]),
+        "binade": lambda v: np.ldexp(np.asarray(0.5, v.dtype), np.frexp(v)[1]),
         "exp2": np.exp2,
         "rsqrt": lambda v: 1 / np.sqrt(v),
         "exp": np.exp,

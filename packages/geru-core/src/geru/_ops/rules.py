@@ -7,12 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from geru._base.log import warn_the_caller
 from geru._base.positions import OUT, A, X, Y
 from geru._base.types import QUANTIZED
 from geru._ops.operation import Parameter
-from geru._ops.problem import Operand, Problem
-from geru._ops.recipe import Parsed, Shape, lined_up, parse
+from geru._ops.problem import Operand
+from geru._ops.recipe import Parsed, Shape, lined_up
 
 MAX_BATCH_AXES = 4
 
@@ -65,6 +64,8 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
             raise ValueError(f"x has shape {got}; for N tokens and {matrix} of shape {own} it must be ({axes})")
         if wanted := _wanted(parameter, got, shape):
             raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
+        if parameter.scale:
+            _check_unambiguous(parsed, parameter, got, shape)
     if parsed.store is not None:
         _check_store(parsed, shapes[parsed.store], shape)
     if parsed.has_factors and shapes[X][-1] != shapes[Y][-1]:
@@ -157,25 +158,18 @@ def _wanted_of_factor(parameter: Parameter, got: Shape, batch: Shape, length: in
     return wanted
 
 
-def warn_of_ambiguous_shapes(problem: Problem) -> None:
-    """A scale with exactly the batch shape was probably meant for each matrix, but it broadcasts from the right."""
-    batch = problem.shape[:-2]
-    for parameter, shape in scale_shapes(problem):
-        if shape == batch and math.prod(batch) > 1:
-            each = "element" if is_full(shape) else "column" if batch[-1] > 1 else "row"
-            warn_the_caller(
-                f"{parameter.name} has the batch shape, {batch}, but is read as one value for each {each}. "
-                f"For one value for each matrix, pass {parameter.scale}[..., None, None]. "
-                f"To keep this meaning, give it the shape {(1, 1, *batch)}"
-            )
-
-
-def scale_shapes(problem: Problem) -> list[tuple[Parameter, Shape]]:
-    """The `argument_shapes` of the scales that are no numbers."""
-    shapes = {k: operand.shape for k, operand in enumerate(problem.operands) if operand}
-    return [
-        (parameter, shape) for parameter, shape in argument_shapes(parse(problem.recipe), shapes) if parameter.scale
-    ]
+def _check_unambiguous(parsed: Parsed, scale: Parameter, got: Shape, shape: Shape) -> None:
+    """A scale that fits the matrix, and also has exactly the batch shape, could mean either."""
+    batch = shape[:-2]
+    is_for_every_token = parsed.has_tokens and parsed.offsets is None and got == batch[1:]
+    if (got == batch or is_for_every_token) and math.prod(got) > 1:
+        each = "element" if is_full(got) else "column" if got[-1] > 1 else "row"
+        raise ValueError(
+            f"{scale.name} has the batch shape, {got}, and also fits the matrix, so it is ambiguous. "
+            f"For one value for each matrix, pass {scale.scale}[..., None, None]. "
+            f"To broadcast it from the right, with one value for each {each}, pass {scale.scale}[None, None], "
+            f"which has the shape {(1, 1, *got)}"
+        )
 
 
 def is_full(shape: Sequence[int]) -> bool:

@@ -14,6 +14,8 @@ from geru._math.pair import Pair
 from geru._math.tape import Value, apply
 from geru._ops.operation import Call, Operation, Parameter, Parts
 
+_MUST_BE_REAL = "{name} is {dtype}, but must be real for A to stay Hermitian; pass {name}.real"
+
 
 def syr(A: Any, x: Any, alpha: Any = 1.0, *, beta: Any = 1.0, out: Any = None, backend: str | None = None) -> Call:
     """Write `beta*A + alpha * x xᵀ` into `A`, or into `out`, and return what was written.
@@ -40,7 +42,7 @@ class Symmetric(Operation):
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
         if parts:
             return None
-        if_complex = "{name} is {dtype}, but must be real for A to stay Hermitian; use gerc" if self.conjugates else ""
+        if_complex = _MUST_BE_REAL if self.conjugates else ""
         return [
             Parameter("A", ("m", "n"), is_square=True),
             Parameter("x", ("m",)),
@@ -56,6 +58,10 @@ class Symmetric(Operation):
     def lower(self, call: Lowering, parts: Parts) -> Number:
         alpha, x = call.read(ALPHA), call.read(X)
         y = call.read(Y).conjugate() if self.conjugates else call.read(Y)
+        # `x * y` alone could overflow or underflow where the term does not. Moving a power of two rounds nothing.
+        root = _near_square_root(alpha, call)
+        inverse = apply("rcp", root)
+        alpha, x, y = _times(_times(alpha, inverse), inverse), _times(x, root), _times(y, root)
         if not call.for_kernel:
             return _product(call.read(BETA), call.read(A)) + _product(alpha, _product(x, y, drops_at_zero=False))
         old = call.scaled_matrix()
@@ -64,6 +70,19 @@ class Symmetric(Operation):
 
     def formula(self, parts: Parts) -> str:
         return f"beta*A + alpha * x x{'ᴴ' if self.conjugates else 'ᵀ'}"
+
+
+def _near_square_root(alpha: Number, call: Lowering) -> Value:
+    """The power of two at or just below √|alpha|, or 1 if that is not finite."""
+    size = apply("max", apply("abs", alpha.re), apply("abs", alpha.im)) if call.in_pairs else apply("abs", alpha)
+    if call.for_kernel:  # a GPU's quick `rsqrt` takes a subnormal number for zero
+        size = apply("max", size, 2.0**-1022 if call.tape.is_double else 2.0**-126)
+    root = size * apply("rsqrt", size)
+    return apply("where", (root - root).equals(0), apply("binade", root), 1)
+
+
+def _times(number: Number, real: Value) -> Number:
+    return Pair(number.re * real, number.im * real) if isinstance(number, Pair) else number * real
 
 
 def _commuting_product(x: Pair, y: Pair) -> Pair:

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from geru._ops.problem import Device, Operand, contiguous
 
 
@@ -82,11 +84,12 @@ class Adapter(ABC):
         return self.signature(array)[1]
 
     def has_memory(self, array: Any) -> bool:
-        """Whether its elements are still allocated, in a library that can free them under a live array.
-
-        A warm call asks only about an address below 2⁴⁰, as a null pointer plus an offset would be.
-        """
+        """Whether its elements are still allocated, in a library that can free them under a live array."""
         return True
+
+    def to_numpy(self, array: Any) -> Any:
+        """An `index`, `store` or `offsets` on the "cpu" as a NumPy array, for core to check. None skips that."""
+        return np.asarray(array) if hasattr(array, "__array__") else None
 
     def is_complex(self, array: Any) -> bool:
         """Whether the array's type is complex. This runs while tracing."""
@@ -103,17 +106,22 @@ class Adapter(ABC):
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         """A quick test of whether its arguments, which may be anything, have the signatures of these arrays.
 
-        It must hold no array, and be false in another `mode`. It need not look at addresses.
+        It must hold no array. It must be false in another `mode`, and unless each argument `has_memory`. It need not
+        look at addresses.
         """
         mode, classes, keys = (self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays])
         return lambda *others: (
             list(map(type, others)) == classes
             and [self.signature(other)[0] for other in others] == keys
             and self.mode() == mode
+            and all(map(self.has_memory, others))
         )
 
     def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """A `matcher` that lets the sizes differ, but not the strides. With one, a new size costs far less."""
+        """A `matcher` that lets the sizes differ, but not the strides, and need not ask `has_memory`.
+
+        With one, a new size costs far less.
+        """
         return None
 
     def tracing(self) -> bool:
@@ -169,7 +177,7 @@ class Adapter(ABC):
         return 0
 
     def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
-        """Tell the library that the memory of these arrays was written behind its back."""
+        """Tell the library that the memory of these arrays is about to be written behind its back."""
 
     def device_name(self, device: Device) -> str:
         """The model of the device, which keys tuning results."""

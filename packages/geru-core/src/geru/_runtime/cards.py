@@ -14,6 +14,8 @@ class Driver(NamedTuple):
     cards: tuple[str, ...] = ()
     #: Its own version, and the latest CUDA that it supports.
     version: str = ""
+    #: The major version of that CUDA, or 0 if it is not known.
+    cuda: int = 0
 
 
 @functools.cache
@@ -31,7 +33,9 @@ def nvidia_driver() -> Driver:
             ]
             names = [_answer(pynvml.nvmlDeviceGetName, h) or "an NVIDIA card" for h in handles if h is not None]
             own, cuda = _answer(pynvml.nvmlSystemGetDriverVersion), _answer(pynvml.nvmlSystemGetCudaDriverVersion)
-            return Driver(tuple(names), f"{own}, for CUDA {cuda // 1000}.{cuda % 1000 // 10}" if own and cuda else "")
+            if not (own and cuda):
+                return Driver(tuple(names))
+            return Driver(tuple(names), f"{own}, for CUDA {cuda // 1000}.{cuda % 1000 // 10}", cuda // 1000)
         finally:
             _answer(pynvml.nvmlShutdown)
 

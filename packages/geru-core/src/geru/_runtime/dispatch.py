@@ -15,7 +15,6 @@ from geru._base.positions import A
 from geru._ops.operation import FRESH
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
-from geru._ops.rules import warn_of_ambiguous_shapes
 from geru._runtime.choice import VARIABLE, Choice, ambient_backend, build_if_offered, choose, environment, used
 from geru._runtime.prepared import Kind, Prepared, first_positions
 from geru._runtime.registry import adapters, library_of, named
@@ -43,7 +42,6 @@ class Calls:
             cache.clear()
 
     def choose(self, problem: Problem, backend: str | None) -> Choice:
-        warn_of_ambiguous_shapes(problem)
         return choose(problem, backend)
 
     def remember(self, recipe: str, backend: str | None, operands: Sequence[Any], prepared: Prepared) -> None:
@@ -121,7 +119,7 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, che
     if not (is_new or check_only) and (result := prepared.shortcut(*operands)) is not None:
         return result
 
-    clashes = prepared.inputs_to_copy(operands)
+    clashes = prepared.check(operands)
     if check_only:
         return None
     if not clashes:

@@ -3,20 +3,22 @@
 Calls are of one kind if they have the same recipe, backend, device, types, strides and alignments.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from geru._base.interrupts import uninterrupted
 from geru._base.positions import OUT, A, X
 from geru._ops.operation import FRESH
 from geru._ops.problem import GPU_KINDS, Problem
 from geru._ops.recipe import Shape, parse
-from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Launch
 from geru._runtime.choice import Choice
 from geru._runtime.overlap import FAR_AWAY, Aliasing, Watch
 from geru._runtime.registry import adapter_named
 from geru._runtime.shortcut import Form, Shortcut, shortcut_maker
+from geru._runtime.slots import fault_in_slots
 from geru._runtime.validate import lends_its_type
 
 
@@ -49,7 +51,7 @@ class Kind:
             result_like=lends_its_type(X in self.parsed.lazy.leaves, problem.a.is_complex),
             arithmetic=problem.arithmetic,
             pairs=self.watch.pairs,
-            may_be_freed=type(self.adapter).has_memory is not Adapter.has_memory,
+            checks_slots=self.parsed.is_indexed and problem.device.kind == "cpu",
             by_address=choice.installed.backend.takes == "addresses",
             on_gpu=on_gpu,
             has_other_gpus=on_gpu and self.adapter.device_count() > 1,
@@ -72,7 +74,7 @@ class Kind:
 class Prepared:
     """A kind at one size: its launch, and its shortcut."""
 
-    __slots__ = ("_aliasing", "_launch", "_result_shape", "_workspace", "kind", "shortcut")
+    __slots__ = ("_aliasing", "_fault_in_slots", "_launch", "_result_shape", "_workspace", "kind", "shortcut")
 
     def __init__(
         self,
@@ -84,7 +86,14 @@ class Prepared:
         operands: Sequence[Any],
     ) -> None:
         """`shape` is `(..., m, n)`."""
-        self.kind, self._launch, self._result_shape, self._aliasing = kind, launch, shape[:-1], aliasing
+        self.kind, self._result_shape, self._aliasing = kind, shape[:-1], aliasing
+        # A launch that takes arrays is Python code, which Ctrl-C could stop halfway.
+        self._launch = launch if kind.form.by_address else uninterrupted(launch)
+        self._fault_in_slots = None
+        if kind.form.checks_slots:
+            self._fault_in_slots = functools.partial(
+                fault_in_slots, kind.parsed, kind.adapter, operands[A].shape[0], shape[0]
+            )
         #: The size of the workspace, in elements of the matrix's type.
         self._workspace = workspace_bytes and -(-workspace_bytes // kind.problem.a.itemsize)
         self.shortcut = self.shortcut_with(kind.adapter.matcher(kind.arrays_among(operands)))
@@ -92,17 +101,20 @@ class Prepared:
     def shortcut_with(self, matches: Callable[..., bool]) -> Shortcut:
         """A shortcut that takes the call if its distinct arrays pass this test."""
         make = self.kind.maker(self._workspace > 0)
-        return make(matches, self._launch, self._aliasing, self._result_shape, self._workspace)
+        return make(matches, self._launch, self._aliasing, self._fault_in_slots, self._result_shape, self._workspace)
 
-    def inputs_to_copy(self, operands: Sequence[Any]) -> list[int]:
-        """The positions of the inputs that the launch would overwrite unread. Raises if the arrays cannot be used."""
+    def check(self, operands: Sequence[Any]) -> list[int]:
+        """Raise if the arrays cannot be used. Returns the positions of the inputs that must be copied first."""
         kind, addresses = self.kind, {}
         for k in kind.given:
             if not kind.adapter.has_memory(operands[k]):
                 name = kind.parsed.roles[k].name
                 raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
             addresses[k] = kind.adapter.address(operands[k])
-        return self._aliasing.inputs_to_copy([addresses.get(first, FAR_AWAY) for first in kind.form.firsts])
+        clashes = self._aliasing.inputs_to_copy([addresses.get(first, FAR_AWAY) for first in kind.form.firsts])
+        if self._fault_in_slots and (fault := self._fault_in_slots(operands)):
+            raise ValueError(fault)
+        return clashes
 
     def launch(self, operands: Sequence[Any]) -> Any:
         """The general way, which also changes device. No input may need a copy. Returns as a shortcut does."""
@@ -118,8 +130,8 @@ class Prepared:
             values.append(adapter.empty(values[A], (self._workspace,), temporary=True))
         numbers = dict(form.numbers)
         arguments = [adapter.address(v) if form.by_address and k not in numbers else v for k, v in enumerate(values)]
+        if form.by_address:  # first, so that Ctrl-C cannot leave a write unmarked
+            adapter.mark_written(outputs)
         with adapter.on_device(device):
             self._launch(adapter.stream(device.ordinal) if form.on_gpu else 0, *arguments)
-        if form.by_address:
-            adapter.mark_written(outputs)
         return outputs[-1] if outputs else values[A]

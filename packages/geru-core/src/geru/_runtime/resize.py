@@ -7,6 +7,7 @@ from typing import Any
 from geru._base.positions import OUT, A
 from geru._ops import rules
 from geru._ops.operation import FRESH
+from geru._ops.problem import contiguous
 from geru._ops.recipe import Shape, lined_up
 from geru._runtime import tuned
 from geru._runtime.choice import BEST_GUESS
@@ -39,6 +40,8 @@ class _Shapes:
             self._checked.remove(OUT)
         outputs = ((k, problem.operands[k]) for k in kind.parsed.written if k not in form.fresh)
         self._outputs = [(k, rules.finest_first(operand)) for k, operand in outputs if operand]
+        #: A new result is contiguous, so its strides change with its size. The launch has those of the first call.
+        self._results = [(k, operand) for k in form.fresh if (operand := problem.operands[k])]
 
     def of(self, operands: Sequence[Any], shape: Shape, matrix: Shape) -> list[Any] | None:
         """The shape of each operand, if the call passes."""
@@ -53,6 +56,9 @@ class _Shapes:
                 return None
         for k, strides in self._outputs:
             if not rules.elements_are_distinct(strides, shapes[k]):
+                return None
+        for k, first in self._results:
+            if contiguous(shapes[k], first.dtype).strides != first.strides:
                 return None
         return shapes
 
@@ -81,10 +87,14 @@ class Resizer:
     def of(kind: Kind, operands: Sequence[Any]) -> "Resizer | None":
         """None if other sizes must go the whole way."""
         problem, choice = kind.problem, kind.choice
-        may_warn = any(len(shape) == len(problem.shape) - 2 > 0 for _, shape in rules.scale_shapes(problem))
+        shapes = {k: operand.shape for k, operand in enumerate(problem.operands) if operand}
+        may_become_ambiguous = any(
+            parameter.scale and len(shape) == len(problem.shape) - 2 > 0
+            for parameter, shape in rules.argument_shapes(kind.parsed, shapes)
+        )
         if (
             not (choice.compiled.resize and choice.holds_for_any_size)
-            or may_warn
+            or may_become_ambiguous
             or kind.parsed.has_tokens
             or 0 in (*problem.shape, *problem.a.shape)
         ):

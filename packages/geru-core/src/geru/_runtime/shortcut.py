@@ -3,15 +3,15 @@
 Each line here costs about a hundredth of the whole call, so the function is written out for its kind of call, with
 no loop and no branch that could have been decided before. For a plain update in place it comes to:
 
-    def make(matches, launch, aliasing, result_shape, workspace):  # once for each size
+    def make(matches, launch, aliasing, fault_in_slots, result_shape, workspace):  # once for each size
         low0, high0, low1, high1 = aliasing.limits
 
         def shortcut(v0, v1, v2, v3, v4, v5, matches=matches, launch=launch, ...):
             if v5 is None and matches(v0, v1, v2) and (type(v3) is float or ...) and ...:
                 p0 = address(v0); p1 = address(v1); p2 = address(v2)
                 if not ((p0|p1|p2) & 15 or low0 < p1 - p0 < high0 and ... or ...):
-                    launch(stream(ordinal), p0, p1, p2, v3, v4, p0)
                     mark_written((v0,))
+                    launch(stream(ordinal), p0, p1, p2, v3, v4, p0)
                     return v0
 
         return shortcut
@@ -32,9 +32,7 @@ from geru._protocol.adapter import Adapter
 from geru._runtime.overlap import FAR_AWAY, Pair
 from geru._runtime.validate import as_number
 
-_ADAPTER_CALLS = ("address", "current_device", "empty", "empty_of_type", "has_memory", "mark_written", "stream")
-#: An array whose memory was freed has its offset for an address, and no allocation is as large as this.
-_LOW_ADDRESS = 1 << 40
+_ADAPTER_CALLS = ("address", "current_device", "empty", "empty_of_type", "mark_written", "stream")
 
 #: Takes a call's operands. Returns its last output, or its matrix if it has none. If it is not the right call, it does
 #: nothing and returns None.
@@ -61,8 +59,8 @@ class Form(NamedTuple):
     result_like: int | None
     arithmetic: str
     pairs: tuple[Pair, ...]
-    #: Whether the library can free the memory of a live array.
-    may_be_freed: bool
+    #: Whether it has slots or offsets that the host can read, and so must check.
+    checks_slots: bool
     by_address: bool
     on_gpu: bool
     has_other_gpus: bool
@@ -78,7 +76,7 @@ def shortcut_maker(form: Form, has_workspace: bool, adapter: Adapter, ordinal: i
 
 @functools.lru_cache(maxsize=256)
 def _code(form: Form, has_workspace: bool) -> CodeType:
-    given = ["matches", "launch", "aliasing", "result_shape", "workspace"]
+    given = ["matches", "launch", "aliasing", "fault_in_slots", "result_shape", "workspace"]
     limits = [f"{end}{number}" for number in range(len(form.pairs)) for end in ("low", "high")]
     parameters = [f"v{k}" for k in range(len(form.firsts))] + [f"{name}={name}" for name in given + limits]
     lines = [
@@ -111,8 +109,8 @@ def _needs_the_general_way(form: Form) -> list[str]:
     aligned = "|".join(f"p{k}" for k, misalignment in form.arrays if not misalignment)
     tests = [f"({aligned}) & 15"] if aligned else []
     tests += [f"p{k} & 15 != {misalignment}" for k, misalignment in form.arrays if misalignment]
-    if form.may_be_freed:
-        tests += [f"p{k} < {_LOW_ADDRESS} and not has_memory(v{k})" for k in given]
+    if form.checks_slots:
+        tests.append(f"fault_in_slots(({', '.join(f'v{first}' for first in form.firsts)}))")
 
     near = []  # interleaved views come near each other on every call, and are known to be harmless after the first
     for number, (k, output) in enumerate(form.pairs):
@@ -138,8 +136,8 @@ def _launching(form: Form, has_workspace: bool) -> list[str]:
     if has_workspace:
         lines.append(f"memory = empty(v{A}, (workspace,), True)")
         arguments.append("address(memory)" if form.by_address else "memory")
-    lines.append(f"launch({'stream(ordinal)' if form.on_gpu else 0}, {', '.join(arguments)})")
     written = [form.firsts[k] for k in parse(form.recipe).written]
     if form.by_address:
         lines.append(f"mark_written(({''.join(f'v{k}, ' for k in written if k not in form.fresh)}))")
+    lines.append(f"launch({'stream(ordinal)' if form.on_gpu else 0}, {', '.join(arguments)})")
     return [*lines, f"return v{written[-1] if written else A}"]

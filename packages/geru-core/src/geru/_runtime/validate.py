@@ -93,7 +93,18 @@ def lends_its_type(x_is_lazy: bool, matrix_is_complex: bool) -> int | None:
 def wrong_kind(role: Role, value: Any, library: str = "") -> str:
     """`library` is that of the matrix, if it is known. `ARRAY` names no plugin's arrays, so the message must."""
     array = ARRAY if library in ("", "numpy", "torch", "cupy") else f"a {library} array"
-    return f"{role.name} must be {'a number or ' * role.may_be_number}{array}, not {type(value).__name__}"
+    message = f"{role.name} must be {'a number or ' * role.may_be_number}{array}, not {type(value).__name__}"
+    return message + conversion_for(value)
+
+
+def conversion_for(value: Any) -> str:
+    """How to convert another library's array, as the end of a message. Nothing if the value is no such array."""
+    if not hasattr(value, "__dlpack__"):
+        return ""
+    return (
+        "; convert it with the from_dlpack function of NumPy, torch or CuPy, which shares its memory. "
+        "If geru is to write it and its library's arrays are immutable, as JAX's are, pass copy=True as well"
+    )
 
 
 def _describe(roles: tuple[Role, ...], arrays: dict[int, Any]) -> tuple[str, dict[int, ArrayInfo]]:

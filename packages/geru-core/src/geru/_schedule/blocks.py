@@ -26,7 +26,7 @@ class Blocks:
     """Views of the operands that broadcast against each other, for one block at a time."""
 
     def __init__(self, parsed: Parsed, operands: Sequence[Any], strides: Sequence[int], limit: int | None) -> None:
-        """`strides` are those of the matrix that is written. A `limit` of None makes one block."""
+        """`strides` are those of the matrix that is written. A `limit` of None makes one block, for autograd."""
         self.parsed, self._strides, self._limit = parsed, strides, limit
         self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
         self._pickers: dict[int, Callable[[tuple[slice, ...]], Any]] = {}
@@ -41,6 +41,11 @@ class Blocks:
     @property
     def is_column_major(self) -> bool:
         return abs(self._strides[-2]) < abs(self._strides[-1])
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether autograd records the call."""
+        return self._limit is None
 
     def bands(self) -> Iterator[list[Cuts]]:
         """The blocks, grouped so that each group holds whole rows. In a scan each holds whole rows and all tokens."""

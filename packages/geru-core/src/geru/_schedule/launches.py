@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from geru._base.interrupts import uninterrupted
 from geru._protocol.backend import Launch
 
 
@@ -11,7 +12,7 @@ def one_after_another(launches: list[Launch]) -> Launch:
         for launch in launches:
             launch(*arguments)
 
-    return launches[0] if len(launches) == 1 else launch_all
+    return launches[0] if len(launches) == 1 else uninterrupted(launch_all)
 
 
 def moved(launch: Launch, origins: tuple[int, ...]) -> Launch:

@@ -10,6 +10,7 @@ from geru._math.lowering import Stored
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
 from geru._schedule.blocks import Blocks, Cuts, is_array
+from geru._schedule.memory import check_memory
 from geru._schedule.token_sweep import TokenSweep
 
 
@@ -87,8 +88,12 @@ class _Block:
         is_length = position == len(self._operands)
         value = self._cut_up.shape[-1] if is_length else self._cut_up.view(position, self._cuts)
         if position == A and self._parsed.index is not None:
-            value = self._table["gather"](value, *self._slots(self._parsed.index))
-        return self._table["load"](value)
+            return self._table["load"](self._table["gather"](value, *self._slots(self._parsed.index)))
+        loaded = self._table["load"](value)
+        if self._cut_up.is_recorded and self._parsed.index is not None and is_array(value):
+            # Masking only the outputs would give a shared operand the gradient 0 * NaN from a padding entry.
+            return self._table["where"](self._slots(self._parsed.index)[1], loaded, self._table["const"](0.0))
+        return loaded
 
     def product(self) -> list[Any]:
         """The product of the factors, as a list of one, or an empty list if the call has no factors."""
@@ -119,9 +124,11 @@ class _Block:
 
 
 def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., None]:
-    """A function of a launch's operands that does its work in blocks of `limit` elements, or in one if that is None.
+    """A function of a launch's operands that does its work in blocks of `limit` elements.
 
-    It serves every size of the problem's kind. `table` has the primitives, with "conj" among them, and these:
+    A `limit` of None is for a call that autograd records. It makes one block, and keeps padding out of the gradients.
+
+    The function serves every size of the problem's kind. `table` has the primitives, with "conj" among them, and these:
         "load"(value): an array or a number as an array of the arithmetic type.
         "store"(target, value): cast and assign.
         "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
@@ -132,7 +139,14 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "owners"(offsets, count): for a backend that takes scans, `tokens = arange(count)`, and
             `searchsorted(offsets, tokens, side="right") - 1`.
     """
-    return _Sweep(problem.recipe, problem.operands, problem.out.strides, limit, table, _may_overwrite(problem))
+    run = _Sweep(problem.recipe, problem.operands, problem.out.strides, limit, table, _may_overwrite(problem))
+
+    def checked(*operands: Any) -> None:
+        if limit is not None:
+            check_memory(problem, operands, limit)
+        run(*operands)
+
+    return checked
 
 
 def _may_overwrite(problem: Problem) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from geru._base.positions import OUT, A
 from geru._math.arrays import Function, Table
-from geru._schedule.blocks import Blocks, Cuts
+from geru._schedule.blocks import Blocks, Cuts, is_array
 
 
 class TokenSweep:
@@ -19,12 +19,28 @@ class TokenSweep:
 
     def run(self, step: Function) -> None:
         """`step` gives the new state and the output of one token."""
-        for (cuts,) in self._cut_up.bands() if self._count else ():
+        offsets = None if self._parsed.offsets is None else self._operands[self._parsed.offsets]
+        if self._count == 0 or (offsets is not None and len(offsets) == 1):
+            return self._no_token_is_used()
+        for (cuts,) in self._cut_up.bands():
             cuts = cuts or (slice(None),) * len(self._cut_up.shape)
-            if self._parsed.offsets is None:
+            if offsets is None:
                 self._side_by_side(step, cuts)
             else:
-                self._packed(step, cuts, self._operands[self._parsed.offsets])
+                self._packed(step, cuts, offsets.clip(0, self._count))
+
+    def _no_token_is_used(self) -> None:
+        """There are no tokens or no entries, so the state stays as it is and any outputs are zeros."""
+        parsed, table, operands = self._parsed, self._table, self._operands
+        zero = table["const"](0.0)
+        if self._cut_up.is_recorded:  # a sum of none of an input's elements links the outputs to that input
+            for k, value in enumerate(operands):
+                if is_array(value) and k not in (*parsed.indices, *parsed.written):
+                    zero = zero + table["row_sum"](table["load"](value).reshape(-1)[:0])[0]
+            if parsed.writes_matrix:
+                table["store"](operands[OUT], table["load"](operands[A]) - zero)
+        for position in parsed.row_outputs:
+            table["store"](operands[position], zero)
 
     def _side_by_side(self, step: Function, cuts: tuple[slice, ...]) -> None:
         """Every entry has every token."""
@@ -50,10 +66,6 @@ class TokenSweep:
         """The tokens pass one by one, and the first of each entry swaps the state for its own."""
         parsed, table, view = self._parsed, self._table, self._cut_up.view
         entries = len(offsets) - 1
-        if entries == 0:
-            for position in parsed.row_outputs:
-                table["store"](view(position, cuts), table["const"](0.0))
-            return
         tokens, owners = table["owners"](offsets, self._count)
         is_owned, owners = (owners >= 0) & (owners < entries), owners.clip(0, entries - 1)
         slots = owners if parsed.index is None else self._operands[parsed.index][owners]
@@ -73,7 +85,15 @@ class TokenSweep:
     def _one_token(self, step: Function, state: Any, cuts: Cuts, is_used: Any) -> Any:
         """Write its output, which is zero where `is_used` is false, and return the new state."""
         table, view = self._table, self._cut_up.view
-        new_state, *values = step(lambda k: state if k == A else table["load"](view(k, cuts)), (), ())
+
+        def read(position: int) -> Any:
+            value = state if position == A else table["load"](view(position, cuts))
+            if self._cut_up.is_recorded and is_used is not None and is_array(self._operands[position]):
+                # Masking only the outputs would give a shared operand the gradient 0 * NaN from an unused token.
+                return table["where"](is_used, value, table["const"](0.0))
+            return value
+
+        new_state, *values = step(read, (), ())
         for position, value in zip(self._parsed.row_outputs, values, strict=True):
             value = value if is_used is None else table["where"](is_used, value, table["const"](0.0))
             table["store"](view(position, cuts), value)

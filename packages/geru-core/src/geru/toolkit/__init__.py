@@ -9,6 +9,7 @@ from geru._math.tape import Formula
 from geru._ops.problem import program_of
 from geru._protocol.target import Target
 from geru._schedule.blocks import blocks
+from geru._schedule.memory import check_memory
 from geru._schedule.sweep import sweep, sweeper
 from geru._schedule.variant import Factor, Geometry, Product, Slot, Tokens, Variant, Window
 from geru.toolkit._backend import Kernel, KernelBackend, overlaps_launches
@@ -27,6 +28,7 @@ __all__ = [
     "Variant",
     "Window",
     "blocks",
+    "check_memory",
     "overlaps_launches",
     "program_of",
     "sweep",
