@@ -132,7 +132,9 @@ def test_a_call_works_while_python_exits(tmp_path):
 
 
 def test_a_second_process_compiles_nothing_and_damage_is_mended(tmp_path):
+    """Numba's settings for debugging and for a portable cache change none of that."""
     script, env = "update(); print('numba' in sys.modules)", {"GERU_CACHE_DIR": str(tmp_path / "cache")}
+    env |= {"NUMBA_DISABLE_JIT": "1", "NUMBA_OPT": "0", "NUMBA_CPU_NAME": "generic"}
     assert [run(tmp_path, script, **env) for _ in range(2)] == [["True"], ["False"]]
     for path in (tmp_path / "cache" / "kernels-v1").iterdir():
         path.write_bytes(path.read_bytes()[:-9])
@@ -140,10 +142,11 @@ def test_a_second_process_compiles_nothing_and_damage_is_mended(tmp_path):
 
 
 @needs_x86
-@pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_CPU_NAME": "generic"}], ids=str)
-def test_automatic_choice_goes_on_where_it_cannot_run(tmp_path, setting):
-    script = "print(geru.plan(np.ones((2, 2)), np.ones(2), np.ones(2)).backend)"
-    assert run(tmp_path, script, GERU_CACHE_DIR=str(tmp_path), **setting) == ["numpy"]
+def test_automatic_choice_goes_on_where_a_setting_rules_it_out(tmp_path):
+    script = "plan = geru.plan(np.ones((2, 2)), np.ones(2), np.ones(2)); print(plan.backend, plan)"
+    backend, *words = run(tmp_path, script, NUMBA_CPU_FEATURES="")
+    assert backend == "numpy"
+    assert "NUMBA_CPU_FEATURES leaves out fused multiply and add; add +fma to it, or unset it" in " ".join(words)
 
 
 @needs_x86

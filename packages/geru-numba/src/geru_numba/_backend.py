@@ -3,11 +3,12 @@
 import importlib.util
 from collections.abc import Sequence
 
-from geru import Unsupported
-from geru.plugin import Backend, Compiled, Config, Problem
+from geru.plugin import Backend, Compiled, Config, Problem, uninterrupted
 
 
 class NumbaBackend(Backend):
+    """Ctrl-C waits for its methods, as Numba and llvmlite do not recover from half an import or half a compilation."""
+
     api_version = 1
     priority = 15
     devices = frozenset({"cpu"})
@@ -22,19 +23,21 @@ class NumbaBackend(Backend):
     def unavailable(self) -> str | None:
         return None if importlib.util.find_spec("numba") else "Numba is not installed: pip install numba"
 
+    @uninterrupted
     def configs(self, problem: Problem) -> Sequence[Config]:
         """How many bytes of the matrix a block has, which a core's own cache should hold."""
-        from geru_numba._machine import has_fma
+        from geru_numba._machine import check_processor
 
-        if not has_fma():
-            raise Unsupported("the processor has no fused multiply and add")
+        check_processor()
         return [{"block": size} for size in (1 << 17, 1 << 15, 1 << 19)]
 
+    @uninterrupted
     def compile(self, problem: Problem, config: Config) -> Compiled:
         from geru_numba._launch import compiled
 
         return compiled(problem, int(config["block"]))
 
+    @uninterrupted
     def fingerprint(self) -> str:
         from geru_numba._machine import fingerprint
 

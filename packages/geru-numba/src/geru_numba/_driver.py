@@ -6,16 +6,31 @@ Only a process that finds no compiled driver on disk imports this, and so Numba.
 from typing import Any
 
 import numba
+from numba.core.registry import CPUDispatcher
 
 from geru_numba import _words as w
-from geru_numba._pointers import WORDS, call_tile, fetch_and_add, integer_at, words_at
+from geru_numba._mode import DEFAULT_MODE
+from geru_numba._pointers import WORDS, call_tile, exchange_mode, fetch_and_add, integer_at, words_at
 
 #: Nothing here allocates or raises, so the compiled code needs nothing of Numba's when it runs.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_rewrites": True}
 
 
 def jitable(function: Any) -> Any:
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    """This is `numba.njit`, except that NUMBA_DISABLE_JIT does not turn it off."""
+    options = {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return CPUDispatcher(function, targetoptions=options | OPTIONS)
+
+
+@jitable
+def least(p: int, q: int) -> int:
+    """NUMBA_DISABLE_JIT also turns off Numba's own `min` and `max`."""
+    return p if p < q else q
+
+
+@jitable
+def greatest(p: int, q: int) -> int:
+    return p if p > q else q
 
 
 @jitable
@@ -41,18 +56,18 @@ def run(frame: Any, table: int, stage: int) -> None:
 def run_stages(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
     """Each goes along the block's rows a chunk at a time, which bounds the buffers. Some stages have no columns."""
     first = frame[w.COLUMN]
-    end = min(first + job[w.LENGTHS + w.COLUMN], job[w.COLUMNS])
+    end = least(first + job[w.LENGTHS + w.COLUMN], job[w.COLUMNS])
     for stage in range(first_stage, last_stage + 1):
         if stage == w.START or stage >= w.FINISH:
             run(frame, job[w.TABLE], stage)
             continue
         while frame[w.COLUMN] < end:
-            frame[w.COLUMN_COUNT] = min(job[w.CHUNK], end - frame[w.COLUMN])
+            frame[w.COLUMN_COUNT] = least(job[w.CHUNK], end - frame[w.COLUMN])
             frame[w.DEPTH] = 0
             while stage == w.MAIN and frame[w.DEPTH] < job[w.DEEP]:
                 run(frame, job[w.TABLE], w.PRODUCT if frame[w.DEPTH] else w.FIRST_PRODUCT)
                 frame[w.DEPTH] += w.TERMS
-            run(frame, job[w.TABLE], stage)
+            run(frame, job[w.TABLE], w.UNSTORED if stage == w.MAIN and frame[w.WRITE_SLOT] < 0 else stage)
             frame[w.COLUMN] += job[w.CHUNK]
         frame[w.COLUMN] = first
 
@@ -67,22 +82,34 @@ def integer(job: Any, frame: Any, which: int, entry: int, otherwise: int) -> int
 
 
 @jitable
+def bound(job: Any, frame: Any, entry: int, otherwise: int) -> int:
+    """An entry's offset, brought into the range of the tokens. The length of a range of any others could overflow."""
+    return least(greatest(integer(job, frame, w.OFFSETS, entry, otherwise), 0), job[w.TOKENS])
+
+
+@jitable
+def slot_in(job: Any, frame: Any, which: int, entry: int, otherwise: int) -> int:
+    """An entry's slot in the index or the store, or -1 if that is outside the pool."""
+    slot = integer(job, frame, which, entry, otherwise)
+    return slot if 0 <= slot < job[w.SLOTS] else -1
+
+
+@jitable
 def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
     """A block of one entry. Packed tokens after all entries, and those before them, count as two entries of padding."""
     entry, entries, tokens = frame[w.ENTRY], job[w.ENTRIES], job[w.TOKENS]
-    first = 0 if entry > entries else max(0, integer(job, frame, w.OFFSETS, entry, 0))
-    next_bound = 0 if entry > entries else entry + 1
-    end = tokens if entry == entries else min(tokens, integer(job, frame, w.OFFSETS, next_bound, tokens))
-    slot = integer(job, frame, w.INDEX, entry, entry) if entry < entries else -1
+    first = 0 if entry > entries else bound(job, frame, entry, 0)
+    end = tokens if entry == entries else bound(job, frame, 0 if entry > entries else entry + 1, tokens)
+    slot = slot_in(job, frame, w.INDEX, entry, entry) if entry < entries else -1
     frame[w.READ_SLOT] = slot
     for token in range(first, end):
         frame[w.TOKEN] = token
-        if not 0 <= slot < job[w.SLOTS]:
+        if slot < 0:
             run(frame, job[w.TABLE], w.ZEROS)
             continue
+        frame[w.WRITE_SLOT] = slot_in(job, frame, w.STORE, entry, slot if token == end - 1 else -1)
         run_stages(job, frame, w.LOAD_STATE if token == first else first_stage, last_stage)
-        frame[w.WRITE_SLOT] = integer(job, frame, w.STORE, entry, slot if token == end - 1 else -1)
-        if 0 <= frame[w.WRITE_SLOT] < job[w.SLOTS]:
+        if frame[w.WRITE_SLOT] >= 0:
             run_stages(job, frame, w.SAVE_STATE, w.SAVE_STATE)
 
 
@@ -93,7 +120,7 @@ def go_to_block(job: Any, frame: Any, block: int) -> None:
         if count > 1:
             frame[axis] = block % count * job[w.LENGTHS + axis]
             block //= count
-    frame[w.ROW_COUNT] = min(job[w.LENGTHS + w.ROW], job[w.ROWS] - frame[w.ROW])
+    frame[w.ROW_COUNT] = least(job[w.LENGTHS + w.ROW], job[w.ROWS] - frame[w.ROW])
 
 
 def compile_driver(has_entries: bool) -> Any:
@@ -101,15 +128,17 @@ def compile_driver(has_entries: bool) -> Any:
 
     def driver(job: Any, frame: Any) -> None:
         """Each thread does its own share, which its cache may still hold, and then helps those that are late."""
-        frame[w.ONE], owner = 1, frame[w.SELF]
+        frame[w.ONE], frame[w.WRITE_SLOT], owner = 1, 0, frame[w.SELF]
+        own_mode = exchange_mode(DEFAULT_MODE)
         while True:
             first, end = fetch_and_add(owner + 8 * w.UNTAKEN, job[w.GRAIN]), words_at(owner, 0)[w.END]
-            for block in range(first, min(first + job[w.GRAIN], end)):
+            for block in range(first, least(first + job[w.GRAIN], end)):
                 go_to_block(job, frame, block)
                 run_block(job, frame, job[w.FIRST_STAGE], job[w.LAST_STAGE])
             if first + job[w.GRAIN] >= end:
                 owner = words_at(owner, 0)[w.NEXT]
                 if owner == frame[w.SELF]:
-                    return
+                    break
+        exchange_mode(own_mode)
 
     return numba.cfunc(numba.void(WORDS, WORDS), **OPTIONS)(driver)

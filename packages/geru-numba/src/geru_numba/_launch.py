@@ -15,6 +15,7 @@ from geru_numba._blocks import Blocks
 from geru_numba._frames import give_back, take_frame
 from geru_numba._layout import ALPHA, BETA, Layout
 from geru_numba._machine import load
+from geru_numba._mode import in_default_mode
 from geru_numba._passes import Pass
 from geru_numba._stages import Stages
 from geru_numba._threads import MOST_THREADS, allowed_threads, team, team_code
@@ -50,7 +51,9 @@ def _table(layout: Layout, stages: dict[int, list[Pass]], is_narrow: bool) -> "a
     for stage in range(w.STAGES):
         words[stage] = len(words)
         for tile, arrays, outer, inner in stages.get(stage, ()):
-            words += load(repr(tile), functools.partial(write_tile, tile)), _BOUNDS[outer], _BOUNDS[inner], len(arrays)
+            # Writing a tile works out constants, and the code on disk must not depend on the mode of who wrote it.
+            code = load(repr(tile), functools.partial(in_default_mode, write_tile, tile))
+            words += code, _BOUNDS[outer], _BOUNDS[inner], len(arrays)
             for own in arrays:
                 outer_stride, inner_stride = (0 if axis is None else own.steps[axis] for axis in (outer, inner))
                 ahead = outer_stride * math.ceil(_BYTES_AHEAD / abs(outer_stride or 1)) if is_narrow else _BYTES_AHEAD
@@ -100,16 +103,19 @@ class _Call:
         job[w.FIRST_STAGE], job[w.LAST_STAGE] = self._first_and_last_stage
         return job
 
+    def threads_worth_waking(self, shape: tuple[int, ...]) -> int:
+        work_bytes = math.prod(shape) * self._problem.a.itemsize * (1 + self.stages.deep // w.TERMS)
+        return work_bytes // _BYTES_FOR_A_THREAD
+
     def launch(self, shape: tuple[int, ...], slots: int) -> Launch:
         problem, pack, frame_bytes = self._problem, self._pack, self._frame_bytes
         driver_address, driver = self._driver
         jobs = [self._job(shape, slots, table) for table in (self._table, self._plain_table) if table]
         general, plain = jobs[0].buffer_info()[0], jobs[-1].buffer_info()[0]
         start, length, is_complex = 8 * w.SELF, shape[-1], problem.a.is_complex
-        work_bytes = math.prod(shape) * problem.a.itemsize * (1 + self.stages.deep // w.TERMS)
         blocks = jobs[0][w.BLOCKS]
-        useful = min(blocks, work_bytes // _BYTES_FOR_A_THREAD)
-        if useful > 1:
+        useful = min(blocks, self.threads_worth_waking(shape))
+        if self.threads_worth_waking(shape) > 1:
             team_code()  # so that a launch never compiles
         numbers = [k for k, operand in enumerate(problem.operands) if not operand]
 
@@ -123,8 +129,7 @@ class _Call:
                 for k, frame in enumerate(frames):
                     share = blocks * k // threads, blocks * (k + 1) // threads
                     pack(frame.memory, start, frame.address, frames[k - 1].address, *share, length, *operands)
-                if not team.run(driver_address, address, frames):
-                    driver(address, frames[0].address)
+                team.run(threads, driver_address, address, frames[0].address)
                 for frame in frames:
                     give_back(frame, frame_bytes)
                 return
@@ -151,6 +156,8 @@ def compiled(problem: Problem, block_bytes: int) -> Compiled:
         return "\n".join([Path(__file__).with_name("_driver.py").read_text(), *(write_tile(tile)[0] for tile in tiles)])
 
     def resize(shape: tuple[int, ...], slots: int, config: Config | None) -> tuple[Launch, int] | None:
-        return None if call.stages.keeps_state else (call.launch(shape, slots), 0)
+        # Core resizes in any number of threads at once, so nothing may be compiled here.
+        lacks_team = not team_code.cache_info().currsize and call.threads_worth_waking(shape) > 1
+        return None if call.stages.keeps_state or lacks_team else (call.launch(shape, slots), 0)
 
     return Compiled(call.launch(problem.shape, problem.a.shape[0]), source, resize=resize)

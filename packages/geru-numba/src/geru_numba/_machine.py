@@ -10,7 +10,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from geru import Unsupported
 from geru.plugin import cached
+
+IS_X86 = llvm.get_process_triple().startswith("x86")
+_IS_ARM = llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
 #: By key, the address of the code that is loaded. Core compiles in one thread at a time.
 _loaded: dict[str, int] = {}
@@ -18,22 +22,30 @@ _loaded: dict[str, int] = {}
 
 @functools.cache
 def _processor() -> tuple[str, str]:
-    """The processor's name and its features. Numba's settings for both hold here too."""
+    """The processor's name and its features, or what Numba's settings put in their place.
+
+    In Numba the name "generic" also turns all features off, so that other machines can share its cache. Here the
+    features are part of the cache's key, so they stay on.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
-    return name, os.environ.get("NUMBA_CPU_FEATURES", features)
+    return name, os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
 
 
-def has_fma() -> bool:
-    """Without that instruction, each element would call the C library. Only old x86 processors lack it."""
-    return "+fma" in _processor()[1].split(",") or not llvm.get_process_triple().startswith("x86")
+def check_processor() -> None:
+    """Without fused multiply and add, each element would call the C library. Only old x86 processors lack it."""
+    if not (IS_X86 or _IS_ARM):
+        raise Unsupported("the processor is neither x86-64 nor ARM64")
+    if IS_X86 and "+fma" not in _processor()[1].split(","):
+        if llvm.get_host_cpu_features().get("fma"):
+            raise Unsupported("NUMBA_CPU_FEATURES leaves out fused multiply and add; add +fma to it, or unset it")
+        raise Unsupported("the processor has no fused multiply and add")
 
 
 def converts_float16() -> bool:
     """Whether the processor has instructions that convert to and from float16."""
-    return "+f16c" in _processor()[1].split(",") or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return "+f16c" in _processor()[1].split(",") or _IS_ARM
 
 
 @functools.cache
@@ -83,11 +95,9 @@ def _keep_only(symbol: str, module: Any) -> None:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_ipsccp_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(_compiler(), llvm.create_pipeline_tuning_options()))
+    # These are all of LLVM's usual passes, since with NUMBA_OPT=0 Numba has run none.
+    builder = llvm.create_pass_builder(_compiler(), llvm.create_pipeline_tuning_options(speed_level=2))
+    builder.getModulePassManager().run(module, builder)
     # Loading code that needs a missing symbol would end the process.
     if needed := [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]:
         raise RuntimeError(f"the compiled driver needs {', '.join(needed)}")

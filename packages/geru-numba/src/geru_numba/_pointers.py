@@ -6,6 +6,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from geru_numba._mode import write_exchange
+
 WORDS = types.CPointer(types.int64)
 _WORD = ir.IntType(64)
 
@@ -61,6 +63,12 @@ def read_shared(typing: Any, address: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, given: builder.load_atomic(
         _pointer(builder, given[0]), "acquire", 8
     )
+
+
+@intrinsic
+def exchange_mode(typing: Any, mode: Any) -> Any:
+    """Replace this thread's floating-point mode, and return what it was."""
+    return types.int64(types.int64), lambda _, builder, __, given: write_exchange(builder, given[0])
 
 
 def _call(context: Any, builder: Any, signature: Any, given: Any) -> None:

@@ -25,8 +25,8 @@ class Stages:
         self._problem, self._layout, self.program = problem, layout, program_of(problem)
         self._real = "float64" if problem.arithmetic in ("float64", "complex128") else "float32"
         self._passes = Passes(self._real, layout.inner, layout.has_length)
-        #: Whether a block of the state waits in a buffer, since where it goes is known only after each token.
-        self.keeps_state = layout.has_tokens or w.STORE in layout.integers
+        #: Whether a block of the state waits in a buffer, where it stays unrounded from token to token.
+        self.keeps_state = layout.has_tokens
         #: The terms of a product that are summed in a buffer before the main pass adds the rest.
         self.deep = max(0, (layout.depth or 0) - 1) // w.TERMS * w.TERMS
 
@@ -38,11 +38,11 @@ class Stages:
         """The passes by stage. Only with `keeps_state` do they depend on sizes: a row's length, and `block_rows`."""
         program, passes, layout, roles = self.program, self._passes, self._layout, self._problem.roles
         stages: dict[int, list[Pass]] = {}
-        matrix, target = layout.array(A), layout.array(OUT)
+        matrix, target = layout.array(A), layout.array(OUT, w.WRITE_SLOT)
         if self.keeps_state:
             state = self._state(block_rows)
             stages[w.LOAD_STATE] = passes.over_block([Write(state, "store", _parts(matrix))])
-            saved = Write(layout.array(OUT, w.WRITE_SLOT), "store", _parts(state))
+            saved = Write(target, "store", _parts(state))
             stages[w.SAVE_STATE] = passes.over_block([saved] * roles[OUT].written)
             matrix = target = state
 
@@ -74,7 +74,12 @@ class Stages:
         stages[w.PROBE] = passes.over_block(terms(probed, program.probe_reductions, values(program.probe)))
         main = values(program.main, self._product(stages) if (layout.depth or 0) > 1 else list(map(read, probed)))
         matrices = stores([target] * (roles[OUT].written or layout.has_tokens), main)
-        stages[w.MAIN] = passes.over_block(matrices + terms(reduced, program.reductions, main))
+        sums = terms(reduced, program.reductions, main)
+        stages[w.MAIN] = passes.over_block(matrices + sums)
+        if self.keeps_state:
+            stages[w.UNSTORED] = stages[w.MAIN]
+        elif w.STORE in layout.integers:
+            stages[w.UNSTORED] = passes.over_block(sums)
 
         outputs = [layout.array(k) for k, role in enumerate(roles) if role.written and k != OUT]
         stages[w.FINISH] = passes.along(ROWS, stores(outputs, values(program.finish, list(map(read, reduced)))))

@@ -9,7 +9,7 @@ from typing import Any
 import numba
 
 from geru_numba import _words as w
-from geru_numba._driver import OPTIONS, jitable
+from geru_numba._driver import OPTIONS, greatest, jitable
 from geru_numba._pointers import call_driver, call_without_arguments, exchange, fetch_and_add, read_shared, words_at
 
 #: How often an idle helper looks before it goes to sleep. That takes a fraction of a millisecond. A longer watch would
@@ -29,15 +29,22 @@ def count_look(board: Any, looks: int) -> int:
 
 
 @jitable
-def lead(board: Any, address: int, threads: int) -> None:
-    """Offer seats and work. Then withdraw those still free, and wait only for the helpers that came."""
-    board[w.FINISHED] = 0
+def lead(board: Any, address: int, threads: int, driver: int, job: int, frame: int) -> None:
+    """Offer seats and work. Then withdraw those still free, and wait only for the helpers that came.
+
+    The team is taken and given back here and not in Python, where Ctrl-C could come in between.
+    """
+    if exchange(address + 8 * w.TAKEN, 1):
+        call_driver(driver, job, frame)
+        return
+    board[w.FINISHED], board[w.DRIVER], board[w.JOB], board[w.FRAME] = 0, driver, job, frame
     exchange(address + 8 * w.SEATS, threads - 1)
-    call_driver(board[w.DRIVER], board[w.JOB], board[w.FRAMES])
-    came = threads - 1 - max(0, exchange(address + 8 * w.SEATS, 0))
+    call_driver(driver, job, frame)
+    came = threads - 1 - greatest(0, exchange(address + 8 * w.SEATS, 0))
     looks = 0
     while read_shared(address + 8 * w.FINISHED) < came:
         looks = count_look(board, looks)
+    exchange(address + 8 * w.TAKEN, 0)
 
 
 @jitable
@@ -48,17 +55,20 @@ def assist(board: Any, address: int) -> None:
         if read_shared(address + 8 * w.SEATS) > 0:
             seat = fetch_and_add(address + 8 * w.SEATS, -1)
             if seat > 0:
-                call_driver(board[w.DRIVER], board[w.JOB], board[w.FRAMES + seat])
+                frame = board[w.FRAME]
+                for _ in range(seat):
+                    frame = words_at(frame, 0)[w.NEXT]
+                call_driver(board[w.DRIVER], board[w.JOB], frame)
                 fetch_and_add(address + 8 * w.FINISHED, 1)
                 looks = 0
 
 
 def compile_team() -> Any:
-    def take_part(address: int, threads: int) -> None:
-        """The caller's thread says how many there may be. A helper says 0."""
+    def take_part(address: int, threads: int, driver: int, job: int, frame: int) -> None:
+        """The caller's thread says how many there may be. A helper gives only the address, and zeros."""
         if threads:
-            lead(words_at(address, 0), address, threads)
+            lead(words_at(address, 0), address, threads, driver, job, frame)
         else:
             assist(words_at(address, 0), address)
 
-    return numba.cfunc(numba.void(numba.int64, numba.int64), **OPTIONS)(take_part)
+    return numba.cfunc(numba.void(*[numba.int64] * 5), **OPTIONS)(take_part)

@@ -5,13 +5,12 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from geru.plugin import uninterrupted
 from geru_numba import _words as w
-from geru_numba._frames import Frame
 from geru_numba._machine import load
 
 MOST_THREADS = os.cpu_count() or 1
@@ -36,14 +35,14 @@ def _threads_by_environment() -> int:
 
 
 @functools.cache
-def team_code() -> Callable[[int, int], None]:
+def team_code() -> Callable[[int, int, int, int, int], None]:
     def write() -> tuple[str, str]:
         from geru_numba._team import compile_team
 
         function = compile_team()
         return function.inspect_llvm(), function.native_name
 
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(load("team", write, has_helpers=True))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(load("team", write, has_helpers=True))
 
 
 def _address_of_yield() -> int:
@@ -59,32 +58,25 @@ class _Team:
     """One call at a time has the helpers. Another meanwhile works alone, as their processors are busy anyway."""
 
     def __init__(self) -> None:
-        self._pool, self._lock = ThreadPoolExecutor(MOST_THREADS, "geru"), threading.Lock()
-        self._board = array("q", [0]) * (w.FRAMES + MOST_THREADS)
+        self._pool = ThreadPoolExecutor(MOST_THREADS, "geru")
+        self._board = array("q", [0]) * w.BOARD_WORDS
         self._board[w.YIELD] = _address_of_yield()
         #: The helpers that are awake, or soon will be.
         self._helpers: set[Future[None]] = set()
 
-    def run(self, driver: int, job: int, frames: Sequence[Frame]) -> bool:
-        """With a thread for each frame. False if the team is taken."""
-        if not self._lock.acquire(blocking=False):
-            return False
-        try:
-            board, address, wanted = self._board, self._board.buffer_info()[0], len(frames) - 1
-            board[w.DRIVER], board[w.JOB] = driver, job
-            for k, frame in enumerate(frames[:MOST_THREADS], w.FRAMES):
-                board[k] = frame.address
-            if len(self._helpers) < wanted:
-                self._wake(wanted, address)
-            team_code()(address, min(len(frames), MOST_THREADS))
-            return True
-        finally:
-            self._lock.release()
+    def run(self, threads: int, driver: int, job: int, frame: int) -> None:
+        """`frame` is the caller's, in a ring that has one for each thread."""
+        address = self._board.buffer_info()[0]
+        if len(self._helpers) < threads - 1 and not self._board[w.TAKEN]:
+            self._wake(threads - 1, address)
+        team_code()(address, threads, driver, job, frame)
 
+    @uninterrupted
     def _wake(self, count: int, address: int) -> None:
+        """Ctrl-C in here could leave a lock of the pool held, or a helper counted as awake for good."""
         with contextlib.suppress(RuntimeError):  # no thread can start, as while Python exits; the caller does all
             for _ in range(count - len(self._helpers)):
-                helper = self._pool.submit(team_code(), address, 0)
+                helper = self._pool.submit(team_code(), address, 0, 0, 0, 0)
                 self._helpers.add(helper)
                 helper.add_done_callback(self._helpers.discard)
 

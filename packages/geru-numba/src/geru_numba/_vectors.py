@@ -58,7 +58,7 @@ class Primitives:
             "rsqrt": lambda v: self.rcp(self.intrinsic("sqrt", v)),
             "exp2": self.exp2,
             "erf": self.erf,
-            "binade": lambda v: b.bitcast(b.and_(self._bits(v), filled(v, 0x7FF << 52, INT64)), v.type),
+            "binade": self.binade,
         }
 
     def picked(self, v: Vector, elements: Sequence[int], other: Vector = None) -> Vector:
@@ -85,6 +85,10 @@ class Primitives:
 
     def rcp(self, v: Vector) -> Vector:
         return self.builder.fdiv(filled(v, 1), v)
+
+    def binade(self, v: Vector) -> Vector:
+        exponent_bits = filled(v, (2 * self._bias + 1) << self._mantissa, self._integer)
+        return self.builder.bitcast(self.builder.and_(self._bits(v), exponent_bits), v.type)
 
     def min(self, p: Vector, q: Vector) -> Vector:
         return self._chosen("<", p, q)

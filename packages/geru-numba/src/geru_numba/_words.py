@@ -21,7 +21,8 @@ BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, DEEP, TOKENS, ENTRIES, SLOTS, TABLE = range
 FIRST_STAGE, LAST_STAGE, JOB_WORDS = range(TABLE + 1, TABLE + 4)
 
 # A table holds what all the sizes of a call share. It begins with the position in it of each stage's passes.
-SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, FIRST_PRODUCT, PRODUCT, STAGES = range(11)
+# UNSTORED takes the place of MAIN where the new state goes to no slot.
+SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, UNSTORED, FIRST_PRODUCT, PRODUCT, STAGES = range(12)
 # Then come the three arrays of integers. Each has the word of the frame with its address, or 0 if the call lacks it;
 # the size of an element; and its strides along the entries and the tokens.
 INDEX, STORE, OFFSETS = range(STAGES, STAGES + 12, 4)
@@ -33,10 +34,10 @@ CODE, OUTER_BOUND, INNER_BOUND, ARRAY_COUNT, PASS_WORDS = range(5)
 # start from, an offset from that, its strides in the two loops, and how far ahead to prefetch. All are in bytes.
 ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, AHEAD, ARRAY_WORDS = range(COORDINATES, COORDINATES + 6)
 
-# The board of a team has the seats still free and the count of helpers that have finished. Then come the addresses of
-# the system's function that yields the processor, of the driver, of the job, and of a frame for each seat. Seat 0 is
-# the caller's.
-SEATS, FINISHED, YIELD, DRIVER, JOB, FRAMES = range(6)
+# The board of a team says whether a call has the team, and has the seats still free and the count of helpers that have
+# finished. Then come the addresses of the system's function that yields the processor, of the driver, of the job, and
+# of the caller's frame.
+TAKEN, SEATS, FINISHED, YIELD, DRIVER, JOB, FRAME, BOARD_WORDS = range(8)
 
 #: How many terms of a product one pass adds. Their factors from the outer loop stay in registers.
 TERMS = 8
