@@ -10,7 +10,7 @@ from pytest import mark
 
 import geru
 from geru._api.cli import main
-from geru_wgpu import Array, _memory, asarray, flush, wrap
+from geru_wgpu import Array, _memory, asarray, wrap
 from tests.plugins import python
 
 needs_driver = mark.usefixtures("driver")
@@ -81,10 +81,21 @@ def test_a_buffer_of_ones_own_is_updated_in_place_and_overlaps_are_seen(rig_on):
     A = wrap(buffer, device, (2, 2), np.float32, offset=4)
     x, y = (wrap(buffer, device, (2,), np.float32, offset=4, strides=(stride,)) for stride in (8, 4))
     geru.geru(A, x, y)
-    flush()
     assert np.frombuffer(device.queue.read_buffer(buffer), np.float32).tolist() == [9, 2, 4, 6, 10]
     unreadable = device.create_buffer_with_data(data=np.float16([1, 2]), usage="STORAGE")
     assert wrap(unreadable, device, (2,), np.float16).tolist() == [1, 2]
+
+
+@needs_driver
+def test_calls_are_in_order_with_the_programs_own_use_of_a_buffer():
+    A, x, y = ones((2, 2), 2, 2)
+    queue, buffer = A.device.queue, x.buffer
+    geru.geru(A, y, y)  # which is gathered
+    geru.geru(A, x, y, beta=10.0)
+    queue.write_buffer(buffer, 0, np.float32([100, 200]))
+    geru.geru(A, x, y)
+    buffer.destroy()
+    assert A.tolist() == [[121, 121], [221, 221]]
 
 
 @needs_driver
@@ -128,7 +139,6 @@ def test_small_buffers_are_used_again_but_not_one_that_the_program_holds():
     S, x, y = ones((4, 8), 4, 8)
     kept = geru.step(S, x, y, query=y).buffer
     assert len({geru.step(S, x, y, query=y)._address for _ in range(20)}) == 1
-    flush()
     assert np.frombuffer(S.device.queue.read_buffer(kept), np.float32).tolist() == [16] * 4
 
 

@@ -69,6 +69,13 @@ def test_a_pool_larger_than_a_binding(rig):
         rig.step(S, x, y, query=y, index=index, store=store)
 
 
+def test_a_slot_is_outside_the_pool_if_its_upper_word_is_set(rig):
+    S, x, y = rig.random((9, 48, 32)), rig.random((5, 48)), rig.random((5, 32))
+    outside = [(1 << 32) + 1, -(1 << 32) + 2, -(1 << 63), (1 << 63) - 1]
+    for index, store in [([*outside, 3], [4, 5, 6, 7, 8]), ([4, 5, 6, 7, 8], [*outside, 3])]:
+        rig.step(S, x, y, query=y, index=rig.array(index, "int64"), store=rig.array(store, "int64"))
+
+
 def test_what_a_device_cannot_do_is_refused_with_the_reason(rig):
     A, x, y = rig.operands((4, 8))
     many = geru.Epilogue()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from geru.plugin import Adapter, ArrayInfo, Device, Operand
-from geru_wgpu._array import Array, Layout, asarray, copied, empty, wrap
+from geru_wgpu._array import Array, Layout, asarray, copied, empty, strided
 from geru_wgpu._device import current, gpu_of, gpus
 from geru_wgpu._drivers import name_of
 
@@ -67,8 +67,8 @@ class WgpuAdapter(Adapter):
         else:
             random = np.random.default_rng(0).standard_normal(_RANDOM_VALUES).astype(operand.dtype)
             values = np.resize(random, first + high)
-        run, strides = asarray(values, device=gpus[device.ordinal].device), [s * size for s in operand.strides]
-        return wrap(run.buffer, run.device, operand.shape, run.dtype, offset=first * size, strides=strides)
+        run = asarray(values, device=gpus[device.ordinal].device)
+        return strided(run, run.dtype, operand.shape, tuple(s * size for s in operand.strides), first * size)
 
     def has(self, device: Device) -> bool:
         """Ordinals are given to devices as they are met, so the first question opens one."""

@@ -86,9 +86,9 @@ class Array:
 
     @property
     def buffer(self) -> Any:
-        """Its `wgpu.GPUBuffer`. Asking for it submits the calls that have been gathered."""
-        self._layout.gpu.queue.flush()
+        """Its `wgpu.GPUBuffer`. Asking for it submits the gathered calls. Later calls on it are submitted at once."""
         self._layout.gpu.heap.share(self._memory)
+        self._layout.gpu.queue.flush()
         return self._memory.buffer
 
     @property
@@ -162,6 +162,11 @@ def empty(layout: Layout) -> Array:
     return _array(layout, layout.gpu.heap.allocate(layout.nbytes), 0)
 
 
+def strided(array: Array, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
+    """Any view of an array's buffer. Unlike `wrap`, this checks nothing, and calls on the view are still gathered."""
+    return _array(Layout(array._layout.gpu, dtype, shape, strides), array._memory, offset)
+
+
 def copied(array: Array) -> Array:
     """A copy in new, row-major memory."""
     target = empty(Layout(array._layout.gpu, array.dtype, array.shape))
@@ -199,7 +204,8 @@ def wrap(
 ) -> Array:
     """An array in your own `wgpu.GPUBuffer`, which has the usage STORAGE and was made by `device`.
 
-    `offset` and `strides` are in bytes, and are whole elements. Without `strides` it is row-major.
+    `offset` and `strides` are in bytes, and are whole elements. Without `strides` it is row-major. Each call
+    on the array is submitted at once, so it is in order with your own commands.
     """
     import wgpu
 

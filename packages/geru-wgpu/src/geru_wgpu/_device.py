@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import geru
+from geru.plugin import uninterrupted
 from geru_wgpu import _drivers
 from geru_wgpu._memory import Heap
 from geru_wgpu._queue import Queue
@@ -47,6 +48,7 @@ def _default_device() -> Any:
     return best.request_device_sync(required_features=sorted((_FLOAT64 | SUBGROUPS) & best.features))
 
 
+@uninterrupted
 def gpu_of(device: Any = None) -> Gpu:
     """None stands for a device of geru's own, on the best adapter."""
     import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
@@ -62,10 +64,7 @@ def gpu_of(device: Any = None) -> Gpu:
 
 
 def flush(*, wait: bool = False) -> None:
-    """Submit the calls that have been gathered, on every device. With `wait`, return when they are done.
-
-    Call it before you use the buffer of an array in commands of your own, write to it, or destroy it.
-    """
+    """Submit the calls that have been gathered, on every device. With `wait`, return when they are done."""
     for gpu in gpus:
         if wait:
             gpu.queue.wait()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import geru
-from geru.plugin import Launch
+from geru.plugin import Launch, uninterrupted
 from geru.toolkit import Geometry, Kernel, Variant
 from geru_wgpu._device import Gpu
 from geru_wgpu._grids import Grid, ceil_div, division_fields, grids_of
@@ -79,9 +79,11 @@ class WgpuKernel(Kernel):
                     f"its rows are too long for this driver, which ends a loop after {most} iterations"
                 )
 
+    @uninterrupted
     def _dispatches(
         self, space: Space, geometry: Geometry, addresses: tuple[int, ...], only_compile: bool = False
     ) -> list[Dispatch]:
+        """Ctrl-C waits, or wgpu could be left with a bind group that nothing frees, and that keeps its buffers."""
         dispatches = []
         for piece in space.pieces(dict(zip(self._arrays, addresses, strict=True)), self._limit, self._alignment):
             sharing = tuple((binding.members, binding.is_writable) for binding in piece.bindings)
@@ -133,4 +135,5 @@ class WgpuKernel(Kernel):
             resources.append({"buffer": buffer, "offset": offset, "size": size})
         entries = [{"binding": k, "resource": resource} for k, resource in enumerate(resources)]
         bind_group = gpu.device.create_bind_group(layout=compiled.layout, entries=entries)
-        return Dispatch(compiled.pipeline, bind_group, groups, sizes + bytes(padding))
+        buffers = tuple(binding.start >> OFFSET_BITS for binding in piece.bindings)
+        return Dispatch(compiled.pipeline, bind_group, groups, sizes + bytes(padding), buffers)

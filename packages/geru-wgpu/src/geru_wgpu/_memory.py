@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+from geru.plugin import uninterrupted
 from geru_wgpu._queue import Dispatch, Queue
 
 OFFSET_BITS = 40
@@ -60,10 +61,11 @@ class Heap:
         if size > (limit := self._device.limits["max-buffer-size"]):
             raise MemoryError(f"an array of {size} bytes is too large: this device's buffers hold up to {limit}")
         if self._dropped_bytes > _MAX_DROPPED_BYTES:
-            self._dropped_bytes = 0
             self._queue.wait()
+            self._dropped_bytes = 0
         try:
-            return self._device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+            # Ctrl-C could come when the memory is taken and no Python object owns it yet.
+            return uninterrupted(self._device.create_buffer)(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
         except GPUOutOfMemoryError as error:
             raise MemoryError(f"the device has no room for an array of {size} bytes") from error
 
@@ -75,6 +77,7 @@ class Heap:
     def share(self, memory: Memory) -> None:
         """The program is about to be given its buffer."""
         memory.is_spare, self._shared[id(memory.buffer)] = False, memory
+        self._queue.shared.add(memory.address >> OFFSET_BITS)
 
     def adopt(self, buffer: Any) -> Memory:
         """A buffer has one address however often it is wrapped, or core would miss overlaps."""
@@ -92,9 +95,14 @@ class Heap:
         """wgpu frees a buffer once nothing here, and no unfinished work, refers to it."""
         if memory.is_spare and len(spares := self._spares[memory.buffer.size]) < _SPARES_OF_A_SIZE:
             spares.append((memory.buffer, memory.address))
-            return
+        else:
+            self._forget(memory)
+
+    @uninterrupted
+    def _forget(self, memory: Memory) -> None:
         number = memory.address >> OFFSET_BITS
         del self.buffers[number]
+        self._queue.shared.discard(number)
         self._dropped_bytes += memory.buffer.size
         for key in self.bound.copy():
             if any(address >> OFFSET_BITS == number for address in key[1]):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from geru_conformance import Place
-from geru_wgpu._array import Layout, empty, wrap
+from geru_wgpu._array import Layout, empty, strided
 from geru_wgpu._device import flush, gpu_of
 
 
@@ -23,10 +23,10 @@ class WgpuPlace(Place):
         return empty(Layout(self._gpu, np.uint8, (size,)))
 
     def upload(self, memory: Any, data: NDArray[np.uint8]) -> None:
-        self._gpu.queue.write(memory.buffer, data)
+        self._gpu.queue.write(memory._memory.buffer, data)
 
     def view(self, memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
-        return wrap(memory.buffer, memory.device, shape, dtype, offset=offset, strides=strides)
+        return strided(memory, dtype, tuple(shape), tuple(strides), offset)
 
     def free_bytes(self) -> int:
         """WebGPU does not say. The tests read their arrays back, so the host's memory is a limit too."""

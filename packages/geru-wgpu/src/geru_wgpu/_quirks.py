@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from geru.plugin import uninterrupted
 from geru_wgpu._templates import render
 
 #: The name of the feature for subgroups, in wgpu and in the standard.
@@ -54,6 +55,7 @@ def _subgroup_threads(device: Any) -> int:
     return int(np.frombuffer(sizes, np.uint32).min())
 
 
+@uninterrupted
 def _run(device: Any, code: str, data: bytes) -> Any:
     buffer = device.create_buffer_with_data(data=data, usage="STORAGE|COPY_SRC")
     module = device.create_shader_module(code=code)
