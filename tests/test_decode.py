@@ -35,9 +35,9 @@ def delta_rule(given):
     g = t["g"].reshape(B, HV, -1) if "g" in t else q.new_zeros(B, HV, 1)
     if option("use_gate_in_kernel"):
         g = g + t["dt_bias"].reshape(HV, -1) if "dt_bias" in t else g
-        rate = t["A_log"].exp()[:, None] if "A_log" in t else 1
+        rate = t["A_log"].exp()[:, None] if "A_log" in t else 1 if option("lower_bound") else torch.e
         g = option("lower_bound") * (rate * g).sigmoid() if option("lower_bound") else -rate * F.softplus(g)
-    beta = t["beta"][:, 0] if "beta" in t else q.new_ones(B, HV)
+    beta = t["beta"].reshape(B, HV, -1) if "beta" in t else q.new_ones(B, HV, 1)
     if option("use_beta_sigmoid_in_kernel"):
         beta = beta.sigmoid() * (2 if option("allow_neg_eigval") else 1)
     S = t.get("initial_state", q.new_zeros(B, HV, K, V))
@@ -45,7 +45,7 @@ def delta_rule(given):
     S = S * t["gk"][:, 0, :, :, None].exp() if "gk" in t else S
     S = S * t["gv"][:, 0, :, None, :].exp() if "gv" in t else S
     error = t["v"][:, 0] - torch.einsum("bhkv,bhk->bhv", S, k)
-    S = S + torch.einsum("bh,bhk,bhv->bhkv", beta, k, error)
+    S = S + torch.einsum("bhk,bhv->bhkv", k, beta * error)
     return torch.einsum("bhkv,bhk->bhv", S, q * (option("scale") or K**-0.5))[:, None], S
 
 
@@ -67,6 +67,10 @@ CASES = [
 CASES += [
     (gated_delta_rule_, "no decay and no beta", {"g": None, "beta": None}),
     (gated_delta_rule_, "every decay", {"gk": (B, 1, HV, K), "gv": (B, 1, HV, V)}),
+    (gated_delta_rule_, "the sigmoid of no beta", RAW | {"beta": None, "allow_neg_eigval": True}),
+    (gated_delta_rule_, "a beta for each row", {"beta": (B, 1, HV, V), "gk": (B, 1, HV, K), "gv": (B, 1, HV, V)}),
+    (kda_, "a beta for each row", RAW | {"beta": (B, 1, HV, V), "state_v_first": True, "allow_neg_eigval": True}),
+    (kda_, "a gate with no A_log", RAW | {"A_log": None}),
     (kda_, "a lower bound", RAW | {"lower_bound": -5.0}),
     (kda_, "a lower bound alone", RAW | {"lower_bound": -5.0, "A_log": None, "dt_bias": (HV,)}),
 ]
@@ -92,11 +96,13 @@ PER_TOKEN = ("q", "k", "v", "g", "beta")
 
 
 @pytest.mark.parametrize("lengths", [None, [3, 0, 2]], ids=["side by side", "packed"])
-@pytest.mark.parametrize("function", [gated_delta_rule_, kda_])
-def test_several_tokens(device, function, lengths):
+@pytest.mark.parametrize(("function", "rows"), [(gated_delta_rule_, ()), (kda_, ()), (gated_delta_rule_, (V,))])
+def test_several_tokens(device, function, rows, lengths):
     for _ in range(3):
         first, counts = layer(device, function) | RAW, torch.tensor(lengths or [3] * B, device=device)
         tokens = {name: torch.cat([layer(device, function)[name] for _ in range(3)], 1) for name in PER_TOKEN}
+        if rows:
+            tokens["beta"] = torch.randn(B, 3, HV, *rows, device=device)
         state, outputs = first["initial_state"].double(), []
         for t in range(3):
             o, new = delta_rule(
@@ -131,11 +137,16 @@ def test_tracing_with_symbolic_sizes():
     assert_close(given["state"], expected[1])
 
 
+@pytest.mark.parametrize("form", ["usual", "a beta for each row", "a missing weight"])
 @pytest.mark.parametrize("function", [gated_delta_rule_, kda_])
-def test_they_agree_with_fla(kernel_backend, function, monkeypatch):
+def test_they_agree_with_fla(kernel_backend, function, form, monkeypatch):
     ops = pytest.importorskip("fla.ops")
     monkeypatch.setenv("GERU_BACKEND", kernel_backend)
     given = layer("cuda", function, torch.bfloat16) | RAW
+    if form == "a beta for each row":
+        given["beta"] = torch.randn_like(given["v"])
+    elif form == "a missing weight":
+        given["A_log" if function is kda_ else "dt_bias"] = None
     theirs = (ops.fused_recurrent_kda if function is kda_ else ops.fused_recurrent_gated_delta_rule)(**given)
     for ours, expected in zip(function(**given), theirs, strict=True):
         assert_close(ours, expected.double())
@@ -182,6 +193,32 @@ def test_mamba(device, heads, options, dtype):
         assert_close(given["state"], expected[1])
 
 
+HEAD_AXES = {"state": 1, "x": 1, "dt": 1, "A": 0, "B": 1, "C": 1, "D": 0, "z": 1, "dt_bias": 0}
+
+
+@pytest.mark.parametrize("names", [*HEAD_AXES, "B C", "state x dt A D z dt_bias"])
+def test_each_argument_of_mamba_may_have_one_head_or_none(device, names):
+    given = mamba(device, ())
+    o, state = selective_update(given)
+    with_heads = {name: given[name].unsqueeze(HEAD_AXES[name]) for name in names.split()}
+    assert_close(selective_state_update_(**given | with_heads), o[:, None] if "state" in with_heads else o)
+    assert_close(given["state"], state)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_equal_sizes_do_not_make_a_decay_ambiguous(tokens):
+    """The batch axes are (2, 2, 2), and so would fit the matrix too."""
+    for beta in torch.ones(2, tokens, 4), torch.ones(2, tokens, 4, 2):
+        k, v, state = torch.zeros(2, tokens, 2, 2), torch.ones(2, tokens, 4, 2), torch.ones(2, 4, 2, 2)
+        g = torch.randn(2, tokens, 4)
+        gated_delta_rule_(k, k, v, g, beta=beta, initial_state=state)
+        assert_close(state, g.double().sum(1).exp()[..., None, None].expand_as(state))
+    state, x, A, b = torch.ones(2, 4, 2, 2), torch.ones(2, 4, 2), torch.randn(4, 2, 2), torch.zeros(2, 2, 2)
+    selective_state_update_(state, x, x, A, b, b, cu_seqlens=None if tokens == 1 else torch.arange(3))
+    assert_close(state, A.double().exp().expand_as(state))
+
+
 def test_mamba_on_a_pool(device):
     given, pool = mamba(device, (HV,)), torch.randn(5, HV, V, K, device=device)
     expected, slots = pool.double(), torch.tensor([4, -1, 1], device=device, dtype=torch.int32)
@@ -223,16 +260,17 @@ def test_gradients_reach_each_element_of_an_expanded_input(device):
         (gated_delta_rule_, {"q": None}, TypeError, "q must be a torch tensor"),
         (gated_delta_rule_, {"v": [1.0]}, TypeError, "v must be a torch tensor"),
         (gated_delta_rule_, {"v": torch.ones(B, 1, 3, V)}, ValueError, "multiple"),
-        (gated_delta_rule_, {"beta": torch.ones(B, 1, HV, V)}, ValueError, "beta has shape"),
+        (gated_delta_rule_, {"beta": torch.ones(B, 1, HV, K)}, ValueError, "beta has shape"),
         (gated_delta_rule_, {"state_v_first": True}, ValueError, r"initial_state has shape .*\(B, HV, V, K\)"),
         (gated_delta_rule_, {"use_gate_in_kernel": True, "A_log": None}, ValueError, "needs g and A_log"),
         (gated_delta_rule_, {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid"),
         (gated_delta_rule_, {"g": torch.ones(B, 1, HV, dtype=torch.int32)}, TypeError, "int32"),
         (kda_, {"g": torch.ones(B, 1, HV)}, ValueError, "g has shape"),
-        (kda_, RAW | {"A_log": None}, ValueError, "A_log or lower_bound"),
         (kda_, RAW | {"A_log": torch.ones(HV, device="meta")}, ValueError, "on meta"),
         (selective_state_update_, {"A": torch.ones(HV)}, ValueError, "A has shape"),
         (selective_state_update_, {"B": torch.ones(B, 3, K), "C": torch.ones(B, 3, K)}, ValueError, "3 groups"),
+        (selective_state_update_, {"C": torch.ones(B, K)}, ValueError, "C has shape"),
+        (selective_state_update_, {"D": torch.ones(V)}, ValueError, "D has shape"),
         (selective_state_update_, {"x": torch.ones(B, V)}, ValueError, "state has shape"),
         (selective_state_update_, {"state_batch_indices": torch.ones(B)}, TypeError, "index has type float32"),
     ],

@@ -3,9 +3,13 @@
 With B sequences, H key heads and HV = H·G value heads, the step has the batch shape (B, H, G). A key is then shared
 by its G value heads through broadcasting. Several tokens make it a scan, with an axis of tokens before B or, if they
 are packed, in its place.
+
+A step has one `alpha` for each matrix. If `beta` has a value for each row, the rows therefore count as matrices of
+their own, and the batch shape is (B, H, G, V).
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,7 +51,7 @@ def gated_delta_rule_(
         q, k: `(B, T, H, K)`.
         v: `(B, T, HV, V)`, where HV is a multiple of H.
         g, gk, gv: Logarithms of decays: `(B, T, HV)`, `(B, T, HV, K)` and `(B, T, HV, V)`.
-        beta: `(B, T, HV)`. By default 1.
+        beta: `(B, T, HV)` or `(B, T, HV, V)`. By default 1.
         scale: A factor for `q`. By default `K ** -0.5`.
         initial_state: `(B, HV, K, V)`, or with `state_v_first` `(B, HV, V, K)`. None starts a new one in float32.
         use_qk_l2norm_in_kernel: Whether to normalise `q` and `k`.
@@ -92,17 +96,15 @@ def kda_(
     Args:
         g: `(B, T, HV, K)`, the logarithm of the decay.
         use_gate_in_kernel, A_log, dt_bias: With the first, `g` stands for `-exp(A_log) * softplus(g + dt_bias)`.
-            `A_log` is `(HV,)`. `dt_bias` is `(HV * K,)`, `(HV, K)` or `(HV,)`.
+            `A_log` is `(HV,)`, and by default 1, as in fla. `dt_bias` is `(HV * K,)`, `(HV, K)` or `(HV,)`.
         lower_bound: With this too, `g` stands for `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`, and `A_log`
-            may be None.
+            is by default 0.
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
-    elif A_log is None and lower_bound is None:
-        raise ValueError("use_gate_in_kernel=True needs A_log or lower_bound")
     options = use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
-    bound = None if lower_bound is None else float(lower_bound)
-    out, state = _run(_kda, initial_state, q, k, v, beta, (g, A_log, dt_bias), scale, (*options, bound), cu_seqlens)
+    settings = *options, use_gate_in_kernel, None if lower_bound is None else float(lower_bound)
+    out, state = _run(_kda, initial_state, q, k, v, beta, (g, A_log, dt_bias), scale, settings, cu_seqlens)
     return out, state if output_final_state else None
 
 
@@ -141,7 +143,7 @@ def _sizes(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
 
 
 class _Layer:
-    """The arguments of the step or the scan, but for its decay."""
+    """The arguments of the step or the scan."""
 
     def __init__(self, tensors: Sequence[Any], options: Sequence[Any]) -> None:
         out, state, q, k, v, beta, cu_seqlens = tensors
@@ -152,32 +154,43 @@ class _Layer:
         check_axes("q", q, 4, meaning="(B, T, H, K)")
         check_shape("q", q, "(B, T, H, K)", (B, T, H, K))
         check_shape("v", v, "(B, T, HV, V)", (B, T, HV, V))
-        check_shape("beta", beta, "(B, T, HV)", (B, T, HV))
+        check_shape("beta", beta, "(B, T, HV) or (B, T, HV, V)", (B, T, HV), (B, T, HV, V))
         if state_v_first:
             check_shape("initial_state", state, "(B, HV, V, K)", (sequences, HV, V, K))
         else:
             check_shape("initial_state", state, "(B, HV, K, V)", (sequences, HV, K, V))
         if allows_negative and not has_sigmoid:
             raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True")
-        if has_sigmoid and beta is None:
-            raise ValueError("use_beta_sigmoid_in_kernel=True needs beta")
 
-        key, query = lazy(self._by_token(k).unsqueeze(-2)), lazy(self._by_token(q).unsqueeze(-2))
+        self._is_by_row = beta is not None and beta.ndim == 4
+        key, query = (lazy(self._cut_rows(self._by_token(vector).unsqueeze(-2))) for vector in (k, q))
         if normalises:
             key, query = key.l2norm(), query.l2norm()
         alpha: Any = 1.0 if beta is None else self.by_head(beta)
         if has_sigmoid:
-            alpha = lazy(alpha).sigmoid() * 2.0 if allows_negative else lazy(alpha).sigmoid()
-        grouped = state.unflatten(1, (H, HV // H))
-        self.arguments = {
-            "S": grouped if state_v_first else grouped.mT,
-            "x": self.by_head(v),
+            alpha = 1 / (1 + math.exp(-alpha)) if beta is None else lazy(alpha).sigmoid()
+        if allows_negative:
+            alpha = alpha * 2.0
+        grouped, x, out = state.unflatten(1, (H, HV // H)), self.by_head(v), self.by_head(out)
+        if self._is_by_row:
+            x, out = x[..., None], out[..., None]
+        self._arguments = {
+            "S": self._cut_rows(grouped if state_v_first else grouped.mT),
+            "x": x,
             "y": key,
             "alpha": alpha,
             "probe": key,
             "query": query * (K**-0.5 if scale is None else scale),
-            "out": self.by_head(out),
+            "out": out,
         } | ({"offsets": cu_seqlens} if self._is_packed else {})
+
+    def arguments(self, decay: Any) -> dict[str, Any]:
+        """`decay` has every axis of the call, so that its shape is never that of the batch."""
+        return self._arguments | {"decay": None if decay is None else self._cut_rows(decay)}
+
+    def _cut_rows(self, value: Any) -> Any:
+        """For a value that ends in the state's columns. Where each row is a matrix, it needs one more axis."""
+        return value[..., None, :] if self._is_by_row else value
 
     def _by_token(self, tensor: Tensor) -> Tensor:
         """From `(B, T, ...)` to the `(B, ...)` of a step, or to the `(T, B, ...)` or `(T, ...)` of a scan."""
@@ -213,11 +226,11 @@ def _gated(*given: Any) -> dict[str, Any]:
         decays.append(lazy(layer.by_head(gk)).exp()[..., None, :])
     if gv is not None:
         decays.append(lazy(layer.by_head(gv)).exp()[..., :, None])
-    return layer.arguments | {"decay": functools.reduce(operator.mul, decays) if decays else None}
+    return layer.arguments(functools.reduce(operator.mul, decays) if decays else None)
 
 
 def _kda(*given: Any) -> dict[str, Any]:
-    *tensors, g, A_log, dt_bias, (*options, lower_bound) = given
+    *tensors, g, A_log, dt_bias, (*options, has_gate, lower_bound) = given
     layer = _Layer(tensors, options)
     HV, K = layer.HV, layer.K
     check_axes("g", g, 4, meaning="(B, T, HV, K)")
@@ -230,6 +243,6 @@ def _kda(*given: Any) -> dict[str, Any]:
     rate = None if A_log is None else lazy(layer.weight(A_log, 1)).exp()
     if lower_bound is not None:
         logarithm = (logarithm if rate is None else rate * logarithm).sigmoid() * lower_bound
-    elif rate is not None:
-        logarithm = -rate * logarithm.softplus()
-    return layer.arguments | {"decay": logarithm.exp()[..., None, :]}
+    elif has_gate:
+        logarithm = -(math.e if rate is None else rate) * logarithm.softplus()
+    return layer.arguments(logarithm.exp()[..., None, :])

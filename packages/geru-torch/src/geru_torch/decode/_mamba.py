@@ -31,7 +31,8 @@ def selective_state_update_(
         state = exp(dt * A) * state + outer(dt * x, B)
         return (state @ C + D * x) * silu(z)
 
-    Mamba-1 has no axis of heads, and leaves out `heads` and `groups` in all of these shapes.
+    Each argument may leave out its axis of `heads` or `groups` if that is 1, as it is in Mamba-1. The output has an
+    axis of heads if `state` has one.
 
     Args:
         state: `(batch, heads, dim, dstate)`, or a pool of any length on the first axis.
@@ -44,34 +45,42 @@ def selective_state_update_(
         cu_seqlens: The `batch + 1` bounds of packed sequences. The first axis of `x`, `dt`, `z`, `B` and `C` then
             counts the tokens of all of them.
     """
-    check_axes("x", x, 2, 3, meaning="(batch, dim) or (batch, heads, dim)")
+    check_tensor("x", x)
     out = x.new_empty(x.shape)
     tensors = out, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, cu_seqlens
     call_on_views(geru.step if cu_seqlens is None else geru.scan, _arguments, tensors, (dt_softplus,))
-    return out
+    if state.ndim == x.ndim + 1:
+        return out
+    return out.squeeze(1) if x.ndim == 3 else out.unsqueeze(1)
 
 
 def _arguments(*given: Any) -> dict[str, Any]:
     out, state, x, dt, A, B, C, D, z, dt_bias, index, cu_seqlens, has_softplus = given
     groups = _checked_groups(state, x, dt, A, B, C, D, z, dt_bias, index, cu_seqlens)
 
-    def by_group(tensor: Tensor, axis: int) -> Tensor:
-        """With the axis of heads cut in two, so that the heads of a group share `B` and `C` through broadcasting."""
-        return tensor.unflatten(axis, (groups, x.shape[1] // groups)) if x.ndim == 3 else tensor
+    def by_group(tensor: Tensor, before: int, after: int = 1) -> Tensor:
+        """For a tensor with so many axes before and after that of the heads or the groups, which it may lack.
 
-    if x.ndim == 3:
-        B, C = (B[:, None, None], C[:, None, None]) if B.ndim == 2 else (B[:, :, None], C[:, :, None])
+        That axis is cut in two, so that the heads of a group share `B` and `C` through broadcasting. For a state that
+        has no such axis, it is dropped.
+        """
+        if tensor.ndim == before + after:
+            tensor = tensor.unsqueeze(before)
+        if state.ndim == 3:
+            return tensor.squeeze(before)
+        return tensor.unflatten(before, (groups, tensor.shape[before] // groups))
+
     values, step_size = lazy(by_group(x, 1)), lazy(by_group(_unexpanded(dt, 1), 1))
     if dt_bias is not None:
         step_size = step_size + by_group(_unexpanded(dt_bias, 1), 0)
     if has_softplus:
         step_size = step_size.softplus()
     return {
-        "S": by_group(state, 1),
+        "S": by_group(state, 1, 2),
         "x": values * step_size,
-        "y": B,
-        "decay": (step_size[..., None] * by_group(_unexpanded(A, 2), 0)).exp(),
-        "query": C,
+        "y": by_group(B, 1),
+        "decay": (step_size[..., None] * by_group(_unexpanded(A, 2), 0, 2)).exp(),
+        "query": by_group(C, 1),
         "skip": None if D is None else values * by_group(_unexpanded(D, 1), 0),
         "gate": None if z is None else lazy(by_group(z, 1)).silu(),
         "index": index,
@@ -81,27 +90,32 @@ def _arguments(*given: Any) -> dict[str, Any]:
 
 def _checked_groups(*given: Any) -> int:
     state, x, dt, A, B, C, D, z, dt_bias, index, cu_seqlens = given
-    for name, tensor in {"state": state, "dt": dt, "A": A, "C": C}.items():
+    for name, tensor in {"dt": dt, "A": A, "C": C}.items():
         check_tensor(name, tensor)
-    heads = "heads, " if x.ndim == 3 else ""
-    check_axes("state", state, x.ndim + 1, meaning=f"(batch, {heads}dim, dstate)")
+    check_axes("x", x, 2, 3, meaning="(batch, dim) or (batch, heads, dim)")
+    check_axes("state", state, 3, 4, meaning="(batch, dim, dstate) or (batch, heads, dim, dstate)")
     check_axes("B", B, 2, 3, meaning="(batch, dstate) or (batch, groups, dstate)")
-    (batch, *own), dstate, groups = x.shape, state.shape[-1], B.shape[1] if B.ndim == x.ndim == 3 else 1
+    batch, dim, dstate = x.shape[0], x.shape[-1], state.shape[-1]
+    heads, groups = (tensor.shape[1] if tensor.ndim == 3 else 1 for tensor in (x, B))
     sequences = batch if cu_seqlens is None else count_sequences(cu_seqlens)
     slots = sequences if index is None else state.shape[0]
-    check_shape("state", state, f"(batch, {heads}dim, dstate)", (slots, *own, dstate))
-    check_shape("A", A, f"({heads}dim, dstate)", (*own, dstate))
-    check_shape(
-        "B", B, "(batch, dstate) or (batch, groups, dstate)", (batch, dstate), *[(batch, groups, dstate)] * bool(heads)
-    )
-    check_shape("C", C, "that of B", tuple(B.shape))
-    check_shape("state_batch_indices", index, "(batch,)", (sequences,))
+
+    def check(name: str, tensor: Any, meaning: str, before: tuple[int, ...], count: int, *after: int) -> None:
+        """A count of 1 may be left out."""
+        full = (*before, count, *after)
+        check_shape(name, tensor, meaning, *([full, (*before, *after)] if count == 1 else [full]))
+
+    check("state", state, "(batch, heads, dim, dstate)", (slots,), heads, dim, dstate)
+    check("A", A, "(heads, dim, dstate)", (), heads, dim, dstate)
+    for name, tensor in {"B": B, "C": C}.items():
+        check(name, tensor, "(batch, groups, dstate)", (batch,), groups, dstate)
     for name, tensor in {"dt": dt, "z": z}.items():
-        check_shape(name, tensor, "that of x", tuple(x.shape))
+        check(name, tensor, "(batch, heads, dim)", (batch,), heads, dim)
     for name, tensor in {"D": D, "dt_bias": dt_bias}.items():
-        check_shape(name, tensor, f"({heads}dim,)", tuple(own))
-    if heads and (groups == 0 or own[0] % groups):
-        raise ValueError(f"x has {own[0]} heads and B has {groups} groups; the first must be a multiple of the second")
+        check(name, tensor, "(heads, dim)", (), heads, dim)
+    check_shape("state_batch_indices", index, "(batch,)", (sequences,))
+    if groups == 0 or heads % groups:
+        raise ValueError(f"x has {heads} heads and B has {groups} groups; the first must be a multiple of the second")
     return groups
 
 

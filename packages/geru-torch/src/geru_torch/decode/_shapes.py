@@ -21,7 +21,8 @@ def check_shape(name: str, tensor: Any, meaning: str, *shapes: tuple[int, ...]) 
     if tensor is not None:
         check_tensor(name, tensor)
         if not any(tuple(tensor.shape) == shape for shape in shapes):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {meaning}, which is {shapes[0]}")
+            sizes = " or ".join(map(str, shapes))
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {meaning}, which is {sizes}")
 
 
 def count_sequences(cu_seqlens: Any) -> int:
