@@ -21,12 +21,16 @@ ROUNDS = 5
 
 def _seconds(model: Any, batch: int) -> tuple[float, torch.Tensor]:
     """For the tokens after a short prompt; and the logits of the first of them."""
+    from transformers import DynamicCache
+
     tokens = torch.arange(batch * 4, device=model.device).reshape(batch, 4)
-    cache = model(tokens, use_cache=True).past_key_values
-    logits = model(tokens[:, -1:], past_key_values=cache).logits.float().cpu()
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
+    cache = {name: DynamicCache(config=model.config)}
+    model(tokens, **cache)
+    logits = model(tokens[:, -1:], **cache).logits.float().cpu()
     start, latest = time.perf_counter(), tokens[:, -1:]
     for _ in range(TOKENS):
-        latest = model(latest, past_key_values=cache).logits.argmax(-1)
+        latest = model(latest, **cache).logits.argmax(-1)
     latest.cpu()
     return time.perf_counter() - start, logits
 
@@ -39,7 +43,10 @@ def tokens_a_second(device: str = "cuda", **sizes: int) -> dict[str, dict[str, f
 
     def with_torch_code(name: str) -> AbstractContextManager[Any]:
         """transformers chooses fla if it is installed, and keeps its own function inside the one that chooses."""
-        return mock.patch.object(module, name, inspect.unwrap(getattr(module, name)))
+        hook = getattr(module, name)
+        if isinstance(hook, torch.nn.Module):  # the package `kernels` has wrapped it once more
+            hook = inspect.getclosurevars(hook.forward).nonlocals["func"]
+        return mock.patch.object(module, name, inspect.unwrap(hook))
 
     with torch.device(device):
         config = AutoConfig.for_model("qwen3_5_text", num_hidden_layers=4, **sizes)
@@ -47,7 +54,7 @@ def tokens_a_second(device: str = "cuda", **sizes: int) -> dict[str, dict[str, f
     ways: dict[str, Any] = {
         "stock": lambda: with_torch_code("torch_recurrent_gated_delta_rule"),
         "fla": nullcontext,
-        "geru": lambda: patch_transformers("qwen3_5"),
+        "geru": lambda: patch_transformers(config.model_type),
     }
     found = {}
     with with_torch_code("torch_chunk_gated_delta_rule"):  # the prompt is not timed, and fla would tune for it

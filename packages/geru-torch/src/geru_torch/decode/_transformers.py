@@ -1,115 +1,101 @@
 """Decoding through geru in Hugging Face's models. Each looks up its recurrent step as a global of its module."""
 
+import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
 import geru
-from geru_torch.decode._delta_rule import gated_delta_rule_, kda_
-from geru_torch.decode._mamba import selective_state_update_
+from geru_torch.decode._hooks import hooks, marking
+from geru_torch.decode._patches import Replacement, patch
 
-SUPPORTED = "transformers 5.17"
-
-
-def _for_delta_rule(function: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        initial_state: Tensor | None = None,
-        output_final_state: bool = False,
-        use_qk_l2norm_in_kernel: bool = False,
-        **for_attention_layers: Any,
-    ) -> Any:
-        """The model has worked out `g` and `beta` by now. It then copies the state onto itself, which costs nothing."""
-        return function(
-            query,
-            key,
-            value,
-            g=g,
-            beta=beta,
-            initial_state=initial_state,
-            output_final_state=output_final_state,
-            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        )
-
-    return hook
-
-
-def _mamba(
-    state: Tensor,
-    hidden_states: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    dt_softplus: bool = False,
-    z: Tensor | None = None,
-    **for_attention_layers: Any,
-) -> Tensor:
-    return selective_state_update_(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
-
-
-#: For each global, what replaces it and the types of model that have it.
-_HOOKS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "torch_recurrent_gated_delta_rule": (
-        _for_delta_rule(gated_delta_rule_),
-        ("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hybrid"),
-    ),
-    "recurrent_kimi_delta_attention": (_for_delta_rule(kda_), ("kimi_linear",)),
-    "mamba2_selective_state_update": (_mamba, ("mamba2", "nemotron_h", "bamba", "granitemoehybrid", "falcon_h1")),
-    "mamba_selective_state_update": (_mamba, ("mamba", "falcon_mamba", "jamba")),
-}
-_HOOK_OF = {model: name for name, (_, models) in _HOOKS.items() for model in models}
+_REMEDY = "Install transformers 5.17 to 5.27, or name only the models that you use, as in patch_transformers('mamba2')"
+#: From this version of transformers on, a cache can keep past recurrent states.
+_FIRST_WITH_ROLLBACK = (5, 25)
 
 
 def patch_transformers(*models: str) -> ExitStack:
     """Make Hugging Face models decode through geru, from now on. That includes models that are loaded already.
 
-    Using the result in a `with` statement, or calling its `close()`, undoes this. Prompts still run as they did.
+    Using the result in a `with` statement, or calling its `close()`, undoes this. A model stays patched until every
+    patch of it is closed, in any order.
 
     Args:
-        models: Names as in `config.model_type`, such as "qwen3_next" or "mamba2". By default, all that geru knows.
+        models: Names as in `config.model_type`, such as "qwen3_5_text" or "mamba2". By default, all that have a hook.
 
     Raises:
-        geru.Error: transformers is not installed, or lacks the hook of one of these models. Nothing was changed.
+        ValueError: One of these models has no hook in the installed transformers. Nothing was changed.
+        geru.Error: transformers is not installed, or has changed a hook. Nothing was changed.
     """
-    if unknown := [model for model in models if model not in _HOOK_OF]:
-        raise ValueError(f"geru knows no model of type {unknown[0]!r}; it knows {', '.join(_HOOK_OF)}")
-    modules = {model: _module_with_hook(model) for model in models or _HOOK_OF}
-    undo = ExitStack()
-    for model, module in modules.items():
-        name = _HOOK_OF[model]
-        undo.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, _HOOKS[name][0])
-    return undo
-
-
-def _module_with_hook(model: str) -> ModuleType:
     try:
         import transformers
     except ImportError as error:
         raise geru.Error("transformers is not installed; geru-torch's extra [transformers] brings it") from error
-    name, path = _HOOK_OF[model], f"transformers.models.{model}.modeling_{model}"
-    remedy = f"Install {SUPPORTED}, or name only the models that you use, as in patch_transformers('mamba2')"
+    can_roll_back = tuple(map(int, transformers.__version__.split(".")[:2])) >= _FIRST_WITH_ROLLBACK
+    ours = hooks(can_roll_back)
+    found = _find_hooks(Path(transformers.__file__).parent, tuple(ours))
+    if not models and (missing := [name for name in ours if name not in found.values()]):
+        raise geru.Error(f"no model of transformers {transformers.__version__} has the hook {missing[0]}. {_REMEDY}")
+    families = [family for model in models for family in _families(transformers, model, found)] if models else found
+    replacements = [_replacement(transformers, family, found[family], ours[found[family]]) for family in families]
+    if can_roll_back:
+        replacements.append(Replacement(transformers.Cache, "get_recurrent_state", marking))
+    return patch(replacements)
+
+
+@functools.cache
+def _find_hooks(root: Path, names: tuple[str, ...]) -> dict[str, str]:
+    """The hook of each family of models that has one. Reading the sources is much quicker than importing them all."""
+    definition, found = re.compile(rf"\ndef ({'|'.join(names)})\("), {}
+    for folder in sorted((root / "models").iterdir()):
+        source = folder / f"modeling_{folder.name}.py"
+        if source.is_file() and (match := definition.search(source.read_text(encoding="utf-8"))):
+            found[folder.name] = match[1]
+    return found
+
+
+def _families(transformers: ModuleType, model: str, found: dict[str, str]) -> list[str]:
+    """The families in whose code a model of this type may decode."""
+    if model in transformers.CONFIG_MAPPING:
+        config = transformers.CONFIG_MAPPING[model]
+        if (family := config.__module__.rpartition(".configuration_")[2]) in found:
+            return [family]
+        if transformers.AutoConfig in config.sub_configs.values():  # only a checkpoint says which model is inside
+            return list(found)
+    raise ValueError(
+        f"transformers {transformers.__version__} has no model of type {model!r} with a recurrent step that geru can "
+        f"make; it has {', '.join(found)}"
+    )
+
+
+def _replacement(transformers: ModuleType, family: str, name: str, hook: Callable[..., Any]) -> Replacement:
+    path = f"transformers.models.{family}.modeling_{family}"
     try:
         module = importlib.import_module(path)
-        hook = getattr(module, name)
+        theirs = getattr(module, name)
     except (ImportError, AttributeError) as error:
-        raise geru.Error(f"transformers {transformers.__version__} has no hook {path}.{name}. {remedy}") from error
-    if _named_parameters(hook) != _named_parameters(_HOOKS[name][0]):
-        raise geru.Error(f"in transformers {transformers.__version__}, {path}.{name} takes other arguments. {remedy}")
-    return module
+        raise geru.Error(f"transformers {transformers.__version__} has no hook {path}.{name}. {_REMEDY}") from error
+    if _named_parameters(theirs) != _named_parameters(hook):
+        raise geru.Error(f"in transformers {transformers.__version__}, {path}.{name} takes other arguments. {_REMEDY}")
+    return Replacement(module, name, functools.partial(_dressed_as, hook=hook))
 
 
-def _named_parameters(function: Callable[..., Any]) -> Iterable[str]:
-    return [p.name for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
+def _dressed_as(theirs: Any, hook: Callable[..., Any]) -> Any:
+    """The package `kernels` wraps each hook in a torch module, and needs that module's class to unpickle a model."""
+    if not isinstance(theirs, nn.Module):
+        return hook
+    wrapper = type(theirs)()
+    wrapper.forward = hook
+    return wrapper
+
+
+def _named_parameters(hook: Any) -> list[str]:
+    signature = inspect.signature(hook.forward if isinstance(hook, nn.Module) else hook)
+    return [p.name for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
