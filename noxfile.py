@@ -8,7 +8,7 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-from tools import install
+from tools import install, versions
 from tools.environment import PACKAGES, cuda_version, provide, python
 
 nox.options.default_venv_backend = "none"
@@ -77,6 +77,22 @@ def compatibility(session: nox.Session) -> None:
     python(session, "-m", "pytest", "tests/released", *WORKERS, *session.posargs)
 
 
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run a sample of the tests on the newest versions that the bounds admit. It downloads several gigabytes."""
+    provide(session, "uv")
+    session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP | QUICK_MESA)
+    versions.try_versions(session, "newest", WORKERS)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """As `newest`, on the oldest versions."""
+    provide(session, "uv")
+    session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP | QUICK_MESA)
+    versions.try_versions(session, "oldest", WORKERS)
+
+
 def add_conformance(backend: str) -> None:
     def conformance(session: nox.Session) -> None:
         packages = ["geru-core" if backend == "numpy" else f"geru-{backend}"]
@@ -98,7 +114,7 @@ for name in (*KERNEL_BACKENDS, "wgpu", "numba", "torch", "numpy"):
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Check random calls on every backend that can run here. After `--` come names, then options such as `--fuzz N`."""
+    """Check random calls, and sequences of them, on every backend that can run here. After `--` come names, then options such as `--fuzz N`."""
     provide(session, *PACKAGES)
     named = list(itertools.takewhile(lambda word: not word.startswith("-"), session.posargs))
     for backend in named or ["numpy", "torch", "numba", *(KERNEL_BACKENDS if cuda_version() else ())]:

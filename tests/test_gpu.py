@@ -91,3 +91,33 @@ def test_automatic_choice(kernel_backend):
         assert geru.plan(weight, x, x).backend == "cute"
     with torch.inference_mode():
         assert geru.plan(random(4, 4), x, x).backend == "cute"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("op", ["geru", "step", "indexed step", "scan"])
+def test_the_torch_backend_does_all_or_nothing_when_the_card_is_full(op):
+    """Each call takes every element from 0 to 1. It is allowed a little more memory each time."""
+    S, v = torch.zeros(6, 2048, 2048, device="cuda"), torch.ones(2048, device="cuda")
+    index = torch.arange(6, device="cuda")
+    call = {
+        "geru": lambda: geru.geru(S, v, v, beta=-1.0),
+        "step": lambda: geru.step(S, v, v, decay=-1.0, query=v),
+        "indexed step": lambda: geru.step(S, v, v, decay=-1.0, query=v, index=index),
+        "scan": lambda: geru.scan(S, v.expand(3, 6, -1), v, decay=-1.0, query=v, index=index),
+    }[op]
+    total, outcomes = torch.cuda.mem_get_info()[1], set()
+    for spare in range(0, 400 << 20, 2 << 20):
+        S.zero_()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
+        try:
+            with geru.use("torch"):
+                call()
+            expected = 1
+        except torch.OutOfMemoryError:
+            expected = 0
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert expected == S.min() == S.max(), f"it was half done with {spare >> 20} MiB to spare"
+        outcomes.add(expected)
+    assert outcomes == {0, 1}

@@ -41,6 +41,13 @@ def cuda_version() -> int | None:
     return int(found[1]) if found else None
 
 
+def _cuda_for_cupy(present: set[str]) -> int:
+    """CuPy shares its CUDA libraries with torch, so it must be built for the same version."""
+    ask = "import torch; print(int(float(torch.version.cuda or 0)))"
+    of_torch = int(subprocess.check_output([PYTHON, "-c", ask])) if "torch" in present else 0
+    return of_torch or cuda_version() or 13
+
+
 def _name(requirement: str) -> str:
     return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
 
@@ -52,7 +59,7 @@ def _closure(wanted: list[str], present: set[str]) -> list[str]:
         project = tomllib.loads((PACKAGES[name] / "pyproject.toml").read_text())["project"]
         needs = project["dependencies"]
         if name == "geru-cupy" and not any(other.startswith("cupy") for other in present):
-            needs = needs + project["optional-dependencies"]["cu12" if cuda_version() == 12 else "cu13"]
+            needs = needs + project["optional-dependencies"][f"cu{_cuda_for_cupy(present)}"]
         if name == "geru-triton":
             needs = needs + project["optional-dependencies"]["triton"]
         found |= dict.fromkeys(_closure(needs, present))

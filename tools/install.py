@@ -66,7 +66,7 @@ def try_installs(session: nox.Session) -> None:
             ("core", "", "empty", []),
             ("numba", "", "core", []),
             ("wgpu", "", "core", []),
-            ("cupy", "[cu12]", "core", []),
+            ("cupy", "[cu13]", "core", []),
             ("torch", "", "core", []),
             ("triton", "[triton]", "torch", []),
             ("cute", "", "torch", ["core", "torch"]),

@@ -38,6 +38,8 @@ __all__ = [
 
 DATA = Path("docs/data")
 LANGUAGES = {".py": "py", ".cu": "cpp", ".wgsl": "wgsl"}
+#: A comment that begins a part of a tutorial's file.
+MARKER = "(#|//) (rung|part):"
 FEATURES = {
     "Six types, mixed too": ["types", "precision"],
     "Any strides, batches, `out=`": ["layouts", "batches", "out"],
@@ -164,14 +166,14 @@ def code(path: str, start: str = "", end: str = "") -> None:
     lines = Path(path).read_text().splitlines()
     first = next(k for k, line in enumerate(lines) if re.search(start, line))
     last = next((k for k in range(first + 1, len(lines)) if end and re.search(end, lines[k])), len(lines))
-    shown = "\n".join(line for line in lines[first:last] if not re.search("(#|//) (rung|part):", line))
+    shown = "\n".join(line for line in lines[first:last] if not re.search(MARKER, line))
     shown = re.sub(r"\n+@[\w.]+$", "", textwrap.dedent(shown).strip())
     print(f"```{LANGUAGES[Path(path).suffix]}\n{shown}\n```")
 
 
 def rung(file: str, name: str) -> None:
     """A marked part of a tutorial's file."""
-    code(f"docs/tutorials/{file}", f"(rung|part): {name}$", "(rung|part): ")
+    code(f"docs/tutorials/{file}", f"{MARKER} {name}$", MARKER)
 
 
 def _entry(name: str, value: Any, level: str) -> None:

@@ -44,7 +44,7 @@ def is_software() -> bool:
 
 def arrays_of(case: Case) -> Arrays:
     """Arrays like `case.arrays`, on the WebGPU device. The matrix is filled there, which is much quicker."""
-    from geru_wgpu import asarray, wrap
+    from geru_wgpu import asarray
 
     generator, (*batch, m, n) = np.random.default_rng(0), case.shape
 
@@ -54,8 +54,7 @@ def arrays_of(case: Case) -> Arrays:
 
     x, y = random(*batch, m), random(*batch, n)
     stored = (*batch, *{"row": (m, n), "column": (n, m), "view": (m + 1, n + 1)}[case.layout])
-    size = -(-math.prod(stored) * x.dtype.itemsize // 16) * 16
-    A = wrap(x.device.create_buffer(size=size, usage="STORAGE|COPY_SRC"), x.device, stored, case.dtype)
+    A = asarray(np.zeros(stored, x.dtype))
     A = A.mT if case.layout == "column" else A[..., 1:, 1:] if case.layout == "view" else A
     geru.geru(A, random(*batch, m), random(*batch, n), beta=0.0)
     if not isinstance(case, Step):

@@ -18,7 +18,7 @@ from geru_conformance._rig import TYPES, Rig, chain
 
 OPERATIONS = ("geru", "syr", "rank_k", "step", "scan")
 #: The most rows and columns that a view may have.
-_LARGEST = [(40, 48), (40, 48), (20, 300), (300, 12), (5, 2500), (2, 20_000)]
+_LARGEST = [*[(40, 48), (20, 300), (300, 12)] * 3, (5, 2500), (5, 2500), (2, 20_000)]
 #: The most entries, heads, and tokens or columns of a factor.
 _ENTRIES, _HEADS, _DEPTH = 4, 2, 5
 #: What may change between two calls besides their sizes. A sequence starts with the first value of each.

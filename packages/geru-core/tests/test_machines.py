@@ -1,6 +1,7 @@
 """Odd cards, other systems, and forks."""
 
 import functools
+import importlib.util
 import json
 import os
 import shlex
@@ -44,7 +45,8 @@ def test_one_bad_card_hides_no_other_and_info_names_the_driver_needed(three_card
     main(["info"])
     said = capsys.readouterr().out
     assert "cards: an NVIDIA card, NVIDIA L4\ndriver: 535.104, for CUDA 12.2\n" in said
-    assert "driver 575" in said
+    assert "driver 580" in said
+    assert cards.nvidia_driver().cuda == 12
     assert geru.backends()["cupy"].available
 
 
@@ -135,3 +137,14 @@ def test_replay_takes_only_real_calls(recipe, count):
     with pytest.raises(ValueError, match=recipe):
         geru.plugin.replay(recipe, [A, v, v, 1.0, 1.0, None, v, v][:count], None)
     assert not A.any()
+
+
+@pytest.mark.parametrize(
+    ("of_torch", "of_driver", "extra"),
+    [("13.2", 12, "cu13"), ("12.8", 13, "cu12"), (None, 12, "cu12"), (None, 13, "cu13"), (None, 0, "cu13")],
+)
+def test_the_remedy_for_cupy_follows_torch_and_then_the_driver(monkeypatch, tmp_path, of_torch, of_driver, extra):
+    (tmp_path / "version.py").write_text(f"cuda = {of_torch!r}")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: Mock(origin=str(tmp_path / "__init__.py")))
+    monkeypatch.setattr(cards, "nvidia_driver", lambda: cards.Driver(cuda=of_driver))
+    assert shlex.split(install_command("cupy"))[-1].endswith(f"geru-cupy[{extra}]")

@@ -50,7 +50,7 @@ def calls(dtype, whole, sizes):
 def test_the_launch_is_that_of_a_first_call(backend, validations, monkeypatch, dtype, layout):
     A = array(5, 2048, 2048, dtype=dtype)
     A = {"row": A, "column": A.mT, "reversed": A[:, ::-1, ::-1]}[layout]
-    whole = A, *(array(5, 2048, dtype=dtype) for _ in range(3)), array(5, dtype="int32")
+    whole = A, *(array(5, 2048, dtype=dtype) for _ in range(3)), np.arange(5, dtype="int32")
     generator, made = random.Random(0), 0
     for _ in range(60):
         sizes = (

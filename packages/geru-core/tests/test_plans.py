@@ -77,12 +77,13 @@ def test_bad_requests(options, error, message):
         geru.plan(np.zeros((2, 2)), np.ones(2), np.ones(2), **options)
 
 
-def test_a_scale_shaped_like_the_batch_warns_once_in_a_plan():
+def test_a_scale_shaped_like_the_batch_cannot_be_planned():
     A, v, out = np.ones((4, 1, 4, 2)), np.zeros(4), np.zeros((4, 1, 4, 2), np.int8)
-    epilogue = geru.Epilogue().quantize(1 / np.arange(1.0, 5)[:, None])
-    with pytest.warns(RuntimeWarning, match=r"each row.*scale\[\.\.\., None, None\]") as caught:
-        geru.plan(A, v, v[:2], out=out, epilogue=epilogue)(A, v, v[:2], out=out, epilogue=epilogue)
-    assert [warning.filename for warning in caught] == [__file__]
+    scale = 1 / np.arange(1.0, 5)[:, None]
+    with pytest.raises(ValueError, match=r"scale\[\.\.\., None, None\].*each row"):
+        geru.plan(A, v, v[:2], out=out, epilogue=geru.Epilogue().quantize(scale))
+    epilogue = geru.Epilogue().quantize(scale[None, None])
+    geru.plan(A, v, v[:2], out=out, epilogue=epilogue)(A, v, v[:2], out=out, epilogue=epilogue)
     assert (out[..., 0] == [1, 2, 3, 4]).all()
 
 

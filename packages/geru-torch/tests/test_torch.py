@@ -187,3 +187,15 @@ def test_the_derivatives_of_rank_k(k, dtype):
     inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(2, 3, 4), (2, 3, k), (4, k), 2, ()]]
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_a_decode_function_compiles_as_the_first_call_of_a_process(tmp_path):
+    script = """
+import torch
+from geru_torch.decode import selective_state_update_
+state, v = torch.zeros(1, 2, 2), torch.ones(1, 2)
+update = torch.compile(selective_state_update_, fullgraph=True, backend="eager")
+print(update(state, v, v, torch.zeros(2, 2), v, v).tolist())
+"""
+    done = python(tmp_path, "-c", script, GERU_BACKEND="torch")
+    assert done.stdout == "[[2.0, 2.0]]\n", done.stderr

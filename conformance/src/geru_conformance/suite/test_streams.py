@@ -1,7 +1,5 @@
 """Streams, CUDA graphs, devices, threads and processes."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 from pytest import mark
 
 import geru
+from geru_conformance._processes import in_a_new_process
 
 pytestmark = mark.clause("streams")
 
@@ -17,22 +16,6 @@ R = np.array([[3, 4, 5], [6, 8, 10]])
 
 def base_case(rig):
     return rig.array(np.zeros((2, 3))), rig.array([1, 2]), rig.array([3, 4, 5])
-
-
-def in_a_new_process(rig, before, after, *flags):
-    """Runs `before`, then defines `rig` and the base case as `A`, `x` and `y`, then runs `after`."""
-    script = f"""
-import os, numpy as np, geru
-from geru_conformance._places import place_named
-from geru_conformance._rig import Rig
-{before}
-rig = Rig({rig.backend!r}, place_named({rig.place.name!r}), False)
-A, x, y = rig.array(np.zeros((2, 3))), rig.array([1, 2]), rig.array([3, 4, 5])
-{after}
-"""
-    done = subprocess.run([sys.executable, *flags, "-c", script], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 @mark.required

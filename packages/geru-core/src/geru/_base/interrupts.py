@@ -3,6 +3,7 @@
 # `signal` wraps these functions to return enums, which makes each of them ten times as slow.
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import ParamSpec, TypeVar
@@ -21,12 +22,12 @@ def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
-        received: dict[int, FrameType | None] = {}
+        received: set[int] = set()
         is_running = True
 
         def hold(number: int, frame: FrameType | None) -> None:
             if is_running:
-                received[number] = frame
+                received.add(number)
             else:  # another signal's handler raised before this one's was put back
                 handlers[number](number, frame)
 
@@ -43,7 +44,7 @@ def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
                 _signal.signal(number, handler)
             if received:
                 with contextlib.ExitStack() as stack:  # which runs every handler, even if one raises
-                    for number, frame in received.items():
-                        stack.callback(handlers[number], number, frame)
+                    for number in received:
+                        stack.callback(handlers[number], number, sys._getframe(1))
 
     return wrapper

@@ -15,7 +15,16 @@ from geru._base.positions import A
 from geru._ops.operation import FRESH
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
-from geru._runtime.choice import VARIABLE, Choice, ambient_backend, build_if_offered, choose, environment, used
+from geru._runtime.choice import (
+    BEST_GUESS,
+    VARIABLE,
+    Choice,
+    ambient_backend,
+    build_if_offered,
+    choose,
+    environment,
+    used,
+)
 from geru._runtime.prepared import Kind, Prepared, first_positions
 from geru._runtime.registry import adapters, library_of, named
 from geru._runtime.resize import Resizer
@@ -126,7 +135,9 @@ def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, che
         return prepared.launch(operands)
     adapter, choice = prepared.kind.adapter, prepared.kind.choice
     copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
-    return run(replayed_calls, recipe, copies, route_to(choice.installed.name, choice.config))
+    # A best guess was for the size of the kind's first call, so it is made again.
+    route = choice.installed.name if choice.origin == BEST_GUESS else route_to(choice.installed.name, choice.config)
+    return run(replayed_calls, recipe, copies, route)
 
 
 def find_or_prepare(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> tuple[Prepared, bool]:
