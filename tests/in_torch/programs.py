@@ -54,6 +54,15 @@ def a_view_of_an_input_with_an_offset(A, x, y):
     geru.geru(A[:2], x, y)
 
 
+@program(lambda new, k: (new(3, 5, 5)[1 + k % 2, :4, :4], new(4), new(4)))
+def several_views_of_an_input_with_an_offset(A, x, y):
+    early = A[2:]
+    geru.geru(A[1:], x[1:], y)
+    geru.geru(A.T, y, x)
+    A.mul_(2)
+    geru.geru(early, y[2:], x)
+
+
 @program(with_an_offset)
 def a_clone_of_an_input_with_an_offset(A, x, y):
     return geru.geru(A.clone(), x, y)

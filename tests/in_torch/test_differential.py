@@ -56,7 +56,6 @@ SAMPLED_WAYS = ("aot_eager", "dynamic", "decomposed")
 BEYOND_TORCH = {
     "numpy_scalars": ("export", "decomposed"),
     "forward_mode": ("export", "decomposed", "make_fx", "functionalize"),
-    "an_input_whose_old_value_is_needed": ("reduce-overhead",),  # its input loses the alignment of the first call
     "inputs_that_overlap": ("decomposed",),
 }
 

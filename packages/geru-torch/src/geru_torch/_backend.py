@@ -16,7 +16,7 @@ class TorchBackend(Backend):
         | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}
     )
 
-    needs = "torch 2.11 to 2.13"
+    needs = "torch 2.11 to 2.16"
 
     def unavailable(self) -> str | None:
         return None if importlib.util.find_spec("torch") else "torch is not installed: pip install torch"

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from geru.plugin import Recipe, replay
+from geru_torch import _private
 
 #: The positions of the operands that every call has.
 A, X, Y, ALPHA, BETA, OUT = range(6)
@@ -55,8 +57,16 @@ class Call:
     def with_operands(self, changes: dict[int, Any]) -> "Call":
         return replace(self, operands=tuple(changes.get(k, value) for k, value in enumerate(self.operands)))
 
+    def with_real_zeros(self) -> "Call":
+        """Each ZeroTensor becomes a tensor that has memory, and the same history."""
+        zeros = {k: tensor for k, tensor in self.tensors.items() if _private.is_zero(tensor)}
+        for k in zeros.keys() & self.written:
+            name = Recipe(self.recipe).roles[k].name
+            raise ValueError(f"{name} is a ZeroTensor, which has no memory to write to; pass torch.zeros_like of it")
+        return self.with_operands({k: torch.empty_like(t).copy_(t) for k, t in zeros.items()}) if zeros else self
+
     def check_shapes(self) -> tuple[int, ...]:
         return Recipe(self.recipe).check_shapes([v.shape if isinstance(v, Tensor) else None for v in self.operands])
 
     def replay(self, check_only: bool = False) -> None:
-        replay(self.recipe, self.operands, self.backend, check_only=check_only)
+        replay(self.recipe, self.with_real_zeros().operands, self.backend, check_only=check_only)

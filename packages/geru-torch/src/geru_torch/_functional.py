@@ -17,6 +17,7 @@ import geru
 from geru.plugin import Recipe
 from geru_torch import _private
 from geru_torch._call import OUT, Call
+from geru_torch._state import has_memory
 
 
 def _new_values(call: Call, base: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -24,7 +25,9 @@ def _new_values(call: Call, base: Tensor | None) -> Iterator[tuple[Tensor, Tenso
     target, *others = call.outputs
     view = []
     if base is not None:
-        view = [target.storage_offset() - base.storage_offset(), *target.shape, *target.stride(), *base.stride()]
+        # A write gives the base a new value, which may have another offset and strides than its wrapper reports.
+        part, whole = _private.current_value(target), _private.current_value(base)
+        view = [part.storage_offset() - whole.storage_offset(), *part.shape, *part.stride(), *whole.stride()]
     tensors = call.tensors
     shared = [
         k for k in tensors if any(j != k and _private.share_storage(tensors[k], tensors[j]) for j in call.written)
@@ -41,19 +44,10 @@ def functionalize(*arguments: Any) -> None:
         torch.ops.aten.clone.out(new, out=old)
 
 
-def serve_compilers(operator: Any, library: torch.library.Library) -> None:
+def functionalize_for_compilers(call: Call) -> None:
     """Compilers functionalize in a mode of their own, in which a view's base can be found. That saves them copies."""
-
-    def rule(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> None:
-        from geru_torch import _inductor  # noqa: F401 (importing it teaches Inductor, which takes seconds to import)
-
-        call = Call.unpack(*args, **kwargs)
-        with mode:
-            for old, new in _new_values(call, _private.base_of(call.outputs[0])):
-                old.copy_(new)
-
-    if _private.FunctionalTensorMode:
-        torch.library.register_torch_dispatch(operator, _private.FunctionalTensorMode, rule, lib=library)
+    for old, new in _new_values(call, _private.base_of(call.outputs[0])):
+        old.copy_(new)
 
 
 @dataclass(frozen=True)
@@ -89,6 +83,8 @@ class Placed:
         try:
             call.replay(check_only)
         except ValueError:
+            if not all(map(has_memory, call.with_real_zeros().tensors.values())):
+                raise
             kept = {call.written[0], *self.shared, *(() if check_only else call.written)}
             call.with_operands({k: t.clone() for k, t in call.tensors.items() if k not in kept}).replay(check_only)
 

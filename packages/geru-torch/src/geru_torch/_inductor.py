@@ -1,4 +1,4 @@
-"""Teaching Inductor to run `geru::updated` in place. It has no public way, so if this fails it keeps the copy."""
+"""Teaching Inductor to run `geru::updated` in place. There is no public way, so in any doubt it keeps the copy."""
 
 import logging
 import operator
@@ -9,11 +9,26 @@ from torch.fx import Node
 
 from geru_torch._functional import Placed
 
-_UPDATED, _COPY = torch.ops.geru.updated.default, torch.ops.aten.copy_.default
+_UPDATED, _MARKED = torch.ops.geru.updated.default, torch.ops.geru.updated_.default
+_COPY = torch.ops.aten.copy_.default
+#: The newest torch that this file was tested with. A later Inductor could fail, or go wrong, where geru cannot see it.
+_NEWEST = (2, 16)
+
+
+def _report(reason: object) -> None:
+    logging.getLogger("geru").warning("compiled calls will copy their matrix, as Inductor has changed: %r", reason)
+
+
+def _lower(*arguments: Any) -> Any:
+    """Its tensors are Inductor's descriptions of buffers."""
+    try:
+        return _in_place(*arguments)
+    except Exception as error:
+        _report(error)
+        return V.graph.call_function(_UPDATED, arguments, {})
 
 
 def _in_place(base: Any, *arguments: Any) -> list[Any]:
-    """The lowering. Its tensors are Inductor's descriptions of buffers."""
     placed = Placed(*arguments)
     olds: Any = [placed.inputs[k] for k in placed.written[1:]]
     results = [empty_strided(old.get_size(), None, dtype=old.get_dtype(), device=old.get_device()) for old in olds]
@@ -37,7 +52,7 @@ def _escapes(node: Node, base: Node) -> bool:
         if user.op == "output" or (user.target is _COPY and user.args[0] is not base):
             return True
         if user.target is operator.getitem:
-            may_share = user.args[1] == 0 or node.target not in (_UPDATED, _in_place)
+            may_share = user.args[1] == 0 or node.target not in (_UPDATED, _MARKED)
         elif user.target in reinplace.inplaceable_ops:
             may_share = user.args[0] is node
         else:
@@ -50,9 +65,13 @@ def _escapes(node: Node, base: Node) -> bool:
 try:
     from torch._inductor.fx_passes import reinplace
     from torch._inductor.ir import StorageBox
-    from torch._inductor.lowering import clone, empty_strided, fallback_handler
+    from torch._inductor.lowering import clone, empty_strided, fallback_handler, register_lowering
+    from torch._inductor.virtualized import V
 
-    _in_place._inductor_lowering_function = True  # type: ignore[attr-defined]
-    reinplace.inplaceable_ops[_UPDATED] = reinplace.InplaceableOp(_in_place, 0, _is_safe)
-except (ImportError, AttributeError, TypeError) as error:
-    logging.getLogger("geru").warning("Inductor has changed, so compiled calls will copy their matrix: %r", error)
+    if tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST:
+        register_lowering(_MARKED, type_promotion_kind=None)(_lower)
+        reinplace.inplaceable_ops[_UPDATED] = reinplace.InplaceableOp(_MARKED, 0, _is_safe)
+    else:
+        _report(f"torch {torch.__version__} is newer than this version of geru")
+except Exception as error:
+    _report(error)

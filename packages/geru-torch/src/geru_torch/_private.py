@@ -109,7 +109,8 @@ def _is_watched() -> bool:
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor())
+    is_wrapped = _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    return bool(is_wrapped or tensor._is_zerotensor())
 
 
 def _is_differentiating() -> bool:
@@ -146,7 +147,7 @@ def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
         return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
 
-def _unsupported(*arguments: Any) -> Any:
+def unsupported(*arguments: Any) -> Any:
     raise geru.Error(f"with torch {torch.__version__}, geru can make only plain, eager calls; it supports {SUPPORTED}")
 
 
@@ -184,6 +185,11 @@ def base_of(tensor: Any) -> Tensor | None:
     return base
 
 
+def current_value(tensor: Any) -> Any:
+    """What a compiler's functional tensor stands for, after all the writes so far."""
+    return tensor.from_functional()
+
+
 def _enters(context: Any) -> bool:
     with context():
         return True
@@ -192,7 +198,7 @@ def _enters(context: Any) -> bool:
 below_autograd = if_it_works(
     lambda: _below_autograd,
     lambda f: _enters(_C._AutoDispatchBelowAutograd) and _C._after_autograd_keyset,
-    _unsupported,
+    unsupported,
 )
 SingleLevelFunction: Any = if_it_works(
     lambda: torch.autograd.function._SingleLevelFunction, bool, torch.autograd.Function
@@ -205,6 +211,8 @@ apply_at_this_level = if_it_works(
 honouring_lazy_bits = if_it_works(lambda: _honouring_lazy_bits, _enters, nullcontext)
 unseen_by_modes = if_it_works(lambda: _unseen_by_modes, _enters, nullcontext)
 share_storage = if_it_works(lambda: _C._is_alias_of, lambda f: f(t := torch.empty(2), t[1:]), _always)
+#: Whether it is a ZeroTensor, which autograd makes to stand for zeros, and which has no memory.
+is_zero = if_it_works(lambda: Tensor._is_zerotensor, lambda f: not f(torch.empty(0)), lambda tensor: False)
 FunctionalTensorMode = if_it_works(
     lambda: import_module("torch._subclasses.functional_tensor").FunctionalTensorMode, bool, None
 )

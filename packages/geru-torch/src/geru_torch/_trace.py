@@ -56,8 +56,10 @@ def trace(recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], back
             raise TypeError(f"{role.name} is a sparse or nested tensor; pass a dense one")
     converted = [_scalar(value, matrix) if roles[k].may_be_number else value for k, value in enumerate(operands)]
     call = Call(recipe, tuple(converted), written, backend)
-    if not is_dynamo_compiling() and needs_no_operator(call):
-        return update_eagerly(call)
+    if not is_dynamo_compiling():
+        call = call.with_real_zeros()
+        if needs_no_operator(call):
+            return update_eagerly(call)
     if _private.differentiating():
         for output in call.outputs:
             # torch.func forbids writing to a tensor that the function captured, but checks only its own operators.

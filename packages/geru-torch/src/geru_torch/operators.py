@@ -3,6 +3,7 @@
 Every call that is not plain and eager is `geru::run_`, whatever its operation. The others stand in for it in graphs.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -41,20 +42,38 @@ def _nothing(*arguments: Any) -> None:
     return None
 
 
+def _fake_run(outputs: list[Tensor], *rest: Any) -> None:
+    if "torch._dynamo" in sys.modules:  # importing it takes seconds, and torch.compile has done that
+        from geru_torch._guards import guard_inputs
+
+        guard_inputs(outputs)
+
+
+def _run_in_compiler(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> None:
+    from geru_torch import _inductor  # noqa: F401 (importing it teaches Inductor, which takes seconds to import)
+
+    with mode:
+        _functional.functionalize_for_compilers(Call.unpack(*args, **kwargs))
+
+
 def _one(outputs: list[Tensor], *rest: Any) -> Tensor:
+    _fake_run(outputs)
     return outputs[0].new_ones((), dtype=torch.float32)
 
 
-run_ = _define("run_", f"(Tensor(a!)[] outputs, {_REST}) -> ()", _run, _nothing)
+run_ = _define("run_", f"(Tensor(a!)[] outputs, {_REST}) -> ()", _run, _fake_run)
 _library.impl("run_", _autograd.run_, "Autograd", with_keyset=True)
 _library.impl("run_", _functional.functionalize, "Functionalize")
 torch.library.register_vmap(run_, _vmap.run_, lib=_library)
-_functional.serve_compilers(run_, _library)
+if _private.FunctionalTensorMode:
+    torch.library.register_torch_dispatch(run_, _private.FunctionalTensorMode, _run_in_compiler, lib=_library)
 
 _define("updated", f"(Tensor base, {_PLACED}) -> Tensor[]", _functional.updated, _functional.empty_results)
 _library.impl("updated", _autograd.updated, "Autograd", with_keyset=True)
 torch.library.register_vmap("geru::updated", _vmap.updated, lib=_library)
 
+# This one never runs. It marks the nodes of `updated` that Inductor may lower to `update_`.
+_define("updated_", f"(Tensor(a!) base, {_PLACED}) -> Tensor[]", _functional.updated, _functional.empty_results)
 _define("update_", f"(Tensor(a!) base, Tensor(b!)[] results, {_PLACED}) -> ()", _functional.update_, _nothing)
 
 _define("checked_one", f"(Tensor[] outputs, {_REST}) -> Tensor", _autograd.checked_one, _one)
