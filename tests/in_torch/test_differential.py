@@ -129,6 +129,7 @@ def test_a_plan_refuses_other_layouts(backend, device, way):
     assert torch.equal(A, before)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_jit_trace_is_a_type_error(backend, device):
     arguments = arguments_of(plain, 0, device)
     for _ in range(3):

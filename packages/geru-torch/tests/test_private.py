@@ -1,7 +1,11 @@
 """A torch whose private parts have changed. torch needs them itself, so they are changed only for geru."""
 
+import logging
+import runpy
+
 import pytest
 
+from geru_torch import _private
 from tests.plugins import python
 
 SCRIPT = """
@@ -44,6 +48,14 @@ def test_geru_takes_a_public_way(tmp_path, how, names):
     done = python(tmp_path, "-c", SCRIPT, how, *names, GERU_LOG="info")
     assert done.stdout == "[[5.0, 4.0], [5.0, 4.0]] True\n[4.0, 4.0]\n", done.stderr
     assert "takes a slower way" in done.stderr
+
+
+def test_this_torch_needs_no_slower_way(caplog):
+    with caplog.at_level(logging.INFO, "geru"):
+        runpy.run_path(_private.__file__)
+        assert caplog.messages == []
+        assert _private.if_it_works(lambda: 0, bool, "public") == "public"
+    assert "takes a slower way" in caplog.text
 
 
 def test_where_there_is_none_it_names_the_supported_versions(tmp_path):

@@ -103,7 +103,7 @@ def _overlapping(tensors: list[Tensor], written: list[int]) -> dict[int, int]:
     return found
 
 
-def _layout(tensor: Tensor | None) -> tuple[int, ...]:
+def _layout(tensor: Tensor | None) -> tuple[int | torch.SymInt, ...]:
     if tensor is None:
         return ()
     return tensor.untyped_storage().nbytes(), tensor.storage_offset(), *tensor.shape, *tensor.stride()

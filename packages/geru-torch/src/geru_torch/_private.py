@@ -31,8 +31,9 @@ def if_it_works(private: Callable[[], Any], test: Callable[[Any], object], publi
 
     def attempt() -> None:
         try:
-            if test(candidate := private()):
-                found.append(candidate)
+            if not test(candidate := private()):
+                raise RuntimeError(f"{candidate!r} behaves differently")
+            found.append(candidate)
         except Exception as error:
             logging.getLogger("geru").info("torch has changed, so geru takes a slower way: %r", error)
 
