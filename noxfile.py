@@ -114,7 +114,7 @@ for name in (*KERNEL_BACKENDS, "wgpu", "numba", "torch", "numpy"):
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Check random calls, and sequences of them, on every backend that can run here. After `--` come names, then options such as `--fuzz N`."""
+    """Check random calls and sequences on each backend. After `--` come names, then options such as `--fuzz N`."""
     provide(session, *PACKAGES)
     named = list(itertools.takewhile(lambda word: not word.startswith("-"), session.posargs))
     for backend in named or ["numpy", "torch", "numba", *(KERNEL_BACKENDS if cuda_version() else ())]:

@@ -30,11 +30,12 @@ _TESTS = (
     *("packages/geru-cute", "packages/geru-triton", "packages/geru-cupy", "packages/geru-torch", "packages/geru-numba"),
     *("tests/test_ladders.py", "tests/test_decode.py", "tests/test_transformers.py"),
 )
-_IN_TORCH = "inductor"
+#: The tests of `tests/in_torch` that rest most on torch's private parts.
+_IN_TORCH = "placement or launch_is or lowering or (copies_no and no_grad) or several_views or training or an_input"
 
 
 def try_versions(session: nox.Session, end: Literal["oldest", "newest"], workers: tuple[str, ...]) -> None:
-    """Make a new environment, which borrows nothing, and run a sample of the tests in it. pip cannot pick the oldest."""
+    """Run a sample of the tests in a new environment. uv makes it, since pip cannot pick the oldest versions."""
     folder = ROOT / ".nox" / end
     python = str(folder / "bin" / "python")
     shutil.rmtree(folder, ignore_errors=True)

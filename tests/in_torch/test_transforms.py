@@ -299,3 +299,15 @@ def test_a_subclass_that_wraps_tensors(backend, device):
     expected = A.addr(x, y), B.addr(-x, y)
     o = geru.step(TwoTensor(A, B), TwoTensor(x, -x), y, query=y)
     torch.testing.assert_close((A, B, o.a, o.b), (*expected, *(matrix @ y for matrix in expected)))
+
+
+def test_a_mapped_axis_does_not_make_a_decay_ambiguous(backend, device):
+    """With the mapped axis, both the scan's batch and its decay have the shape (4, 3, 4)."""
+    S, x, y, decay = (torch.randn(shape, device=device) for shape in [(4, 3, 3, 4), (4, 3, 3), 4, (4, 3, 4)])
+
+    def function(S, decay):
+        return geru.scan(S, x, y, decay=decay, query=y)
+
+    expected = S.clone()
+    loop = torch.stack([function(*each) for each in zip(expected, decay, strict=True)])
+    torch.testing.assert_close((vmap(function)(S, decay), S), (loop, expected))

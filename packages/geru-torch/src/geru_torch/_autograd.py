@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geru.plugin import Recipe
+from geru.plugin import Recipe, uninterrupted
 from geru.toolkit import sweep
 from geru_torch import _private
 from geru_torch._call import OUT, A, Call, X
@@ -19,6 +19,7 @@ from geru_torch._primitives import arithmetic_type, table
 from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 
+@uninterrupted  # or the target could get its new history and not its new values
 def run_(keys: Any, *arguments: Any) -> None:
     call = Call.unpack(*arguments)
     tensors = call.tensors.values()
@@ -48,6 +49,7 @@ def needs_no_operator(call: Call) -> bool:
     )
 
 
+@uninterrupted
 def update_eagerly(call: Call) -> None:
     """A recorded update of plain tensors, in a fraction of the host time that the operator would take."""
     inputs = inputs_to_record(call)

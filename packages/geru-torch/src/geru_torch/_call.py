@@ -12,6 +12,8 @@ from geru_torch import _private
 
 #: The positions of the operands that every call has.
 A, X, Y, ALPHA, BETA, OUT = range(6)
+#: How many axes follow an operand's batch axes, by what it spans. Slots and offsets have no batch axes.
+OWN_AXES = {"matrix": 2, "rows": 1, "columns": 1, "batch": 0, "row factor": 2, "column factor": 2}
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,17 @@ class Call:
             name = Recipe(self.recipe).roles[k].name
             raise ValueError(f"{name} is a ZeroTensor, which has no memory to write to; pass torch.zeros_like of it")
         return self.with_operands({k: torch.empty_like(t).copy_(t) for k, t in zeros.items()}) if zeros else self
+
+    def with_batch_axes(self, count: int) -> "Call":
+        """Each input gets so many batch axes, with length 1 for those that it lacks.
+
+        Mapping or sharding changes the batch shape. A scale with fewer axes could come to have it, and be refused.
+        """
+        recipe, padded = Recipe(self.recipe), {}
+        for k, tensor in self.tensors.items():
+            if k not in (A, *self.written) and (own := OWN_AXES.get(recipe.roles[k].spans)) is not None and tensor.ndim:
+                padded[k] = tensor[(None,) * (count + own - tensor.ndim)]
+        return self.with_operands(padded)
 
     def check_shapes(self) -> tuple[int, ...]:
         return Recipe(self.recipe).check_shapes([v.shape if isinstance(v, Tensor) else None for v in self.operands])

@@ -112,7 +112,7 @@ def empty_result(recipe: str, matrix: DTensor, dtype: torch.dtype, shape: tuple[
 def run_on_shards(*arguments: Any) -> None:
     call = Call.unpack(*arguments)
     shards = Shards(Recipe(call.recipe), call.operands[A])
-    tokens = shards.check(call)[0]
+    shape = shards.check(call)
     others = [k for k in call.written if k > OUT]
     targets = [k for k in call.written if k <= OUT]  # the matrix that is written, if one is
     tensors: dict[int, Any] = call.tensors
@@ -121,13 +121,13 @@ def run_on_shards(*arguments: Any) -> None:
         local[shards.index] = shards.local_index(local[shards.index])
     rows = (*(local[A].shape[:1] if shards.index is None else local[shards.index].shape), *local[A].shape[1:-1])
     if shards.recipe.has_tokens:
-        rows = (tokens, *rows[shards.is_packed :])
+        rows = (shape[0], *rows[shards.is_packed :])
     local |= {k: local[A].new_empty(rows, dtype=tensors[k].dtype) for k in others}
     is_recorded = any(map(is_tracked, tensors.values()))
     if is_recorded:  # autograd allows no write to what `to_local` returns
         local |= {k: local[k].clone() for k in targets}
 
-    run_(*call.with_operands(local).pack())
+    run_(*call.with_operands(local).with_batch_axes(len(shape) - 2).pack())
 
     def whole(k: int, placements: Sequence[Placement]) -> DTensor:
         stride = tensors[k].stride() if k in targets else torch.empty(tensors[k].shape, device="meta").stride()

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from geru.plugin import Recipe
-from geru_torch._call import A, Call
+from geru_torch._call import OWN_AXES, A, Call
 from geru_torch._functional import Placed
-
-#: How many axes follow an operand's batch axes, by what it spans.
-_OWN_AXES = {"matrix": 2, "rows": 1, "columns": 1, "batch": 0, "row factor": 2, "column factor": 2}
 
 
 def _mapped_axes(call: Call, in_dims: Any) -> dict[int, int]:
@@ -37,13 +34,13 @@ def _run_mapped(call: Call, mapped: dict[int, int], count: int) -> None:
             )
     tensors = {k: t.movedim(mapped[k], 0) if k in mapped else t[None] for k, t in call.tensors.items()}
     shape = recipe.check_shapes([tensors[k].shape[1:] if k in tensors else None for k in range(len(call.operands))])
-    slots = [k for k, role in enumerate(recipe.roles) if role.spans not in _OWN_AXES]
+    slots = [k for k, role in enumerate(recipe.roles) if role.spans not in OWN_AXES]
     if recipe.has_tokens:
-        return _scan_mapped(call, tensors, slots, not mapped.keys().isdisjoint(slots), count)
+        return _scan_mapped(call, tensors, slots, not mapped.keys().isdisjoint(slots), count, len(shape))
 
     def with_every_axis(k: int) -> Tensor:
         """Axes that it lacks are added after the mapped one, so that this lines up in all operands."""
-        wanted = 1 + len(shape) - 2 + _OWN_AXES[recipe.roles[k].spans]
+        wanted = 1 + len(shape) - 2 + OWN_AXES[recipe.roles[k].spans]
         return tensors[k][(slice(None), *[None] * (wanted - tensors[k].ndim))]
 
     batched = {k: with_every_axis(k) for k in tensors if k not in slots}
@@ -56,7 +53,9 @@ def _run_mapped(call: Call, mapped: dict[int, int], count: int) -> None:
         _with_one_pool(call, batched, {k: tensors[k].expand(count, -1) for k in slots})
 
 
-def _scan_mapped(call: Call, tensors: dict[int, Tensor], slots: list[int], maps_slots: bool, count: int) -> None:
+def _scan_mapped(
+    call: Call, tensors: dict[int, Tensor], slots: list[int], maps_slots: bool, count: int, rank: int
+) -> None:
     """The mapped axis becomes the last batch axis. But each value of an index or of offsets needs a call of its own."""
     if maps_slots:
         for entry in range(count):
@@ -64,10 +63,10 @@ def _scan_mapped(call: Call, tensors: dict[int, Tensor], slots: list[int], maps_
         return
     roles, batched = Recipe(call.recipe).roles, {}
     for k in tensors.keys() - slots:
-        own, tensor = _OWN_AXES[roles[k].spans], tensors[k]
+        own, tensor = OWN_AXES[roles[k].spans], tensors[k]
         tensor = tensor.expand(count, *tensor.shape[1:]) if k == A else tensor
         batched[k] = tensor[(slice(None), *[None] * (1 + own - tensor.ndim))].movedim(0, -1 - own)
-    _launch(call, batched)
+    torch.ops.geru.run_(*call.with_operands(batched).with_batch_axes(rank - 1).pack())
 
 
 def _launch(call: Call, tensors: dict[int, Tensor]) -> None:
