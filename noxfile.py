@@ -71,13 +71,6 @@ def in_torch(session: nox.Session) -> None:
 
 
 @nox.session
-def compatibility(session: nox.Session) -> None:
-    """Run the plugins, the conformance suite and the tuning files of each release against the present core."""
-    provide(session, *PACKAGES, "scipy")
-    python(session, "-m", "pytest", "tests/released", *WORKERS, *session.posargs)
-
-
-@nox.session
 def newest(session: nox.Session) -> None:
     """Run a sample of the tests on the newest versions that the bounds admit. It downloads several gigabytes."""
     provide(session, "uv")

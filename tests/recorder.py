@@ -15,10 +15,9 @@ class Noted(Kernel):
 
 
 class Recorder(KernelBackend):
-    api_version = 1
+    api_version = 2
     devices = frozenset({"cpu"})
-    features = KernelBackend.features | {"lazy-operands", "skip-and-gate", "store", "full-decay"}
-    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
+    walks = frozenset({"tiles", "flat", "lines"})
 
     def __init__(self):
         super().__init__()

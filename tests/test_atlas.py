@@ -12,8 +12,8 @@ from pytest import mark
 from asv_bench.atlas import report
 from asv_bench.atlas.check import WrongResult, check
 from asv_bench.atlas.draw import EPILOGUES, OPERATIONS, draw
-from asv_bench.atlas.goals import floor, sectors, traffic
 from asv_bench.atlas.measure import Bench
+from asv_bench.atlas.traffic import sectors, traffic
 from asv_bench.suite.operands import Layout, Operand, memory_of
 from asv_bench.suite.ordinary import StepCall, UpdateCall
 from asv_bench.suite.table import EXAMPLES
@@ -113,12 +113,6 @@ def test_traffic_counts_each_read_and_each_write():
     assert traffic(StepCall("step", (8, 16), probe="y", has_query=True)) == 2 * 512 + 2 * 32 + 2 * 64
 
 
-def test_floors():
-    assert [floor(call) for call in EXAMPLES] == [0.75, 0.92, 0.75, 0.92, 0.75, 0.75, 0.55, 0.55, 0.92]
-    assert floor(StepCall("step", (8, 1024), probe="y")) == floor(StepCall("step", (8, 1025))) == 0.75
-    assert floor(EXAMPLES[1], "cute") == 0.82
-
-
 def test_a_failure_is_recorded_and_the_rest_are_reported():
     bench = Bench("cpu", roof=1120, timer=lambda run, sets: 1.25)
     calls = [UpdateCall("geru", (8, 16)), UpdateCall("syr", (8, 16)), UpdateCall("geru", (8, 16), out=Layout())]
@@ -128,5 +122,5 @@ def test_a_failure_is_recorded_and_the_rest_are_reported():
     (failure,) = report.failures(results)
     assert failure.startswith("torch failed on syr 8×16")
     text = report.text(results, worst=1)
-    assert "0.80 / 0.82  geru 8×16 float32 row-major\n" in text
-    assert "| torch | 2 | 0.80 | 0.80 | 1 |" in text
+    assert "0.80  geru 8×16 float32 row-major\n" in text
+    assert "| torch | 2 | 0.80 | 0.80 |" in text

@@ -1,7 +1,8 @@
-"""The kernels that typical calls need, found without a GPU. The backends' tests compile them."""
+"""The kernels that each backend launches for typical calls, found without a GPU. The backends' tests compile them."""
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,8 @@ import geru
 from geru._api.plan import Request
 from geru._schedule.families import schedule_of
 from geru.toolkit import Target, overlaps_launches
+from geru_cute._backend import CuteBackend
+from geru_triton._backend import TritonBackend
 
 
 def array(*shape, dtype="float32"):
@@ -18,10 +21,10 @@ def array(*shape, dtype="float32"):
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 16)
 
 
-def launches(op, *args, prefetch_bytes=0, target=None, **kwargs):
+def launches(op, *args, target=None, **kwargs):
     """The variant and geometry of each launch of the default config."""
     problem, found = Request(op, args, kwargs).problem, []
-    schedule = schedule_of(problem, target or Target(prefetch_bytes=prefetch_bytes))
+    schedule = schedule_of(problem, target or Target())
     schedule.launch(problem.shape, problem.a.shape[0], None, lambda *launch: found.append(launch))
     return found
 
@@ -61,88 +64,90 @@ def scan(state, is_packed=False, dtype="bfloat16", **options):
     return [variant for variant, _ in launches(geru.scan, state, x, key, 0.5, **rest | options)]
 
 
-#: What the project's own CUDA backends opt in to.
-OPTED_IN = Target(stacks=True, most_terms=8, cuts_steps=True)
-#: And what those opt in to that place each thread themselves, which Triton does not.
-FITTING = replace(OPTED_IN, fits_tiles=True)
+def target_of(backend, architecture="sm_90"):
+    return replace(backend.describe_target(architecture, "a card"), processors=132)
 
 
-def fused(a, dtype):
+CUTE, TRITON = target_of(CuteBackend()), target_of(TritonBackend())
+
+
+def fused(a, dtype, **options):
     chain = geru.Epilogue().bias(array(a.shape[1], dtype=a.dtype)).gelu("tanh")
-    return update(a, epilogue=chain.reduce("max", array(len(a))).quantize(0.25), out=array(*a.shape, dtype=dtype))
+    chain = chain.reduce("max", array(len(a))).quantize(0.25)
+    return update(a, epilogue=chain, out=array(*a.shape, dtype=dtype), **options)
 
 
-def every_step(a):
+def every_step(a, **options):
     chain = geru.Epilogue().scale(array(len(a), 1)).residual(array(*a.shape)).gelu().silu().tanh().relu()
     chain = chain.clamp(0, 1).reduce("mean", array(len(a), dtype="bfloat16")).reduce("min", array(len(a)))
-    return update(a, epilogue=chain.quantize(), out=array(*a.shape, dtype="int8"))
+    return update(a, epilogue=chain.quantize(), out=array(*a.shape, dtype="int8"), **options)
+
+
+def summed(a, **options):
+    return update(a, epilogue=geru.Epilogue().reduce("sum", array(len(a))), **options)
+
+
+def of_call(op, *args, **options):
+    return [variant for variant, _ in launches(op, *args, **options)]
 
 
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
+# Each of these gives the variants of one call, for a `target`.
+
 #: Those that must move the matrix 16 bytes at a time.
 WIDE = {
-    **{dtype: update(array(2048, 2048, dtype=dtype)) for dtype in TYPES},
-    "column-major": update(array(2048, 2048).T),
-    "odd": update(array(2047, 2049, dtype="bfloat16")),
-    "view": update(array(2048, 2048)[1:, 1:]),
-    "narrow": update(array(1 << 16, 7)),
-    "tiny batch": update(array(1 << 12, 8, 8)),
-    "step": step(array(4, 8, 128, 128)),
-    "transposed step": step(array(4, 8, 128, 128, dtype="bfloat16").mT),
-    "layer": layer(array(4, 8, 128, 128)),
-    "packed scan": scan(array(4, 8, 128, 128), is_packed=True, dtype="float32"),
+    **{dtype: partial(update, array(2048, 2048, dtype=dtype)) for dtype in TYPES},
+    "column-major": partial(update, array(2048, 2048).T),
+    "odd": partial(update, array(2047, 2049, dtype="bfloat16")),
+    "view": partial(update, array(2048, 2048)[1:, 1:]),
+    "narrow": partial(update, array(1 << 16, 7)),
+    "tiny batch": partial(update, array(1 << 12, 8, 8)),
+    "step": partial(step, array(4, 8, 128, 128)),
+    "transposed step": partial(step, array(4, 8, 128, 128, dtype="bfloat16").mT),
+    "layer": partial(layer, array(4, 8, 128, 128)),
+    "packed scan": partial(scan, array(4, 8, 128, 128), is_packed=True, dtype="float32"),
 }
 OTHERS = {
-    "long unstored layer": layer(array(2, 1500, 20, dtype="float64").mT, store=False),
-    "strided": update(array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
-    "narrow strided": update(array(512, 6)[:, ::2]),
-    "hermitian": [v for v, _ in launches(geru.her, array(99, 99, dtype="complex64"), array(99, dtype="complex64"))],
-    "complex step": step(array(2, 8, 1000, dtype="complex64")),
-    "long complex step": step(array(2, 5, 2001, dtype="complex128")),
-    "long complex scan": scan(array(2, 1500, 20, dtype="complex64").mT, skip=0.5j),
-    "every step": every_step(array(3, 1 << 16)),
-    "every step in float64": every_step(array(2048, 36, dtype="float64").T),
+    "long unstored layer": partial(layer, array(2, 1500, 20, dtype="float64").mT, store=False),
+    "strided": partial(update, array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
+    "narrow strided": partial(update, array(512, 6)[:, ::2]),
+    "hermitian": partial(of_call, geru.her, array(99, 99, dtype="complex64"), array(99, dtype="complex64")),
+    "complex step": partial(step, array(2, 8, 1000, dtype="complex64")),
+    "long complex step": partial(step, array(2, 5, 2001, dtype="complex128")),
+    "long complex scan": partial(scan, array(2, 1500, 20, dtype="complex64").mT, skip=0.5j),
+    "every step": partial(every_step, array(3, 1 << 16)),
+    "every step in float64": partial(every_step, array(2048, 36, dtype="float64").T),
 }
 #: Each walks the matrix in a way of its own, with no instruction that depends on the card.
 AWKWARD = {
-    "crosswise": update(array(256, 256, dtype="bfloat16").T, out=array(256, 256, dtype="bfloat16")),
-    "crosswise sums": update(
-        array(99, 1301).T, out=array(1301, 99), epilogue=geru.Epilogue().reduce("sum", array(1301))
-    ),
-    "peeled": update(array(2047, 2049)[:, :2046], out=array(2047, 2046)),
-    "terms": [v for v, _ in launches(geru.rank_k, array(1 << 19, 5), array(1 << 19, 3), array(5, 3), target=OPTED_IN)],
-    "short vectors": update(array(4096, 100, dtype="bfloat16")[:, :96]),
-    "stacked layer": layer(array(99, 3, 8, 8), target=OPTED_IN),
-    "cut layer": layer(array(2, 4, 1 << 16), target=OPTED_IN),
-    "repacked": [v for v, _ in launches(geru.geru, array(2048, 2048), array(2048), array(2048, 5)[:, 0])],
-}
-#: For a backend that has `Target.fits_tiles`.
-FITTED = {
-    "staged layer": layer(array(999, 3, 45, 83, dtype="bfloat16"), target=FITTING),
-    "staged stack": scan(array(99_999, 3, 5, dtype="complex64"), target=FITTING),
-    "interleaved": layer(array(9, 39, 9999).transpose(2, 0, 1), target=FITTING),
-    "halving scan": scan(array(4, 8, 128, 128), dtype="float32", gate=array(128), target=FITTING),
-    "prefetching loop": update(
-        array(2047, 2049, dtype="bfloat16"),
-        epilogue=geru.Epilogue().reduce("sum", array(2047)),
-        target=replace(FITTING, prefetch_bytes=1 << 20),
-    ),
-    "rotated": update(array(2047, 2052)[:, :2047], target=FITTING),
-    "peeled sums": update(array(2047, 2049), epilogue=geru.Epilogue().reduce("sum", array(2047)), target=FITTING),
+    "crosswise": partial(update, array(256, 256, dtype="bfloat16").T, out=array(256, 256, dtype="bfloat16")),
+    "crosswise sums": partial(summed, array(99, 1301).T, out=array(1301, 99)),
+    "short vectors": partial(update, array(4096, 100, dtype="bfloat16")[:, :96]),
+    "stacked layer": partial(layer, array(99, 3, 8, 8)),
+    "cut layer": partial(layer, array(2, 4, 1 << 16)),
+    "repacked": partial(of_call, geru.geru, array(2048, 2048), array(2048), array(2048, 5)[:, 0]),
+    "odd layer": partial(layer, array(999, 3, 45, 83, dtype="bfloat16")),
+    "stacked scan": partial(scan, array(99_999, 3, 5, dtype="complex64")),
+    "batch innermost": partial(layer, array(9, 39, 9999).transpose(2, 0, 1)),
+    "gated scan": partial(scan, array(4, 8, 128, 128), dtype="float32", gate=array(128)),
+    "odd sums": partial(summed, array(2047, 2049, dtype="bfloat16")),
+    "transposed step with edges": partial(step, array(4, 100, 40).mT),
 }
 FLOAT8 = {
-    "e4m3": fused(array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
-    "e5m2": fused(array(33, 77), ml_dtypes.float8_e5m2),
-}
-PREFETCHING = {
-    "prefetching step": step(array(4, 8, 128, 128, dtype="bfloat16").mT, prefetch_bytes=1 << 20),
-    "prefetching, with edges": step(array(4, 100, 40).mT, prefetch_bytes=1 << 20),
+    "e4m3": partial(fused, array(8192, 8192, dtype="bfloat16"), ml_dtypes.float8_e4m3fn),
+    "e5m2": partial(fused, array(33, 77), ml_dtypes.float8_e5m2),
 }
 
-#: `(name, architecture)` for each kernel and NVIDIA generation that CI compiles.
+
+def variants(name, backend, architecture="sm_90"):
+    """Those that the backend launches for that call."""
+    return (WIDE | OTHERS | AWKWARD | FLOAT8)[name](target=target_of(backend, architecture))
+
+
+#: `(name, architecture)` for each call and NVIDIA generation whose kernels are compiled.
 NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (FLOAT8 if n > 80 else {})]
-NVIDIA += [(name, "sm_90") for name in PREFETCHING | AWKWARD]
+NVIDIA += [(name, "sm_90") for name in AWKWARD]
 # The consumer cards share most instructions with those, so they get one kernel of each walk, and float8.
 NVIDIA += [(name, f"sm_{n}") for n in (86, 89, 120) for name in ["odd", "view", "step", *(FLOAT8 if n > 86 else {})]]
 
@@ -166,7 +171,7 @@ PRODUCTS_ON_NVIDIA += [(name, f"sm_{n}") for n in (80, 100, 120) for name in ("b
 def product(name, backend, architecture, **options):
     dtype, factors, k, n, transposed = PRODUCTS[name]
     X, Y = (array(k, size, dtype=factors).T if transposed else array(size, k, dtype=factors) for size in (4096, n))
-    target = backend.describe_target(architecture, "a card")
+    target = target_of(backend, architecture)
     ((variant, _),) = launches(geru.rank_k, array(4096, n, dtype=dtype), X, Y, target=target, **options)
     return variant
 
@@ -181,7 +186,7 @@ WINDOWS_ON_NVIDIA = [("float32", "sm_90"), ("odd and column-major", "sm_80")]
 
 def check_windows(name, architecture, backend, ptx_of):
     state, dtype, is_packed = WINDOWS[name]
-    (variant,) = scan(state, is_packed, dtype, target=backend.describe_target(architecture, "a card"))
+    (variant,) = scan(state, is_packed, dtype, target=target_of(backend, architecture))
     ptx = ptx_of(variant, architecture)
     assert variant.walk == "windows"
     assert re.search(r"mma\.sync\S*bf16", ptx)
@@ -196,18 +201,18 @@ def check_product(variant, architecture, ptx):
         assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global|cp\.async", ptx).start()
 
 
-def check_ptx(name, architecture, ptx_of):
-    for variant in (WIDE | OTHERS | AWKWARD | FITTED | FLOAT8 | PREFETCHING)[name]:
+def check_ptx(name, architecture, backend, ptx_of):
+    for variant in variants(name, backend, architecture):
         ptx = ptx_of(variant, architecture)
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
         assert name not in FLOAT8 or "satfinite" in ptx, "core leaves saturation to the conversion"
-        assert ("prefetch.global.L2" in ptx) == name.startswith("prefetching")
+        assert ("prefetch.global.L2" in ptx) == bool(variant.ahead)
         if overlaps_launches(architecture):
             assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
         if any(slot.crosswise_pitch for slot in variant.slots):
             assert re.search(r"(ld|ldmatrix\S*)\.shared", ptx), "it should turn the tile in shared memory"
-        if name in WIDE or name.startswith("staged"):
+        if name in WIDE:
             vectors = variant.unroll * variant.vector * variant.slots[0].itemsize // 16
             for access in ("ld", "st"):
                 assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= vectors

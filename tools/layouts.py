@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from asv_bench import report
 from geru_cute._tile import tiling
-from tests.variants import WIDE
+from tests.variants import CUTE, WIDE
 
 #: The `(thread, value)` of each element of a tile.
 Owners = NDArray[np.int_]
@@ -63,7 +63,7 @@ def draw(path: Path, panels: dict[str, Owners], shows_values: bool) -> None:
 def draw_gerus_tiles(path: Path) -> None:
     panels = {}
     for name, packed in [("Packed", True), ("Interleaved", False)]:
-        variant = replace(WIDE["float32"][0], across=4, down=2, packed=packed)
+        variant = replace(WIDE["float32"](target=CUTE)[0], across=4, down=2, packed=packed)
         (width, height), layout = tiling(variant)
         panel = panels[f"{name}:  {layout}"] = np.zeros((height, width, 2), int)
         for thread, value in np.ndindex(variant.threads, variant.vector * variant.unroll):

@@ -10,7 +10,7 @@ import torch
 import geru
 from asv_bench.atlas import peer
 from asv_bench.atlas.check import check
-from asv_bench.atlas.goals import floor, traffic
+from asv_bench.atlas.traffic import traffic
 from asv_bench.suite.cases import Arrays
 from asv_bench.suite.ordinary import Call
 
@@ -35,7 +35,7 @@ class Bench:
                 else:
                     backend = None if name == "auto" else name
                     plan = call.plan(backend, call.empty_arrays(self.device))
-                    run |= {"floor": floor(call, name), "kernel": _kernel_of(plan)}  # kept if the result is wrong
+                    run["kernel"] = _kernel_of(plan)  # kept if the result is wrong
                     run |= self._time(call, functools.partial(call.run, backend))
             except Exception as error:
                 run["failure"] = f"{type(error).__name__}: {error}"

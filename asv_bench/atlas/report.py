@@ -31,12 +31,12 @@ def failures(results: Results) -> list[str]:
 
 
 def text(results: Results, worst: int) -> str:
-    """The cases that are furthest under their floors, and then the spread of each contestant."""
+    """The slowest cases, and then the spread of each contestant."""
     lines = []
     for name in results["backends"]:
-        lines.append(f"The worst of {name}, by share of the roof against its floor:")
-        for run in sorted(_timed(results, name), key=lambda run: run["share"] - run["floor"])[:worst]:
-            lines += [f"{run['share']:.2f} / {run['floor']:.2f}  {run['case']}", f"{'':13}{run['kernel']}"]
+        lines.append(f"The worst of {name}, by share of the roof:")
+        for run in _timed(results, name)[:worst]:
+            lines += [f"{run['share']:.2f}  {run['case']}", f"{'':6}{run['kernel']}"]
         lines.append("")
     found = tables(results)
     return "\n".join([*lines, found["spread"], "", found["machine"]])
@@ -45,8 +45,7 @@ def text(results: Results, worst: int) -> str:
 def tables(results: Results) -> dict[str, str]:
     def spread(name: str, runs: list[Record]) -> list[str]:
         shares = [run["share"] for run in runs]
-        misses = str(sum(run["share"] < run["floor"] for run in runs)) if "floor" in runs[0] else ""
-        return [name, str(len(runs)), f"{median(shares):.2f}", f"{min(shares):.2f}", misses]
+        return [name, str(len(runs)), f"{median(shares):.2f}", f"{min(shares):.2f}"]
 
     def of_cases(names: list[str]) -> str:
         runs, backends = {case["case"]: case["runs"] for case in results["cases"]}, results["backends"]
@@ -55,7 +54,7 @@ def tables(results: Results) -> dict[str, str]:
         )
         return markdown(["Case", *backends], ([name, *row] for name, row in zip(names, shares, strict=True)))
 
-    header = ["Share of the roof", "Cases", "Median", "Minimum", "Under their floor"]
+    header = ["Share of the roof", "Cases", "Median", "Minimum"]
     examples = {call.name for call in EXAMPLES}
     return {
         "machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s. "

@@ -136,4 +136,10 @@ class Broken(NumpyBackend):
             with np.errstate(all="ignore"):
                 fault(lambda *changed: good.launch(stream, *changed), problem, *operands)
 
+        def launch_at_most_the_first_size(stream, a, x, y, alpha, beta, out, *extras):
+            m = problem.shape[-2]
+            launch(stream, a[..., :m, :], x[..., :m], y, alpha, beta, out[..., :m, :], *extras)
+
+        if os.environ["FAULT"] == "keeps_its_first_size" and problem.recipe == "geru":
+            return Compiled(launch, good.source, resize=lambda *sizes: (launch_at_most_the_first_size, 0))
         return Compiled(launch, good.source)

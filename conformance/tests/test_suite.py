@@ -46,20 +46,10 @@ def test_the_same_backend_passes_unbroken_and_every_clause_is_in_the_spec(judge,
     assert set(re.findall(r'clause\("([\w-]+)"\)', suite)) == stated
 
 
-def test_cases_with_one_name_are_each_reported(judge, tmp_path):
-    done, clauses = judge("none", "-k", "test_known_result")
-    passed = int(re.search(r"(\d+) passed", done.stdout)[1])
-    assert sum(counts["passed"] + counts["unsupported"] for counts in clauses.values()) == passed
-    tests = json.loads((tmp_path / "r.json").read_text())["tests"]
-    assert tests["test_known_result[numpy]"]["clause"] == "step"
-    assert tests["test_aliasing.py::test_known_result[numpy]"]["clause"] == "aliasing"
-
-
-def test_a_new_test_has_a_name_of_its_own():
-    """A user's list of expected failures goes by name, so it would claim a new namesake. These are from 0.1.0."""
+def test_each_test_has_a_name_of_its_own():
+    """The report and a user's list of expected failures go by name."""
     names = Counter(name for path in SUITE.glob("*.py") for name in re.findall(r"def (test_\w+)", path.read_text()))
-    shared = {name: count for name, count in names.items() if count > 1}
-    assert shared == {"test_every_config_that_tuning_can_pick": 3, "test_known_result": 2}
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_refusals_are_counted_but_not_in_the_required_tier(judge):
@@ -102,10 +92,12 @@ def test_the_covering_set_has_every_valid_pair_and_no_other(kind):
 def test_the_fuzzer_prints_a_seed_that_replays_a_failure(judge):
     done, _ = judge("forgets_beta_when_warm", "--fuzz=30", "--seed=5", "--exitfirst")
     options = re.search(r"to replay a failure: python -m geru_conformance broken (.*)", done.stdout)[1].split()
-    assert judge("forgets_beta_when_warm", *options)[1]["properties"] == judge("none", *options)[1]["properties"] | {
-        "passed": 0,
-        "failed": 1,
-    }
+    assert [judge(fault, *options)[0].returncode for fault in ("forgets_beta_when_warm", "none")] == [1, 0]
+
+
+def test_a_sequence_finds_a_warm_call_that_differs_from_a_cold_one(judge):
+    done, _ = judge("keeps_its_first_size", "-k", "test_a_sequence_of_calls and geru", "--exitfirst")
+    assert "a warm call gave other bits" in done.stdout
 
 
 def test_a_plugin_brings_its_own_arrays_on_a_device_with_no_float64(tmp_path):

@@ -60,12 +60,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     chosen = _settings()
     expected, fuzzing = set(chosen["expected_failures"]), bool(range(*chosen["seeds"]))
     items[:] = [item for item in items if item.name.startswith("test_fuzz") == fuzzing]
-    last_named = {item.name: item for item in items}
     for item in items:
         clause = next(item.iter_markers("clause")).args[0]
-        # The report has one entry for each name. So of cases that share a name, all but the last add their file's.
-        reported = item.name if last_named[item.name] is item else f"{item.path.name}::{item.name}"
-        item.user_properties += [("clause", clause), ("test", reported)]
+        item.user_properties += [("clause", clause), ("test", item.name)]
         if names := expected & {item.name, item.name.partition("[")[0]}:
             item.add_marker(pytest.mark.xfail(strict=True, reason=f"{min(names)} is listed as an expected failure"))
         if chosen["quick"] and item.get_closest_marker("slow"):

@@ -1,7 +1,11 @@
+import dataclasses
 import json
 import logging
+import platform
+import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,7 +157,7 @@ def test_the_fingerprint_covers_a_backends_subfolders(tmp_path):
     source = """
 from geru.toolkit import KernelBackend
 class Mine(KernelBackend):
-    kernel, toolchain = None, lambda self: "mine"
+    walks, kernel, toolchain = (), None, lambda self: "mine"
 """
     (tmp_path / "mine" / "kernels").mkdir(parents=True)
     (tmp_path / "mine" / "__init__.py").write_text(source)
@@ -162,3 +166,20 @@ class Mine(KernelBackend):
         (tmp_path / "mine" / "kernels" / "tile.cu").write_text(text)
         found.append(python(tmp_path, "-c", "import mine; print(mine.Mine().fingerprint())").stdout)
     assert found[0] == found[1] != found[2]
+
+
+def test_tuning_files_of_format_1_open_whole_and_are_used(monkeypatch):
+    shutil.copytree(Path(__file__).with_name("tuning-format-1"), tuned.folder())
+    stored = [json.loads(path.read_text()) for path in sorted(tuned.folder().iterdir())]
+    opened = [record for versions in tuned.records(tuned.folder()).values() for record in versions.values()]
+    assert [{"format": 1} | dataclasses.asdict(record) for record in opened] == stored
+
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(np, "__version__", "2.4.6")
+    # A result holds for the version that was timed, as it does for that version's NumPy.
+    fingerprint = tuned._fingerprint
+    monkeypatch.setattr(
+        tuned, "_fingerprint", lambda backend: fingerprint(dataclasses.replace(backend, version="0.1.0"))
+    )
+    A, v = np.zeros((32, 64, 64), np.complex64).mT, np.ones((32, 64), np.complex64)
+    assert geru.plan(A, v, v, backend="numpy").config == {"block": 16384}

@@ -4,9 +4,12 @@ from tests.plugins import install, python
 
 HEAD = "from geru.plugin import Backend\nclass Faulty(Backend):\n    priority = 99\n"
 COMPILE = "    def compile(self, problem, config): raise OSError('no compiler')\n"
+KERNELS = "from geru.toolkit import KernelBackend\nclass Faulty(KernelBackend):\n"
 FAULTS = {
     "raises on import": ("mine", "raise ImportError('libfoo is missing')", "libfoo"),
-    "wrong version": ("mine", f"{HEAD}    api_version = 2\n{COMPILE}", "api_version 2"),
+    "wrong version": ("mine", f"{HEAD}    api_version = 3\n{COMPILE}", "api_version 3"),
+    "old toolkit": ("mine", f"{KERNELS}    api_version = 1\n", "written for an earlier geru.toolkit"),
+    "old part of the toolkit": ("mine", f"{KERNELS}    KernelBackend.supported_walks\n", "an earlier geru.toolkit"),
     "no version": ("mine", HEAD + COMPILE, "api_version"),
     "not a backend": ("mine", "class Faulty: pass", "not a subclass"),
     "name in use": ("numpy", f"{HEAD}    api_version = 1\n{COMPILE}", "geru-core already uses"),

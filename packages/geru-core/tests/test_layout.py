@@ -11,7 +11,7 @@ from geru._schedule.families import schedule_of
 from geru._schedule.space import DIVIDEND_LIMIT, divisor
 from geru.toolkit import Target, _backend
 from tests.recorder import Recorder
-from tests.variants import OPTED_IN, array, launches, layer, scan, step, update
+from tests.variants import TRITON, array, launches, layer, scan, step, update
 
 
 @settings(derandomize=True)
@@ -76,22 +76,22 @@ def test_a_narrow_view_moves_as_many_bytes_at_a_time_as_its_rows_allow():
     assert variant.slots[0].alignment == 8
 
 
-def test_small_matrices_are_stacked_only_for_a_backend_that_opts_in():
-    (plain,), (stacked,) = step(array(999, 8, 8)), step(array(999, 8, 8), target=OPTED_IN)
+def test_small_matrices_are_stacked_if_the_backend_can():
+    (plain,), (stacked,) = step(array(999, 8, 8)), step(array(999, 8, 8), target=TRITON)
     assert plain.stack == 1
     assert stacked.stack * array(8, 8).nbytes >= 4096
 
 
-def test_long_rows_of_a_step_are_cut_only_for_a_backend_that_opts_in():
+def test_long_rows_of_a_step_are_cut_with_two_launches_for_each_pass():
     state = array(1, 4, 1 << 18)
-    assert [len(step(state)), len(step(state, target=OPTED_IN)), len(layer(state, target=OPTED_IN))] == [1, 4, 6]
+    assert [len(step(state)), len(layer(state))] == [4, 6]
 
 
 @pytest.mark.parametrize("matrix", [(8, 8), (4, 1 << 16)], ids=["stacked", "cut"])
 def test_no_batch_size_changes_how_a_step_divides_a_row(matrix):
     def divisions(batch):
         state, x, y = array(batch, *matrix), array(batch, matrix[0]), array(batch, matrix[1])
-        found = launches(geru.step, state, x, y, probe=y, query=y, target=OPTED_IN)
+        found = launches(geru.step, state, x, y, probe=y, query=y, target=TRITON)
         return [(variant.across, variant.vector, geometry.bounds[2]) for variant, geometry in found]
 
     assert divisions(1) == divisions(3) == divisions(70)
@@ -127,15 +127,12 @@ def test_the_limits_of_a_target_hold():
         schedule(geru.step, *step, max_blocks=8)
 
 
-@pytest.mark.parametrize(
-    ("lacks", "message"), [("walks", "no lines walk"), ("primitives", "no erf primitive")], ids=["walk", "primitive"]
-)
-def test_a_kernel_backend_gets_only_what_it_supports(lacks, message):
-    backend, rest = Recorder(), {"epilogue": geru.Epilogue().gelu().reduce("sum", array(4))}
-    setattr(backend, f"supported_{lacks}", getattr(backend, f"supported_{lacks}") - {"lines", "erf"})
-    assert backend.configs(Request(geru.geru, (array(4, 4), array(4), array(4)), {}).problem)
-    with pytest.raises(geru.Unsupported, match=message):
-        backend.configs(Request(geru.geru, (array(4, 4), array(4), array(4)), rest).problem)
+def test_the_features_of_a_kernel_backend_follow_from_its_walks():
+    class WithProducts(Recorder):
+        walks = Recorder.walks | {"product"}
+
+    assert WithProducts().features - Recorder().features == {"rank-k"}
+    assert "scan" not in WithProducts().features
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,12 @@ from geru_cupy._backend import CupyBackend
 from geru_cupy._compile import compile_variant, newest_known
 from tests.plugins import python
 from tests.sample import features_of_kernel, sample
-from tests.variants import FITTED, NVIDIA, PRODUCTS, check_product, check_ptx, product
+from tests.variants import NVIDIA, PRODUCTS, check_product, check_ptx, product
 
 
 @pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "cupy", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, lambda *what: compile_variant(*what, "ptx").decode())
-
-
-@pytest.mark.parametrize("name", FITTED)
-def test_fitted_tiles(name):
-    check_ptx(name, "sm_90", lambda *what: compile_variant(*what, "ptx").decode())
+    check_ptx(name, architecture, CupyBackend(), lambda *what: compile_variant(*what, "ptx").decode())
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

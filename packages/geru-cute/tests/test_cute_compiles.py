@@ -8,30 +8,23 @@ from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
 from tests.sample import features_of_kernel, sample
 from tests.variants import (
-    FITTED,
     NVIDIA,
-    PREFETCHING,
     PRODUCTS_ON_NVIDIA,
-    WIDE,
     WINDOWS_ON_NVIDIA,
     check_product,
     check_ptx,
     check_windows,
     product,
+    variants,
 )
 
-(VARIANT,) = WIDE["float32"]
+(VARIANT,) = variants("float32", CuteBackend())
 FAST_FLOAT64 = ("sm_90", "sm_100")
 
 
 @pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "cute", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, ptx)
-
-
-@pytest.mark.parametrize("name", FITTED)
-def test_fitted_tiles(name):
-    check_ptx(name, "sm_90", ptx)
+    check_ptx(name, architecture, CuteBackend(), ptx)
 
 
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA)
@@ -60,7 +53,7 @@ def test_with_no_c_compiler_the_second_time_comes_from_disk(monkeypatch):
 @pytest.mark.skipif(geru.backends()["cute"].available, reason="needs a machine with no driver")
 def test_an_insufficient_driver_shows_while_compiling_and_is_remembered(monkeypatch):
     backend = CuteBackend()
-    for variant in (VARIANT, *WIDE["float64"]):
+    for variant in (VARIANT, *variants("float64", backend)):
         with pytest.raises(RuntimeError, match="InsufficientDriver"):
             backend.kernel(variant, "sm_90")
         monkeypatch.setattr(_stored, "compile_variant", lambda *what: pytest.fail("it compiled in vain"))
@@ -68,7 +61,7 @@ def test_an_insufficient_driver_shows_while_compiling_and_is_remembered(monkeypa
 
 @pytest.mark.parametrize("change", ["compiler", "setting", "occupancy hint"])
 def test_whatever_changes_the_binary_changes_the_key(monkeypatch, change):
-    (variant,) = PREFETCHING["prefetching step"]
+    (variant,) = variants("transposed step", CuteBackend())
     before = _stored.key_of(variant, "sm_90", "toolchain")
     if change == "compiler":
         monkeypatch.setattr(cutlass, "CUDA_VERSION", "another", raising=False)
@@ -82,7 +75,7 @@ def test_whatever_changes_the_binary_changes_the_key(monkeypatch, change):
 
 @pytest.mark.parametrize("missing", [None, "no GPU was found"])
 def test_the_occupancy_hint_follows_the_card_and_waits_for_no_other_backend(monkeypatch, missing):
-    (variant,), asked = PREFETCHING["prefetching step"], []
+    (variant,), asked = variants("transposed step", CuteBackend()), []
     monkeypatch.setattr(registry, "missing_gpu", lambda kinds: missing)
     for installed in registry.working():
         monkeypatch.setattr(installed.backend, "hardware", lambda name=installed.name: asked.append(name))

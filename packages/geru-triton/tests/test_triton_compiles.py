@@ -21,9 +21,10 @@ from tests.variants import (
     check_ptx,
     check_windows,
     product,
+    variants,
 )
 
-(VARIANT,) = WIDE["float32"]
+(VARIANT,) = variants("float32", TritonBackend())
 
 
 def binary():
@@ -32,7 +33,7 @@ def binary():
 
 @pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "triton", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, lambda *what: compile_variant(*what).asm["ptx"])
+    check_ptx(name, architecture, TritonBackend(), lambda *what: compile_variant(*what).asm["ptx"])
 
 
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA + [(name, "gfx942") for name in PRODUCTS])
@@ -60,21 +61,21 @@ def test_windows(name, architecture):
 @pytest.mark.parametrize("name", ["step", "layer", "packed scan"])
 def test_each_thread_works_on_its_own_part_of_a_state(name):
     """If each held the whole tile, it would have over a hundred instructions for each element that is its own."""
-    (variant,) = WIDE[name]
+    (variant,) = variants(name, TritonBackend())
     arithmetic = re.findall(r"\b(fma|mul|add)\.rn\.f32", compile_variant(variant, "sm_90").asm["ptx"])
     assert 2 < len(arithmetic) / (variant.unroll * variant.vector) < 16
 
 
 @pytest.mark.parametrize("name", WIDE | OTHERS | FLOAT8)
 def test_for_amd(name):
-    for variant in (WIDE | OTHERS | FLOAT8)[name]:
+    for variant in variants(name, TritonBackend(), "gfx942"):
         assembly = compile_variant(variant, "gfx942").asm["amdgcn"]
         assert "gfx942" in assembly
         assert name not in WIDE or ("load_dwordx4" in assembly and "store_dwordx4" in assembly)
 
 
 def test_on_amd_float8_is_clamped_before_it_is_converted():
-    code = compile_variant(FLOAT8["e5m2"][0], "gfx1201").asm["ttir"]
+    code = compile_variant(variants("e5m2", TritonBackend(), "gfx1201")[0], "gfx1201").asm["ttir"]
     (clamped,) = re.findall(r"(%\w+) = tt\.clampf .* propagateNan = all", code)
     assert f"tt.fp_to_fp {clamped}" in code
 

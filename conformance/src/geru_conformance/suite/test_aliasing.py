@@ -9,7 +9,7 @@ import geru
 pytestmark = mark.clause("aliasing")
 
 
-def test_known_result(rig):
+def test_a_known_result_with_aliased_vectors(rig):
     A = rig.array([[1, 2], [3, 4]])
     rig.call(geru.geru, A, A[:, 0], A[0])
     assert (A.read() == [[2, 4], [6, 10]]).all()

@@ -136,7 +136,7 @@ def test_reductions_repeat_bit_for_bit(rig):
 @mark.clause("reduce")
 @mark.parametrize("case", [((24, 5000), "row"), ((72, 1100), "column"), ((33, 200), "column")], ids=str)
 @mark.parametrize("share", range(3))
-def test_every_config_that_tuning_can_pick(rig, case, share):
+def test_every_config_of_an_epilogue(rig, case, share):
     A, x, y = rig.operands(case[0], layout=case[1])
     steps = [("relu",), ("reduce", "sum", rig.output(case[0][0]))]
     for config in rig.share(rig.call(geru.plan, A, x, y, epilogue=chain(steps)).configs, share):

@@ -117,7 +117,7 @@ def test_a_thousand_steps_each_against_the_stored_state(rig):
 @mark.parametrize("share", range(3))
 @mark.parametrize("layout", ["row", "column"])
 @mark.parametrize("n", [128, 1024])
-def test_every_config_that_tuning_can_pick(rig, n, layout, share):
+def test_every_config_of_a_step(rig, n, layout, share):
     S, arguments = rig.random((2, 128, n), "float16", layout), everything(rig, (2, 128, n))
     for config in rig.share(rig.call(geru.plan, S, op=geru.step, **arguments).configs, share):
         S = rig.random((2, 128, n), "float16", layout)

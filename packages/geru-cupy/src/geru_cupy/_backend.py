@@ -22,12 +22,9 @@ def _import_cupy() -> ModuleType:
 
 
 class CupyBackend(KernelBackend):
-    api_version = 1
+    api_version = 2
     priority = 30
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
-    features |= {"rank-k", "scan"}
-    supported_walks = KernelBackend.supported_walks | {"product", "tokens"}
-    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
+    walks = frozenset({"tiles", "flat", "lines", "product", "tokens"})
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
 
@@ -41,7 +38,7 @@ class CupyBackend(KernelBackend):
     def describe_target(self, architecture: str, card: str) -> Target:
         """Its products are all made by FMAs."""
         target = super().describe_target(architecture, card)
-        return replace(target, tensor_types=frozenset(), stacks=True, fits_tiles=True, most_terms=8, cuts_steps=True)
+        return replace(target, tensor_types=frozenset(), stacks=True, fits_tiles=True)
 
     def toolchain(self) -> str:
         cupy = _import_cupy()

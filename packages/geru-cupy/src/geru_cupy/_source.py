@@ -26,14 +26,13 @@ _TYPES = {
 def _constants(v: Variant) -> str:
     bounds, divisors = v.counts
     names = ("rank", "across", "down", "stack", "unroll", "vector", "reduced", "ahead")
-    flags = ("packed", "ragged", "looped", "even", "snug", "peeled", "rotated", "halving", "interleaved")
+    flags = ("packed", "ragged", "looped", "even", "snug", "rotated", "halving", "interleaved")
     sizes = {name: getattr(v, name) for name in names}
     sizes |= {
         "operands": len(v.slots),
         "bounds": bounds,
         "divisors": divisors,
         "out": -1 if v.out is None else v.out,
-        "staged_itemsize": max((slot.itemsize for slot in v.slots if slot.staged), default=0),
     }
     lines = [
         f"// The variant: {v}.".replace("×", "x"),
@@ -61,9 +60,7 @@ def _operands(v: Variant) -> str:
         axes, has_unit_stride = sum(1 << axis for axis in s.axes), s.has_unit_stride or s.alignment > 0
         facts = (s.parts, axes, s.by_lane, s.by_turn, s.alignment, s.is_run, has_unit_stride, *s.scaled_by)
         array = f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
-        if s.crosswise_pitch:
-            return f"Crosswise<{array}, {s.crosswise_pitch}>"
-        return f"Staged<{array}>" if s.staged else array
+        return f"Crosswise<{array}, {s.crosswise_pitch}>" if s.crosswise_pitch else array
 
     program = v.program
     held = v.inputs_of(program.norms, program.probe, program.main) if v.halving else v.inputs
@@ -167,8 +164,6 @@ def source(variant: Variant, architecture: str) -> str:
     parts += [read("indexing"), read("memory")]
     if any(slot.crosswise_pitch for slot in variant.slots):
         parts.append(read("crosswise"))
-    if any(slot.staged for slot in variant.slots):
-        parts.append(read("staged"))
     parts.append(_operands(variant))
     if variant.tokens:
         parts.append(_tokens(variant.tokens, variant.looped))

@@ -29,7 +29,7 @@ template <class Base, int PITCH> struct Crosswise : Base {
 #pragma unroll
             for (int k = 0; k < LOADS; ++k)
                 loaded[k] = load<Element>(stepped(from + row_of(k) * Offset(down), column_of(k), along),
-                                          wanted & (tile.is_whole | (column_of(k) < columns) & (row_of(k) < rows)));
+                                          wanted & (column_of(k) < columns) & (row_of(k) < rows));
         }
 
         __device__ void settle() {

@@ -46,7 +46,8 @@ struct Geometry {
 
 // A block may have a stack of groups of threads, each with lines of its own.
 struct Group {
-    // The number of the block's first group, and how many it has. Spare ones stand in the place of the last.
+    // The number of the block's first group, and how many it has. Groups past the end repeat the last one with their
+    // accesses masked, so that every thread reaches a barrier.
     int first, count, place;
     bool exists;
 
@@ -96,7 +97,6 @@ struct Tile {
     const Geometry& g;
     Index<RANK> first;
     Offset step, columns, rows;  // the distance between turns, and where the two axes end
-    bool is_whole = false;       // whether all of it is known to lie inside the matrix
 
     static __device__ int across() { return unsigned(Group::member()) % ACROSS; }
     static __device__ int down() { return unsigned(Group::member()) / ACROSS; }
@@ -107,24 +107,17 @@ struct Tile {
     __device__ Offset& lines() { return REDUCED ? columns : rows; }
 
     __device__ bool has_element(int element) const {
-        if (is_whole || (SNUG && !REDUCED && element < VECTOR - 1)) return true;
+        if (SNUG && !REDUCED && element < VECTOR - 1) return true;
         if (EVEN) return !(INDEXED && REDUCED) || columns;
         return (PACKED ? 0 : element * SPACING) < left(columns - first.at[0]);
     }
     __device__ bool has_turn(int turn) const {
-        if (is_whole || (SNUG && REDUCED && turn < UNROLL - 1)) return true;
+        if (SNUG && REDUCED && turn < UNROLL - 1) return true;
         if (EVEN) return !(INDEXED && !REDUCED) || rows;
         return turn * int(step) < left(rows - first.at[1]);
     }
     // How much of an axis remains, in 32 bits, which halves the cost of each comparison.
     static __device__ int left(Offset count) { return min(count, Offset(1 << 30)); }
-
-    // Calls `f` with this tile. If the variant is peeled, that has a second copy of its code for whole tiles.
-    template <class F> __device__ void peel(F f) const {
-        const bool fits = first.at[0] - column_in(0) + WIDTH <= columns && first.at[1] - row_in(0) + HEIGHT <= rows;
-        if (PEELED && fits) f(Tile{g, first, step, columns, rows, true});
-        else f(*this);
-    }
 
     template <class Operand, class T> __device__ T* address(T* data, int turn, int element) const {
         const Size along = g.stride<Operand>(0), down = g.stride<Operand>(1);

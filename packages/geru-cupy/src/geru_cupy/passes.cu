@@ -119,10 +119,8 @@ __device__ auto sweep(const Arguments& args, Tile tile, const Held& held, Keep k
                 later.first.at[REDUCED] += AHEAD * CHUNK;
                 prefetch_tile(args, later, Matrix::is_wanted(args) & (chunk + AHEAD < chunks));
             }
-            tile.peel([&](const Tile& part) {
-                const typename Formula::Inputs::template Held<Tile> inputs(args, part);
-                visit<Formula>(part, inputs, keep, norms, probed, totals.of);
-            });
+            const typename Formula::Inputs::template Held<Tile> inputs(args, tile);
+            visit<Formula>(tile, inputs, keep, norms, probed, totals.of);
         }
     } else {
         visit<Formula>(tile, held, keep, norms, probed, totals.of);

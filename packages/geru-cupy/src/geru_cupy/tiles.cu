@@ -21,7 +21,7 @@ __device__ void walk(const Arguments& args, const Geometry& g) {
     const int column = Tile::column_in(column_tile);
     const int origin = row.head + (ROTATED ? rotation(start + row.head, row.body, column) : 0);
     first.at[0] = origin + column;
-    Tile{g, first, step, origin + row.body, rows}.peel([&](const Tile& tile) { update(args, tile); });
+    update(args, Tile{g, first, step, origin + row.body, rows});
 
     // The first tile of each row also takes the rim, one element per thread.
     if (RAGGED && column_tile == 0) {

@@ -9,12 +9,9 @@ from geru.toolkit import Kernel, KernelBackend, Target, Variant
 
 
 class CuteBackend(KernelBackend):
-    api_version = 1
+    api_version = 2
     priority = 40
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
-    features |= {"rank-k", "scan"}
-    supported_walks = KernelBackend.supported_walks | {"product", "tokens", "windows"}
-    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
+    walks = frozenset({"tiles", "flat", "lines", "product", "tokens", "windows"})
     promises = frozenset({"batch-invariance"})
     needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 580 or later, or driver 575 with a torch built for CUDA 12"
 
@@ -31,7 +28,7 @@ class CuteBackend(KernelBackend):
 
     def describe_target(self, architecture: str, card: str) -> Target:
         target = super().describe_target(architecture, card)
-        return replace(target, window_warps=4, stacks=True, fits_tiles=True, most_terms=8, cuts_steps=True)
+        return replace(target, window_warps=4, stacks=True, fits_tiles=True)
 
     def toolchain(self) -> str:
         names = ("nvidia-cutlass-dsl", "apache-tvm-ffi")

@@ -29,7 +29,7 @@ class _DownTheRows(Patch):
     """A thread's part of one operand's tile, in that second partition. It has one element in each turn."""
 
     def __init__(self, v: Variant, matrices: Sequence[Any], k: int, left: Any, tile: Any, thread: Int32) -> None:
-        """`left` is as in `Tile`, or None if the tile is whole."""
+        """`left` is as in `Tile`."""
         super().__init__(v, matrices)
         self.turns, (tiler, _) = v.vector * v.unroll, tiling(v)
         self.thr_copy = _copy_down_the_rows(v, matrices[k].element_type).get_slice(thread)
@@ -42,18 +42,18 @@ class _DownTheRows(Patch):
 
     def has(self, operand: Slot, coord: Coord) -> Boolean:
         column, row = self._coords[coord[1]]
-        return (column < self._left[0]) & (row < self._left[1]) if self._left else Boolean(True)
+        return (column < self._left[0]) & (row < self._left[1])
 
 
 class CrosswiseTile(Tile):
     """With no such operands it is a plain `Tile`."""
 
     def __init__(
-        self, v: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32, is_whole: bool, shared: Shared
+        self, v: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32, shared: Shared
     ) -> None:
-        super().__init__(v, matrices, size, tile, thread, is_whole)
-        self._thread, self._planes, left = thread, shared.planes, None if is_whole else self.left
-        self._turned = {k: _DownTheRows(v, matrices, k, left, tile, thread) for k in shared.planes}
+        super().__init__(v, matrices, size, tile, thread)
+        self._thread, self._planes = thread, shared.planes
+        self._turned = {k: _DownTheRows(v, matrices, k, self.left, tile, thread) for k in shared.planes}
 
     def load_all(self, arrays: Sequence[int]) -> dict[int, Registers]:
         """Every load is issued before any is waited for."""

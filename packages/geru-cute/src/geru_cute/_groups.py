@@ -33,16 +33,16 @@ class Group:
     def __init__(self, v: Variant, block: Int32, divisors: Any) -> None:
         #: The thread's number within its group.
         self.member = cute.arch.thread_idx()[0]
-        #: How many groups the block has, and which this is. A spare group stands in the place of the last.
-        self.count, self.place, self.exists = Int32(1), Int32(0), Boolean(True)
+        #: Groups past the end repeat the last one with their accesses masked, so that every thread reaches a barrier.
+        self.exists, place = Boolean(True), Int32(0)
         if v.stack > 1:
             if v.interleaved:
                 own, self.member = _split(self.member, v.stack)
             else:
                 self.member, own = _split(self.member, v.across * v.down)
             groups = functools.reduce(operator.mul, (size for size, _, _ in divisors))
-            self.count = Int32(cutlass.min(groups - block * v.stack, Int32(v.stack)))
-            self.place, self.exists = Int32(cutlass.min(own, self.count - 1)), own < self.count
-        found = [Int64(coordinate) for coordinate in unravel(block * v.stack + self.place, divisors)]
+            count = Int32(cutlass.min(groups - block * v.stack, Int32(v.stack)))
+            place, self.exists = Int32(cutlass.min(own, count - 1)), own < count
+        found = [Int64(coordinate) for coordinate in unravel(block * v.stack + place, divisors)]
         #: Which band of which matrix it has, and which segment of its lines.
         self.band, self.segment, *self.batch = [*found[-2:], *found[:-2]] if v.interleaved else found

@@ -14,8 +14,7 @@ from cutlass._mlir.dialects import llvm
 from geru.toolkit import Slot, Variant
 from geru_cute._primitives import PART_TYPES, bit_cast, evaluate
 
-_SPACES = getattr(cutlass, "AddressSpace", None) or cute.AddressSpace
-GLOBAL, SHARED = _SPACES.gmem, _SPACES.smem
+GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
 
 #: Which of a thread's values is meant: `(element of the vector, turn)`.
 Coord = tuple[int, int]
@@ -73,7 +72,6 @@ def _to_float8(exact: cute.Tensor, rounded: cute.Tensor) -> None:
 
 class Patch(ABC):
     elements = turns = 1
-    space = GLOBAL
 
     def __init__(self, variant: Variant, arguments: Sequence[Any]) -> None:
         #: For each operand a number, or a tensor over the whole space that points at real parts.
@@ -100,7 +98,7 @@ class Patch(ABC):
         dtype, width = PART_TYPES[str(operand.dtype)], self._width(operand)
         size = operand.alignment if width > 1 else operand.itemsize
         # The DSL cannot derive the alignment from strides that it only learns at run time. Core checked it.
-        start = cute.make_ptr(dtype, self.pointer(k, coord).toint(), self.space, assumed_align=size)
+        start = cute.make_ptr(dtype, self.pointer(k, coord).toint(), GLOBAL, assumed_align=size)
         return cute.make_tensor(
             start, cute.make_layout(((8 * size // dtype.width, 1), width * operand.itemsize // size))
         )

@@ -12,8 +12,7 @@ from geru_cute._groups import Group, sharers, spread
 from geru_cute._memory import Coord, Results
 from geru_cute._primitives import PART_TYPES, TABLE, evaluate
 from geru_cute._shared import Shared
-from geru_cute._staged import StagedTile
-from geru_cute._tile import Tile, moved, peel
+from geru_cute._tile import Tile, moved
 from geru_cute._walk import WARP, repeat, when
 
 COMBINE = {"sum": TABLE["add"], "max": TABLE["max"], "min": TABLE["min"]}
@@ -141,14 +140,9 @@ class Band:
     def _position(self, along: Any) -> tuple[Any, Any]:
         return (self.group.band, along) if self.v.reduced else (along, self.group.band)
 
-    def _place(self, chunk: Any) -> tuple[list[Int64], tuple[Any, Any]]:
-        """The size of the matrix, and the position in it of that tile."""
-        return self._size(self.is_used), self._position(self.group.segment * self.chunks + chunk)
-
-    def tile(self, chunk: Any, is_whole: bool = False) -> Tile:
-        if any(operand.staged for operand in self.v.slots):
-            return StagedTile(self.v, self.matrices, *self._place(chunk), self.group, self.shared.stage)
-        return CrosswiseTile(self.v, self.matrices, *self._place(chunk), self.group.member, is_whole, self.shared)
+    def tile(self, chunk: Any) -> Tile:
+        size, position = self._size(self.is_used), self._position(self.group.segment * self.chunks + chunk)
+        return CrosswiseTile(self.v, self.matrices, size, position, self.group.member, self.shared)
 
     def fetch(self, tile: Tile, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
         return tile.fetch(inputs)
@@ -173,9 +167,6 @@ class Band:
         lines = v.vector if v.reduced else v.unroll
 
         def run(sweep: Pass, norms: Sequence[Any] = (), probed: Any = None) -> Pass:
-            def visit(tile: Tile) -> None:
-                sweep.visit(self, tile, self.fetch(tile, v.inputs_of(sweep.formula)), norms, probed)
-
             def one_chunk(chunk: Int64) -> None:
                 # Warps that drift apart would write their parts of a cache line at different times, at half the speed.
                 if not v.packed:
@@ -183,7 +174,8 @@ class Band:
                 if v.ahead:
                     later = self.tile(chunk + v.ahead)
                     later.prefetch_rows(later.is_wanted(0) & (chunk + v.ahead < self.chunks))
-                peel(v, *self._place(chunk), lambda is_whole: visit(self.tile(chunk, is_whole)))
+                tile = self.tile(chunk)
+                sweep.visit(self, tile, self.fetch(tile, v.inputs_of(sweep.formula)), norms, probed)
 
             if held:
                 sweep.visit(self, *held, norms, probed)

@@ -1,4 +1,4 @@
-"""The shared memory of a block that works on tiles. It is allocated once, as a tile's code may be traced twice."""
+"""The shared memory of a block that works on tiles. It is allocated once, as every pass makes tiles of its own."""
 
 from cutlass import cute
 
@@ -21,9 +21,6 @@ class Shared:
         if v.walk != "tiles" and sharers(v)[1] > max(sharers(v)[0], WARP):
             #: Where warps exchange their totals, if several share a line.
             self.board = _allocate(v.real, (v.vector if v.reduced else v.unroll) * v.threads)
-        if itemsizes := [operand.itemsize for operand in v.slots if operand.staged]:
-            #: The staged operands take turns with this.
-            self.stage = _allocate("int8", v.stack * width * height * max(itemsizes) + 16)
 
 
 def _allocate(dtype: str, count: int) -> cute.Pointer:

@@ -1,7 +1,7 @@
 """A thread's part of a tile. Matrices are indexed `(column, row)`: CuTe's first mode varies fastest."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
@@ -10,7 +10,6 @@ from cutlass._mlir.dialects import llvm
 
 from geru.toolkit import Slot, Variant
 from geru_cute._memory import GLOBAL, Coord, Patch, prefetch
-from geru_cute._walk import either
 
 SECTOR_BYTES = 32
 
@@ -34,17 +33,6 @@ def moved(v: Variant, matrices: Sequence[Any], by: tuple[Any, Any]) -> list[Any]
     return [cute.domain_offset(by, matrix) if slot.dtype else matrix for matrix, slot in each]
 
 
-def peel(v: Variant, size: Any, tile: Any, work: Callable[[bool], None]) -> None:
-    """Call `work(is_whole)`. If the variant is peeled, the tiles inside the matrix get a copy of its code."""
-    if v.peeled:
-        (width, height), _ = tiling(v)
-        hangs_over = ((tile[0] + 1) * width > size[0]) | ((tile[1] + 1) * height > size[1])
-        # In the other order ptxas predicates the copy for whole tiles, and the tiles at the edges step through it too.
-        either(hangs_over, lambda: work(False), lambda: work(True))
-    else:
-        work(False)
-
-
 def _stepped(address: Int64, stride: Int32, factor: int) -> Int64:
     """`address + stride * factor` in one instruction, where the compilers would take four."""
     code, operands = f"mad.wide.s32 $0, $1, {factor}, $2;", [stride.ir_value(), address.ir_value()]
@@ -52,9 +40,7 @@ def _stepped(address: Int64, stride: Int32, factor: int) -> Int64:
 
 
 class Tile(Patch):
-    def __init__(
-        self, variant: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32, is_whole: bool = False
-    ) -> None:
+    def __init__(self, variant: Variant, matrices: Sequence[Any], size: Any, tile: Any, thread: Int32) -> None:
         """`matrices` has a 2-D tensor for each array. Elements at or past `size` are left alone."""
         super().__init__(variant, matrices)
         self.elements, self.turns = variant.vector, variant.unroll
@@ -82,8 +68,8 @@ class Tile(Patch):
         along, abreast = (self.has_turn, self.has_element) if variant.reduced else (self.has_element, self.has_turn)
         if variant.snug:
             along[:-1] = [Boolean(True)] * (len(along) - 1)
-        if is_whole or variant.even:  # then only the padding entries of an index need a mask: they have no lines
-            has_lines = size[1 - variant.reduced] > 0 if variant.index and not is_whole else Boolean(True)
+        if variant.even:  # then only the padding entries of an index need a mask: they have no lines
+            has_lines = size[1 - variant.reduced] > 0 if variant.index else Boolean(True)
             along[:], abreast[:] = [Boolean(True)] * len(along), [has_lines] * len(abreast)
 
     def pointer(self, k: int, coord: Coord) -> cute.Pointer:

@@ -8,7 +8,7 @@ from cutlass import Int32, cute
 from geru_cute._crosswise import CrosswiseTile
 from geru_cute._memory import Single
 from geru_cute._shared import Shared
-from geru_cute._tile import moved, peel, tiling
+from geru_cute._tile import moved, tiling
 from geru_cute._walk import Walk, elements_before, rim, unravel
 
 CACHE_LINE_BYTES = 128
@@ -43,13 +43,9 @@ class Tiles(Walk):
         v, shared = self.variant, Shared(self.variant)
         if v.rotated:
             matrices = moved(v, matrices, (self.rotation(matrices[0], body, tile, thread), 0))
-
-        def update(is_whole: bool) -> None:
-            mine = CrosswiseTile(v, matrices, size, tile, thread, is_whole, shared)
-            self.wait_for_previous_kernel()
-            mine.update()
-
-        peel(v, size, tile, update)
+        mine = CrosswiseTile(v, matrices, size, tile, thread, shared)
+        self.wait_for_previous_kernel()
+        mine.update()
 
     def rotation(self, matrix: cute.Tensor, body: Int32, tile: Any, thread: Int32) -> Int32:
         """How far a thread moves along its row, if the row's body is rotated to begin at its first whole cache line."""

@@ -61,8 +61,7 @@ class Token(Band):
     def save(self, target: int, slot: Int64) -> None:
         # The target is the pool that was read. If the compiler can see that, it keeps the addresses of `restore` in
         # registers while the tokens pass, which pays unless every element has its own.
-        has_few_addresses = self.v.packed or self.v.slots[0].staged
-        self.matrices[target], exists = self.at_slot(slot, 0 if has_few_addresses else target)
+        self.matrices[target], exists = self.at_slot(slot, 0 if self.v.packed else target)
         when(exists, lambda: self._copy(self._state, lambda tile, values: tile.store(target, values)))
 
 

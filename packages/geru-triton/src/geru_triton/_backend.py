@@ -12,13 +12,10 @@ from geru.toolkit import Kernel, KernelBackend, Target, Variant
 
 
 class TritonBackend(KernelBackend):
-    api_version = 1
+    api_version = 2
     priority = 20
     devices = frozenset({"cuda", "hip"})
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
-    features |= {"rank-k", "scan"}
-    supported_walks = KernelBackend.supported_walks | {"product", "tokens", "windows"}
-    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
+    walks = frozenset({"tiles", "flat", "lines", "product", "tokens", "windows"})
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
 
@@ -47,8 +44,7 @@ class TritonBackend(KernelBackend):
         In a window, a second warp would make Triton pass each token's sums through shared memory.
         """
         target = super().describe_target(architecture, card)
-        target = replace(target, stacks=True, most_terms=8, cuts_steps=True)
-        target = replace(target, window_warps=int(not architecture.startswith("gfx")))
+        target = replace(target, stacks=True, window_warps=int(not architecture.startswith("gfx")))
         if architecture == "sm_90":
             return replace(target, tensor_rows=64)
         return replace(target, tensor_types=target.tensor_types - {"float64"})

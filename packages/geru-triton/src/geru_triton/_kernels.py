@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from geru_triton._memory import fetch, operand, store, without_masks
+from geru_triton._memory import fetch, operand, store
 from geru_triton._primitives import evaluate, formula
 
 
@@ -78,10 +78,7 @@ def tiles(arguments: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl
         head = head_of(first, columns, V)
     if V.packed:  # written as a multiple, this also tells Triton that the mask is constant within a vector
         body = (columns - head) // V.vector * V.vector
-    if V.peeled and ((column_tile + 1) * WIDTH <= columns) & ((row_tile + 1) * HEIGHT <= rows):
-        update(arguments, strides, without_masks((j, i) + batch), V, True)
-    else:
-        update(arguments, strides, ((head + j, i) + batch, j < body, i < rows, ()), V, True)
+    update(arguments, strides, ((head + j, i) + batch, j < body, i < rows, ()), V, True)
     if V.ragged:
         if column_tile == 0:
             edge = rim(head, body, V)[None, :]

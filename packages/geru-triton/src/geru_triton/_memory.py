@@ -25,13 +25,6 @@ def _is_among(number: tl.constexpr, owner: tl.constexpr, field: tl.constexpr) ->
 
 
 @triton.jit
-def without_masks(at: tl.tuple) -> tl.tuple:
-    """The patch at those coordinates, if all of it exists."""
-    always = tl.full((1, 1), True, tl.int1)
-    return at, always, always, ()
-
-
-@triton.jit
 def _locate(strides: tl.tuple, patch: tl.tuple, S: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
     """Offsets and a mask, which have length 1 along any axis where the operand is constant."""
     at, elements, turns, run = patch

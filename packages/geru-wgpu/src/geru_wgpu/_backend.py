@@ -21,12 +21,11 @@ _A, _OUT = 0, 5
 
 
 class WgpuBackend(KernelBackend):
-    api_version = 1
+    api_version = 2
     priority = 25
     devices = frozenset({"wgpu"})
     libraries = frozenset({"geru_wgpu"})
-    features = KernelBackend.features | {"programs", "lazy-operands", "skip-and-gate", "store", "full-decay"}
-    supported_primitives = KernelBackend.supported_primitives | {"rsqrt"}
+    walks = frozenset({"tiles", "flat", "lines"})
     promises = frozenset({"batch-invariance"})
     needs = "wgpu 0.33, and a Vulkan, Metal or Direct3D 12 driver"
 
@@ -40,7 +39,7 @@ class WgpuBackend(KernelBackend):
 
     def describe_target(self, architecture: str, card: str) -> Target:
         """Every WebGPU device allows groups of 256 threads."""
-        return Target(max_threads=256, cuts_steps=True)
+        return Target(max_threads=256)
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         gpu = _device.gpus[problem.device.ordinal]
@@ -68,7 +67,7 @@ class WgpuBackend(KernelBackend):
             gather(work, *operands)
             queue.add(work)
 
-        return replace(compiled, launch=launch)
+        return replace(compiled, launch=launch, resize=None)  # its configs and its bindings depend on the sizes
 
 
 def _for_software(configs: Sequence[Config], problem: Problem) -> list[Config]:

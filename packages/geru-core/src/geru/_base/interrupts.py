@@ -4,7 +4,7 @@
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
@@ -23,28 +23,30 @@ def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
         received: set[int] = set()
-        is_running = True
 
         def hold(number: int, frame: FrameType | None) -> None:
-            if is_running:
-                received.add(number)
-            else:  # another signal's handler raised before this one's was put back
-                handlers[number](number, frame)
+            received.add(number)
 
         try:
             try:
-                for number in handlers:
-                    _signal.signal(number, hold)
+                _install(dict.fromkeys(handlers, hold))
             except ValueError:  # this is not the main thread, and only that one runs handlers
                 handlers = {}
             return function(*args, **kwargs)
         finally:
-            is_running = False
-            for number, handler in handlers.items():
-                _signal.signal(number, handler)
+            try:
+                _install(handlers)
+            except BaseException:  # a handler that was back in place raised before the others were
+                _install(handlers)
+                raise
             if received:
                 with contextlib.ExitStack() as stack:  # which runs every handler, even if one raises
                     for number in received:
                         stack.callback(handlers[number], number, sys._getframe(1))
 
     return wrapper
+
+
+def _install(handlers: Mapping[int, object]) -> None:
+    for number, handler in handlers.items():
+        _signal.signal(number, handler)

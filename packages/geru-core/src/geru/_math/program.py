@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-from geru._math.tape import LEAVES, Formula, Tape, Value, apply
+from geru._math.tape import LEAVES, Formula
 
 NOTHING = Formula((), ())
 
@@ -119,15 +118,6 @@ def only_product() -> Program:
 def after_product(program: Program, product_input: int) -> Program:
     """The program of the launch after `only_product`, which reads the product as an operand."""
     return replace(program, main=_with_leaves(program.main, "total", lambda _: ("input", product_input, 0)))
-
-
-def with_product(program: Program, real: str, product: Callable[[Tape], Sequence[Value]]) -> Program:
-    """The program, making the parts of an element of the product for itself. `product` records how."""
-    tape = Tape(real, natives=frozenset())
-    parts = product(tape)
-    table: dict[str, Callable[..., Any]] = {name: partial(apply, name) for name in primitives_of(program)}
-    table |= {name: partial(tape.record, name) for name in LEAVES} | {"total": parts.__getitem__}
-    return replace(program, main=tape.formula(program.main.evaluate(table)))
 
 
 def _with_leaves(formula: Formula, kind: str, change: Callable[..., tuple[Any, ...]]) -> Formula:

@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 
 from geru._ops.problem import Problem
 
-API_VERSION = 1
+#: Version 2 changed only the toolkit.
+API_VERSION = 2
 
 #: The features that any operation may need, as a refusal words them. Each operation names its own too.
 FEATURES = {

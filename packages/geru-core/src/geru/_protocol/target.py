@@ -23,9 +23,6 @@ class Target:
         fits_tiles: Whether its walks "lines" and "tokens" take any `Variant.vector` and `Variant.unroll`, and not only
             powers of two, and stacks that may be `interleaved`. The order of a sum must then follow from the number of
             threads that share the line, and from nothing else. A looped variant may then have an `ahead` too.
-        most_terms: Up to this k, a product may reach a kernel as k pairs of vectors, each an operand of its own.
-        cuts_steps: Whether the long rows of a step may be cut into segments, with a launch for each pass. "lines" must
-            then take an index together with segments, and with no `out`.
     """
 
     warp: int = 32
@@ -40,5 +37,3 @@ class Target:
     window_warps: int = 0
     stacks: bool = False
     fits_tiles: bool = False
-    most_terms: int = 0
-    cuts_steps: bool = False

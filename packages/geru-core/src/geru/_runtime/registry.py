@@ -76,6 +76,13 @@ def _entry_points(group: str) -> dict[str, "EntryPoint"]:
     return found
 
 
+def _is_about_the_toolkit(error: Exception) -> bool:
+    """Whether a plugin failed to import because it asks for something that the toolkit does not have."""
+    if isinstance(error, AttributeError):
+        return getattr(error.obj, "__module__", "").startswith("geru.toolkit")
+    return isinstance(error, ImportError) and error.name == "geru.toolkit"
+
+
 def _construct(point: "EntryPoint", base: type[P]) -> P | str:
     """The plugin, or the reason why there is none."""
     try:
@@ -86,6 +93,11 @@ def _construct(point: "EntryPoint", base: type[P]) -> P | str:
         if plugin.api_version not in range(1, API_VERSION + 1):
             raise TypeError(f"it has api_version {plugin.api_version!r}, and core speaks {API_VERSION}")
     except Exception as error:
+        if _is_about_the_toolkit(error):
+            return (
+                f"{_package(point)} was written for an earlier geru.toolkit ({error}); "
+                "install a version for geru 0.2, or upgrade it as geru's changelog describes"
+            )
         return (
             f"{_package(point)} failed to load ({type(error).__name__}: {error}); "
             "reinstall it, in a version that was made for this geru-core"

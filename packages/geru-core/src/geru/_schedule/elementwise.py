@@ -1,7 +1,6 @@
-"""The kernels for a call with no sums: the walks "tiles" and "flat", and the choice among them and "lines".
+"""The kernels for a call with no sums: the walks "tiles" and "flat", and the choice between them.
 
-The thresholds come from sweeps over shapes and types, on an H100 and an H200. That for peeling comes from counts of
-instructions.
+The thresholds come from sweeps over shapes and types, on an H100 and an H200.
 """
 
 import functools
@@ -9,11 +8,9 @@ import math
 from typing import NamedTuple
 
 from geru._base.positions import OUT, A
-from geru._math.program import inputs_of
 from geru._protocol.target import Target
-from geru._schedule import crosswise, snug
-from geru._schedule.line_tiles import CACHE_LINE_BYTES, RESIDENT
-from geru._schedule.lines import Lines
+from geru._schedule import crosswise
+from geru._schedule.line_tiles import CACHE_LINE_BYTES
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import Space, ceil_div, divisor, power_of_two, strides_of_a_run
 from geru._schedule.variant import Geometry, Slot, Variant
@@ -33,16 +30,6 @@ LONG_ROW_BYTES = 1 << 17
 CACHED_ROW_BYTES = 4 << 20
 #: Tiles of ragged rows pay only if this share of their elements exists.
 LEAST_RAGGED_FILL = 0.7
-#: If fewer of their elements exist, most tiles hang over an edge, and code for whole ones would seldom run.
-LEAST_PEELED_FILL = 0.8
-#: With this many row and column operands, as in a product that is taken apart, loading them costs more than the matrix.
-MANY_VECTORS = 6
-#: On ragged rows they are loaded an element at a time, and fewer have that effect.
-MANY_RAGGED_VECTORS = 3
-#: A padded matrix with fewer elements leaves each thread of a snug tile too little to do.
-LEAST_ELEMENTS_FOR_LINES = 32
-#: A product whose batch is innermost moves by vectors along that batch only if a side of its matrices is this long.
-LEAST_SIDE_FOR_VECTORS = 32
 
 _ONE_RAGGED_RUN = "rows are ragged, but the matrix is one run of memory"
 
@@ -63,12 +50,6 @@ def _wide_and_tall(block: Block, warp: int, vector: int, packed: bool, unroll: i
     return Tile(block.threads, 1, unroll, vector, packed), Tile(warp, block.threads // warp, unroll, vector, packed)
 
 
-def _has_terms_across_a_batch(space: Space, work: Work) -> bool:
-    """Whether the finest axis is a batch, and each of the next two has several vectors that vary with the batch too."""
-    varies = [tuple(bool(axis[k]) for axis in space.axes[:3]) for k in inputs_of(work.program.main)]
-    return varies.count((True, True, False)) > 1 and varies.count((True, False, True)) > 1
-
-
 class Walks:
     """For one space in memory order, and any sizes. A variant is made once, and a geometry for each size."""
 
@@ -82,12 +63,8 @@ class Walks:
         #: After how many rows the misalignment of a row repeats.
         self._period = self._width // math.gcd(self._width, space.axes[1][A])
         self._crosswise = crosswise.crosswise_operands(space, work)
-        by_row_or_column = (bool(space.axes[0][k]) != bool(space.axes[1][k]) for k in inputs_of(work.program.main))
-        self._vectors = sum(by_row_or_column)
-        self._has_terms_across_a_batch = _has_terms_across_a_batch(space, work)
         self._crosswise_block = crosswise.best_block(space, self._crosswise, work, target)
         self._variants: dict[tuple[object, ...], Variant] = {}
-        self._lines: dict[tuple[int, ...], Lines] = {}
 
     def _is_dense(self, run: tuple[int, ...]) -> bool:
         return self._packed and self._strides[A] == run == self._strides[OUT]
@@ -98,8 +75,6 @@ class Walks:
         A flat walk divides to find coordinates: once for each vector if rows are aligned, and otherwise for each
         element, which is slow in 16-bit types. Tiles leave threads idle at the edges, and need a rim on ragged rows.
         """
-        if self._target.fits_tiles and self._space.is_large(sizes) and (reason := self._reason_for_lines(sizes)):
-            return self.lines(sizes, snug.BLOCK), snug.BLOCK, reason
         if self._crosswise and (tiling := self._crosswise_tiling(sizes, self._crosswise_block)):
             reason = "an operand lies the other way, so tiles are square"
             return self._tiles(sizes, tiling), self._crosswise_block, reason
@@ -133,31 +108,6 @@ class Walks:
             return self._tiles(sizes, tiling), block, reason
         return self.flat(sizes, flat), flat, f"{reason}, but tiles would idle at the edges"
 
-    def _is_interleaved(self, sizes: Sizes) -> bool:
-        """Whether tiles of lines should leave out the finest axis, along which no two elements share a vector."""
-        return self._has_terms_across_a_batch and sizes[0] >= self._warp and sizes[1] <= RESIDENT
-
-    def _reason_for_lines(self, sizes: Sizes) -> str | None:
-        """Why a large call is best taken in whole lines, as if it had sums; or None if it is not."""
-        if self._is_interleaved(sizes) and max(sizes[1:3]) < LEAST_SIDE_FOR_VECTORS:
-            return "the batch is innermost, so each thread takes a patch of its own matrix, and reuses its vectors"
-        is_ragged = math.gcd(self._widest, sizes[0]) < self._width
-        many = MANY_RAGGED_VECTORS if is_ragged and self._itemsize <= 4 and not self._crosswise else MANY_VECTORS
-        if self._vectors >= many and min(sizes[:2]) <= RESIDENT:
-            return "it has many vectors, so a thread takes a patch in which it uses each of their elements often"
-        if self._crosswise:
-            is_full_size = any(all(self._strides[k]) for k in self._crosswise)
-            is_narrow = is_full_size and min(sizes[:2]) < crosswise.LEAST_SIDE
-            return "an operand lies the other way, and the matrix is too narrow for square tiles" if is_narrow else None
-        if sizes[0] > RESIDENT or math.gcd(self._widest, sizes[0]) * self._itemsize >= 8:
-            return None
-        if self._is_dense(strides_of_a_run(sizes)):  # a flat walk has time to divide for each wider element
-            is_better = self._itemsize == 2
-        else:  # tiles of ragged vectors suit long rows of wider elements
-            has_vectors = self._itemsize == 4 and self._packed and sizes[0] >= 256
-            is_better = not has_vectors and sizes[0] * sizes[1] >= LEAST_ELEMENTS_FOR_LINES
-        return "rows are short and ragged, so a block takes whole ones" if is_better else None
-
     def flat(self, sizes: Sizes, block: Block) -> Launchable:
         run, vector = strides_of_a_run(sizes), math.gcd(self._widest, sizes[0])
         # Ragged vectors are longer, but each of their elements needs coordinates of its own.
@@ -184,37 +134,18 @@ class Walks:
         shape = {"across": block.threads, "unroll": unroll, "vector": vector, "packed": True, "ragged": ragged}
         return self._work.variant(operands, walk="flat", rank=len(space.axes), **shape)
 
-    def lines(self, sizes: Sizes, block: Block) -> Launchable:
-        """With nothing to sum, a line may run along any axis. It takes the finest that fits and is not interleaved."""
-        is_interleaved = self._is_interleaved(sizes)
-        if is_interleaved:
-            kept, along = 2, 1
-        elif sizes[0] > RESIDENT:
-            kept, along = 0, 1
-        else:
-            kept, along = 1, 0
-        batch = [d for d in reversed(range(len(sizes))) if d not in (kept, along)]
-        order = (*batch, kept, along)
-        shape = tuple([sizes[d] for d in order])
-        if order not in self._lines:
-            space = self._space.with_axes([self._space.axes[d] for d in order])
-            self._lines[order] = Lines(space, shape, self._work, self._target, is_ordered=is_interleaved)
-        return self._lines[order].launch(shape, block, 0)
-
     def tiles(self, sizes: Sizes, block: Block) -> Launchable:
         return self._tiles(sizes, self._crosswise_tiling(sizes, block) or self._tiling(sizes, block))
 
     def _tiles(self, sizes: Sizes, tiling: _Tiling) -> Launchable:
-        has_many_masks = not tiling.tile.packed or bool(tiling.crosswise)  # one for each element
-        peeled = has_many_masks and tiling.fill >= LEAST_PEELED_FILL and self._space.is_large(sizes)
-        key, grid = (tiling.tile, tiling.ragged, tiling.crosswise, peeled), tiling.grid + sizes[2:]
+        key, grid = (tiling.tile, tiling.ragged, tiling.crosswise), tiling.grid + sizes[2:]
         variant = self._variants.get(key) or self._variants.setdefault(key, self._tiles_variant(*key))
         return Launchable(variant, Geometry(math.prod(grid), sizes[:2], tuple(map(divisor, grid)), self._strides))
 
-    def _tiles_variant(self, tile: Tile, ragged: bool, turned: tuple[int, ...], peeled: bool) -> Variant:
+    def _tiles_variant(self, tile: Tile, ragged: bool, turned: tuple[int, ...]) -> Variant:
         operands = self._space.tiled_slots(tile.vector, tile.packed, ragged)
         operands = crosswise.marked(operands, turned, tile.width)
-        facts = {"rank": len(self._space.axes), "ragged": ragged, "peeled": peeled}
+        facts = {"rank": len(self._space.axes), "ragged": ragged}
         if turned:
             facts["resident_blocks"] = crosswise.resident_blocks(tile, self._target, is_looped=False)
         elif tile.packed and self._target.fits_tiles and self._strides[A] == self._strides[OUT]:

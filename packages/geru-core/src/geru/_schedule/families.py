@@ -22,7 +22,6 @@ from geru._schedule.schedule import Binder, Schedule, space_of
 from geru._schedule.segments import Passes
 from geru._schedule.space import VECTOR_BYTES, Space, aligned_half, bytes_of, dense_like
 from geru._schedule.strips import variations
-from geru._schedule.terms import Terms
 from geru._schedule.work import Block, Work
 
 #: What tuning tries.
@@ -44,14 +43,11 @@ def schedule_of(problem: Problem, target: Target) -> Schedule:
     space = space_of(problem, program)
     if parsed.has_tokens:
         return _ByTokens(problem, space, Work(real, program, None, parsed.row_outputs), target)
-    family = _ByLines if program.reductions else _Elementwise
     if described[X].depth == SEVERAL:
-        whole = (_ProductThenLines if program.reductions else _ByProducts)(problem, space, work, target)
-        if problem.x.shape[-1] > target.most_terms:
-            return whole
-        return Terms(problem, space, work, target, whole, family, copier=_Elementwise)
+        return (_ProductThenLines if program.reductions else _ByProducts)(problem, space, work, target)
     if parsed.operation.batch_invariant:
         return _ByLines(problem, space, work, target)
+    family = _ByLines if program.reductions else _Elementwise
     if scattered_operands(space, work):
         return Repacking(problem, space, work, target, family, copier=_Elementwise)
     return family(problem, space, work, target)
@@ -70,8 +66,6 @@ def _block_of(config: Config) -> Block:
 
 
 class _Elementwise(Schedule):
-    walks = frozenset(BEST)
-
     def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
         super().__init__(problem, space, work, target)
         self._cutter = Cutter(self._space, target.max_offset)
@@ -115,8 +109,6 @@ class _Elementwise(Schedule):
 
 
 class _ByLines(Schedule):
-    walks = frozenset({"lines"})
-
     def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
         super().__init__(problem, space, work, target)
         self._passes = Passes(self._space, problem.shape, work, target, parse(problem.recipe).operation.batch_invariant)
@@ -139,8 +131,6 @@ class _ByLines(Schedule):
 
 
 class _ByTokens(Schedule):
-    walks = frozenset({"tokens"})
-
     def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
         super().__init__(problem, space, work, target)
         self._scans = Scans(self._space, problem, work, target)
@@ -166,8 +156,6 @@ class _ByTokens(Schedule):
 
 
 class _ByProducts(Schedule):
-    walks = frozenset({"product"})
-
     def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
         super().__init__(problem, space, work, target)
         self._products = Products(self._space, problem.shape, work, target, parse(problem.recipe).operation.conjugates)
@@ -192,8 +180,6 @@ class _ByProducts(Schedule):
 
 class _ProductThenLines(_ByLines):
     """For a product whose rows are summed. One launch leaves a band of it in the workspace, and the next reads that."""
-
-    walks = frozenset({"product", "lines"})
 
     def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
         super().__init__(problem, space, replace(work, program=after_product(work.program, X)), target)

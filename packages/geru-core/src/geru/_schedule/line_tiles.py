@@ -11,7 +11,7 @@ import math
 from geru._base.positions import OUT, A
 from geru._math.program import inputs_of, primitives_of
 from geru._protocol.target import Target
-from geru._schedule import crosswise, loops, snug, staging
+from geru._schedule import crosswise, loops, snug
 from geru._schedule.holdings import Holdings
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import VECTOR_BYTES, Space, ceil_div, power_of_two
@@ -41,8 +41,6 @@ REGISTERS_OF_A_LONG_LINE = 160
 LEAST_FILL = 0.65
 #: An element with no neighbour within this many elements is scattered.
 NEAR = 4
-#: In a pool, a matrix with up to this many elements would be stacked, and so cannot be staged.
-MOST_STACKED_ELEMENTS = 1024
 
 
 class LineTiles:
@@ -53,12 +51,10 @@ class LineTiles:
     ) -> None:
         self._space, self._reduced, self._target, self._batch_invariant = space, reduced, target, batch_invariant
         program, self._holds = work.program, Holdings.of(space, reduced, work)
-        self._is_indexed = (tokens or work).index is not None
         #: Whether it is a step with gates or norms. Each thread then has much to do before it can touch its elements.
         self._has_gates = batch_invariant and not primitives_of(program).isdisjoint({"exp2", "rsqrt"})
         self._crosswise = () if batch_invariant or work.out is None else crosswise.crosswise_operands(space, work)
         (columns, rows), matrices = space.axes[:2], [A] if work.out is None else [A, OUT]
-        self._full_size = sorted({*space.matrices, *space.full_size(inputs_of(program.main))})
         self._crosswise_block = crosswise.best_block(space, self._crosswise, work, target)
         #: The longest vector with which every row starts.
         self._widest = space.widest_vector(matrices)
@@ -124,11 +120,9 @@ class LineTiles:
     def _snug_tile(self, sizes: Sizes, block: Block, may_stack: bool = True) -> LineTile:
         columns, rows, *batch = (abs(stride) for stride in self._space.strides[self._space.matrices[-1]])
         finest = min((stride for stride in (columns, rows) if stride), default=1)
-        is_stacked_in_a_pool = self._is_indexed and sizes[0] * sizes[1] <= MOST_STACKED_ELEMENTS
         lies = snug.Arrangement(
             self._space.itemsize,
             self._reduced,
-            is_dense=rows in (0, max(1, columns) * sizes[0]) and not is_stacked_in_a_pool,
             is_scattered=finest > NEAR,
             is_interleaved=bool(batch) and 0 < batch[0] < finest,
         )
@@ -142,14 +136,12 @@ class LineTiles:
     def tile(self, sizes: Sizes, block: Block) -> LineTile:
         if self.is_snug(sizes):
             return self._snug_tile(sizes, block)
-        peels = self._target.fits_tiles and self._space.is_large(sizes)
         if square := crosswise.crosswise_tile(self._space, self._crosswise, sizes, block, self._target.warp):
             resident_blocks = crosswise.resident_blocks(square, self._target, is_looped=True)
-            return LineTile(*square, looped=True, peeled=peels, resident_blocks=resident_blocks)
+            return LineTile(*square, looped=True, resident_blocks=resident_blocks)
         tile = self._fitted(sizes, block)
         if tile.looped:
-            tile, kept = self._in_a_loop(tile, sizes, block), 1 - self._reduced
-            return tile._replace(peeled=peels and not tile.packed and sizes[kept] >= tile.extents[kept])
+            return self._in_a_loop(tile, sizes, block)
         tile = self._whole_warps(self._large_enough(tile, sizes))
         if tile.stack > 1 or not (self._batch_invariant if self._reduced else self._has_gates):
             return tile
@@ -159,21 +151,6 @@ class LineTiles:
             # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
             return tile._replace(across=tile.across // 2)
         return self._kept_busy(tile)
-
-    def staged(self, sizes: Sizes, tile: LineTile) -> tuple[int, ...]:
-        """The positions of the operands that a block moves through shared memory."""
-        space = self._space
-        is_misaligned = tile.packed and not tile.looped and not space.alignment(A, tile.vector)
-        is_wanted = tile.snug or (is_misaligned and self._target.fits_tiles and space.is_large(sizes))
-        is_apart_in_memory = tile.interleaved or (tile.stack > 1 and self._is_indexed)
-        # The threads of a longer line reach whole runs of it as they are.
-        if not is_wanted or is_apart_in_memory or sizes[self._reduced] > RESIDENT:
-            return ()
-        narrow = (k for k in self._full_size if space.itemsizes[k] < VECTOR_BYTES)
-        singly = (k for k in narrow if not (tile.packed and space.alignment(k, tile.vector)))
-        return tuple(
-            k for k in singly if staging.fits(space.strides[k], space.itemsizes[k], sizes, tile, self._reduced)
-        )
 
     def tile_of_a_scan(self, sizes: Sizes, block: Block, is_packed: bool) -> LineTile:
         """A scan's blocks last for many tokens, so small ones do no harm, as long as they fill a warp.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from geru._base.positions import A
 from geru._protocol.target import Target
-from geru._schedule import crosswise, staging
+from geru._schedule import crosswise
 from geru._schedule.line_tiles import LineTiles
 from geru._schedule.pieces import Sizes, memory_order
 from geru._schedule.space import Space, ceil_div, divisor
@@ -34,13 +34,12 @@ class Lines:
         target: Target,
         batch_invariant: bool = False,
         tokens: Tokens | None = None,
-        is_ordered: bool = False,
     ) -> None:
-        """Only a scan has `tokens`. A tile spans the last two axes if the space `is_ordered`, as a step's is."""
+        """Only a scan has `tokens`."""
         self._work, self._target, self._batch_invariant = work, target, batch_invariant
         line, *others = reversed(range(len(shape)))
         strides = space.strides[A if work.out is None else work.out]
-        if not batch_invariant and not is_ordered:
+        if not batch_invariant:
             order = sorted(others, key=lambda d: abs(strides[d])) if work.out is None else memory_order(space)
             others.sort(key=lambda d: order.index(d) if shape[d] > 1 else math.inf)
         kept, *batch = others
@@ -72,7 +71,7 @@ class Lines:
     def segments(self, shape: Sizes, block: Block) -> int:
         """How many segments each line should have, to give every multiprocessor work. A step ignores its batch."""
         sizes = self._in_order(shape)
-        if not self._tiles.is_looped(sizes) or (self._batch_invariant and not self._target.cuts_steps):
+        if not self._tiles.is_looped(sizes):
             return 1
         extents = self._tiles.tile(sizes, block).extents
         chunks, bands = self._chunks_and_bands(sizes, extents)
@@ -100,8 +99,7 @@ class Lines:
 
         bounds = sizes[0], sizes[1], chunks, slots, self._pool_stride
         is_even = sizes[reduced] == segments * chunks * extents[reduced] and sizes[kept] == bands * extents[kept]
-        staged = self._tiles.staged(sizes, tile)
-        key = tile, turned, staged, is_even and tile.stack == 1, needs_64_bits(bounds, self._strides)
+        key = tile, turned, is_even and tile.stack == 1, needs_64_bits(bounds, self._strides)
         variant = self._variants.get(key) or self._variants.setdefault(key, self._variant(*key))
         return Launchable(variant, Geometry(blocks, bounds, divisors, self._strides))
 
@@ -112,15 +110,13 @@ class Lines:
         check_grid(blocks * tile.stack, self._target)
         return blocks, tuple(map(divisor, grid))
 
-    def _operands(self, tile: LineTile, staged: tuple[int, ...]) -> list[Slot]:
+    def _operands(self, tile: LineTile) -> list[Slot]:
         operands = self._space.tiled_slots(tile.vector, tile.packed, ragged=False)
         for k in self._work.line_outputs:  # written an element at a time, and always masked
             operands[k] = Slot(operands[k].dtype, tuple(range(len(self._order))), by_lane=True, by_turn=True)
-        return staging.marked(operands, staged)
+        return operands
 
-    def _variant(
-        self, tile: LineTile, turned: tuple[int, ...], staged: tuple[int, ...], even: bool, long: bool
-    ) -> Variant:
-        operands = crosswise.marked(self._operands(tile, staged), turned, tile.extents[0])
+    def _variant(self, tile: LineTile, turned: tuple[int, ...], even: bool, long: bool) -> Variant:
+        operands = crosswise.marked(self._operands(tile), turned, tile.extents[0])
         facts = {"rank": len(self._order), "reduced": self._reduced, "even": even, "long": long}
         return self._work.variant(operands, walk="lines", **facts, **tile._asdict())

@@ -33,18 +33,14 @@ def scattered_operands(space: Space, work: Work) -> list[int]:
 
 
 class Repacking(Schedule):
-    """A family of kernels, for a problem that has such operands. `copier` is the one for elementwise calls.
-
-    If the operands are the columns of a product with several `terms`, each copy reads the sectors of all of them.
-    """
+    """A family of kernels, for a problem that has such operands. `copier` is the one for elementwise calls."""
 
     def __init__(
-        self, problem: Problem, space: Space, work: Work, target: Target, family: Family, copier: Family, terms: int = 1
+        self, problem: Problem, space: Space, work: Work, target: Target, family: Family, copier: Family
     ) -> None:
         super().__init__(problem, space, work, target)
-        self._problem, self._family, self._copier, self._least_uses = problem, family, copier, LEAST_USES * terms
+        self._problem, self._family, self._copier = problem, family, copier
         self._scattered, self._as_given = scattered_operands(space, work), family(problem, space, work, target)
-        self.walks = self._as_given.walks
         self._latest: Bounded[Sizes, Schedule] = Bounded(1)
 
     def _copies(self, shape: Sizes) -> dict[int, Operand]:
@@ -52,7 +48,7 @@ class Repacking(Schedule):
         copies, space, count = {}, self._space, math.prod(shape)
         for k in self._scattered if space.is_large(shape) else ():
             own = tuple(size if stride else 1 for size, stride in zip(shape, space.strides[k], strict=True))
-            if count >= self._least_uses * math.prod(own):
+            if count >= LEAST_USES * math.prod(own):
                 copies[k] = dense_like(space.strides[OUT], own, space.operands[k].dtype)  # type: ignore[union-attr]
         return copies
 

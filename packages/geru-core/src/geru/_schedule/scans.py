@@ -83,8 +83,7 @@ class Scans(Lines):
         tile = self._tiles.tile_of_a_scan(sizes[:-1], block, is_packed=self._tokens.offsets is not None)
         if self._target.fits_tiles and not tile.looped:
             tile = self._for_arithmetic(tile)
-        staged = self._tiles.staged(sizes[:-1], tile)
-        operands, strides = self._operands(tile, staged), list(self._space.strides)
+        operands, strides = self._operands(tile), list(self._space.strides)
         work, scratch_bytes = replace(self._work, program=with_input_moved(self._work.program, A, state)), 0
         if tile.looped:
             scratch = dense_like(tuple(range(len(sizes))), (*sizes[:-1], 1), self._arithmetic)

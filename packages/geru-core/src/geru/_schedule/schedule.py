@@ -30,9 +30,6 @@ def space_of(problem: Problem, program: Program) -> Space:
 class Schedule(ABC):
     """One family of kernels, for a problem's types, strides and alignments. Its methods take the sizes."""
 
-    #: The walks that a backend must have.
-    walks: frozenset[str]
-
     def __init__(self, problem: Problem, space: Space, work: Work, target: Target) -> None:
         self.work, self._space, self._target = work, space, target
         self._operand_count, self._in_parts = len(problem.operands), _in_parts(problem)

@@ -9,7 +9,6 @@ The numbers here come from sweeps over the atlas's calls on an H200.
 
 from typing import NamedTuple
 
-from geru._schedule import staging
 from geru._schedule.holdings import Holdings
 from geru._schedule.pieces import Sizes
 from geru._schedule.space import ceil_div, power_of_two
@@ -37,8 +36,6 @@ class Arrangement(NamedTuple):
     itemsize: int
     #: The kernel's axis along which the lines run.
     reduced: int
-    #: Whether each matrix is one run of memory, which a block can stage.
-    is_dense: bool
     #: Whether no two elements of a matrix are near each other.
     is_scattered: bool
     #: Whether neighbours in memory belong to different matrices.
@@ -55,10 +52,8 @@ def sharers_of(length: int, lies: Arrangement, holds: Holdings) -> int:
         return min(with_at_most(20 if holds.along <= 4 else 10), 128)
     if lies.reduced:  # more than 32 leave few threads abreast, and are only better than spilling
         return max(min(with_at_most(16), 32), with_at_most(36))
-    if lies.is_dense:
-        return 1 if with_at_most(16) == 1 else with_at_most(10)
-    # This matrix is not staged, so each store of a line's threads should fill two sectors. If a line has sums or many
-    # vectors, each more thread costs too much, and one sector or eight threads must do.
+    # Each store of a line's threads should fill two sectors. If a line has sums or many vectors, each more thread costs
+    # too much, and one sector or eight threads must do.
     sectors = 1 if holds.sums or holds.along > 3 else 2
     abreast = min(sectors * SECTOR_BYTES // lies.itemsize, power_of_two(length))
     return max(with_at_most(10), min(abreast, 8) if holds.sums else abreast)
@@ -72,13 +67,11 @@ def snug_tile(
     sharers, is_interleaved = sharers_of(length, lies, holds), lies.is_interleaved and may_stack and is_large
     along = ceil_div(length, sharers) if is_large else power_of_two(ceil_div(length, sharers))
     of_a_turn = REGISTERS_OF_A_TURN_IN_COMPLEX128 if lies.itemsize == 16 else REGISTERS_OF_A_TURN
-    most_lines = min(MOST_LINES, holds.lines_within(block.unroll * of_a_turn, along))
-    stageable = staging.MOST_BYTES // (max(block.threads, sharers) * along * lies.itemsize)
-    most_lines = max(1, min(most_lines, stageable))
+    most_lines = max(1, min(MOST_LINES, holds.lines_within(block.unroll * of_a_turn, along)))
 
     # Threads that are neighbours in a warp should hold neighbours in memory.
     enough = power_of_two(ceil_div(lines, most_lines))
-    if lies.reduced and not lies.is_dense and not lies.is_scattered:  # above all if the matrix is not staged
+    if lies.reduced and not lies.is_scattered:
         enough = max(enough, min(8, power_of_two(lines)))
     neighbours = 32 if is_interleaved else min(MOST_ABREAST, MOST_THREADS // sharers, enough) if lies.reduced else 1
     threads = min(512, max(block.threads, sharers * neighbours))

@@ -27,8 +27,6 @@ class Slot:
         crosswise_pitch: If not 0, its elements are nearer each other on axis 1 than on axis 0. A block does best to
             load its tile with neighbouring threads on neighbouring rows, and to exchange the elements in shared memory,
             where the rows lie this many elements apart. Loading it like any other operand is right too.
-        staged: In "lines" and "tokens", whether a block's part of it is one run of memory. The block does best to move
-            that run 16 bytes at a time, through shared memory. Moving it like any other operand is right too.
     """
 
     dtype: str | None = None
@@ -40,7 +38,6 @@ class Slot:
     scaled_by: tuple[int, ...] = ()
     has_unit_stride: bool = False
     crosswise_pitch: int = 0
-    staged: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -196,8 +193,6 @@ class Variant:
             a k that is more than the depth.
         even: For "lines", whether no tile hangs over an edge, so that only the padding of an index needs a mask.
         snug: For "lines" that fit in a tile, whether just the last of a thread's elements can lie past a line's end.
-        peeled: For looped "lines", and "tiles" that are not ragged, whether the tiles that lie wholly inside the matrix
-            are worth code of their own, which needs no masks.
         rotated: For "tiles" of 16-byte vectors, whether rows start within cache lines. It then pays to begin each row
             at its first whole line and wrap around at its end, so that a warp's run is whole lines.
         halving: For "tokens" whose lines run along axis 0 and fit in a tile, whether threads should halve their lines
@@ -235,7 +230,6 @@ class Variant:
     looped: bool = False
     even: bool = False
     snug: bool = False
-    peeled: bool = False
     rotated: bool = False
     halving: bool = False
     long: bool = False
@@ -284,8 +278,6 @@ class Variant:
         shape = f"{self.across}×{self.down} threads, {self.unroll}×{self.vector} elements each"
         if self.stack > 1:
             shape += f", for each of {self.stack} {'interleaved ' * self.interleaved}matrices"
-        if staged := sum(slot.staged for slot in self.slots):
-            shape += f", {staged} staged"
         if turned := sum(slot.crosswise_pitch > 0 for slot in self.slots):
             shape += f", {turned} crosswise"
         if self.product:

@@ -48,7 +48,6 @@ class LineTile(NamedTuple):
     stack: int = 1
     interleaved: bool = False
     snug: bool = False
-    peeled: bool = False
     halving: bool = False
     resident_blocks: int = 0
     ahead: int = 0

@@ -12,10 +12,9 @@ from pathlib import Path
 from geru._base.errors import Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
-from geru._math.program import primitives_of
 from geru._ops.problem import Device, Problem
 from geru._ops.recipe import parse
-from geru._protocol.backend import Backend, Compiled, Config, Launch
+from geru._protocol.backend import API_VERSION, Backend, Compiled, Config, Launch
 from geru._protocol.target import Target
 from geru._runtime.registry import adapter_named
 from geru._schedule.families import schedule_of
@@ -24,6 +23,11 @@ from geru._schedule.variant import Geometry, Variant
 
 #: The shared memory of a multiprocessor, for NVIDIA's generations that do not have 100 KiB, and for other makers'.
 _SHARED_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, None: 64}
+_FEATURES = frozenset(
+    {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "programs"}
+    | {"step", "lazy-operands", "skip-and-gate", "store", "full-decay"}
+)
+_FEATURE_OF_A_WALK = {"product": "rank-k", "tokens": "scan"}
 
 
 def _generation(architecture: str) -> int | None:
@@ -64,23 +68,21 @@ class Kernel(ABC):
 class KernelBackend(Backend):
     """A backend that implements the walks of `Variant`, and leaves layouts and arithmetic to core.
 
-    The defaults of `features` and of the attributes below never grow: a backend takes on new work by adding to them.
-
     Attributes:
-        supported_walks: The walks that `kernel` can compile.
-        supported_primitives: The instructions that its programs may have.
+        walks: The walks that `kernel` can compile. Every backend has "tiles", "flat" and "lines". With "product" it is
+            offered `rank_k`, and with "tokens" `scan`. It may also have "windows".
     """
 
     takes = "addresses"
     devices: frozenset[str] | None = frozenset({"cuda"})
-    features = frozenset({"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "step"})
-    supported_walks = frozenset({"tiles", "flat", "lines"})
-    supported_primitives = frozenset(
-        {"add", "sub", "mul", "div", "neg", "abs", "fma", "min", "max", "le", "eq", "and", "where"}
-        | {"rcp", "exp2", "erf", "binade"}
-    )
+    walks: frozenset[str]
+
+    def __init_subclass__(cls) -> None:
+        if getattr(cls, "api_version", API_VERSION) < API_VERSION:
+            raise ImportError(f"{cls.__name__} has api_version {cls.api_version}", name="geru.toolkit")
 
     def __init__(self) -> None:
+        self.features = _FEATURES.union(name for walk, name in _FEATURE_OF_A_WALK.items() if walk in self.walks)
         self._kernels: dict[tuple[Variant, Device], Kernel] = {}
         #: Core asks for a problem's configs and then compiles one, and both need this.
         self._latest: tuple[Problem, Schedule] | None = None
@@ -126,15 +128,13 @@ class KernelBackend(Backend):
         what, oldest = ("converting to float8", 89) if problem.out.dtype.startswith("float8") else ("it", 80)
         if (_generation(architecture) or oldest) < oldest:
             raise Unsupported(f"{what} needs sm_{oldest} or later, and this card is {architecture}")
-        schedule = self._schedule(problem)
-        if lacking := schedule.walks - self.supported_walks:
-            raise Unsupported(f"it has no {' or '.join(sorted(lacking))} walk")
-        if lacking := primitives_of(schedule.work.program) - self.supported_primitives:
-            raise Unsupported(f"it has no {' or '.join(sorted(lacking))} primitive")
-        return schedule.configs(problem.shape)
+        return self._schedule(problem).configs(problem.shape)
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
-        """Ask `kernel` for each variant that is needed and not yet loaded, and bind it to its geometry."""
+        """Ask `kernel` for each variant that is needed and not yet loaded, and bind it to its geometry.
+
+        New sizes of the same kind skip this and `configs`. A subclass that must see each one sets `resize` to None.
+        """
         schedule, used = self._schedule(problem), []
 
         def bind(variant: Variant, geometry: Geometry) -> Launch:
@@ -151,10 +151,7 @@ class KernelBackend(Backend):
             return "\n".join([*lines, reason if guess == config["walk"] else f"the best guess was {guess}: {reason}"])
 
         launch, workspace = schedule.launch(problem.shape, problem.a.shape[0], config, bind)
-        # A subclass that chooses or compiles in a way of its own must see every size.
-        is_as_here = type(self).configs is KernelBackend.configs and type(self).compile is KernelBackend.compile
-        resizes = is_as_here and not parse(problem.recipe).has_tokens
-        resize = _Resizer(schedule, self._kernels, problem.device) if resizes else None
+        resize = None if parse(problem.recipe).has_tokens else _Resizer(schedule, self._kernels, problem.device)
         return Compiled(launch, source, workspace, summary, resize)
 
     def _kernel(self, variant: Variant, problem: Problem) -> Kernel:

@@ -1,27 +1,14 @@
-"""The bytes that a call must move, and the share of the roof at which it should move them."""
+"""The bytes that a call must move."""
 
 import functools
 
 import numpy as np
 
 from asv_bench.suite.operands import Operand
-from asv_bench.suite.ordinary import Call, StepCall, UpdateCall
+from asv_bench.suite.ordinary import Call
 
 #: The least that the memory bus moves at once.
 SECTOR_BYTES = 32
-#: A longer row does not stay in registers, so a step with a probe reads it twice.
-LONG_ROW = 1024
-#: How far under the floor of automatic choice a named backend may be.
-BACKEND_MARGIN = 0.10
-
-
-def floor(call: Call, backend: str = "auto") -> float:
-    share = 0.75
-    if isinstance(call, StepCall) and call.probe and call.shape[-1] > LONG_ROW:
-        share = 0.55
-    if isinstance(call, UpdateCall) and call.op != "rank_k" and not call.out and not call.epilogue:
-        share = 0.92
-    return share if backend == "auto" else round(share - BACKEND_MARGIN, 2)
 
 
 def traffic(call: Call) -> int:
