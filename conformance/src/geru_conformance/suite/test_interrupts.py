@@ -34,7 +34,8 @@ def test_an_interrupted_call(rig, op):
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 for _ in range(3):
                     rig.call(getattr(geru, op), A, x, y, **rest)
-                time.sleep(10)
+                for _ in range(10_000):  # one long sleep would miss a signal that goes to another thread
+                    time.sleep(0.001)
                 raise AssertionError("the interrupt was lost")
             assert np.unique(A.read()).tolist() in ([0], [1])
             assert signal.getsignal(signal.SIGALRM) is signal.default_int_handler
