@@ -187,8 +187,16 @@ def build(session: nox.Session) -> None:
 
 @nox.session(name="install", requires=["build"])
 def try_installs(session: nox.Session) -> None:
-    """Install each package in a clean environment, from dist/ and from a git URL, and run it."""
+    """Install core in a clean environment, from dist/ and from a git URL, and run it; with ALL_CASES, each package."""
     install.try_installs(session)
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Run every check that needs no GPU, with no sampling, and then on the oldest and the newest versions."""
+    session.run(".ci/run", env={"ALL_CASES": "1"})
+    session.notify("oldest")
+    session.notify("newest")
 
 
 @nox.session

@@ -20,9 +20,9 @@ from asv_bench.cpu_peers import peers_of
 from asv_bench.suite import cpu
 from asv_bench.suite.cases import check_close
 from asv_bench.suite.cpu_cases import ALPHA, CPU_CASES, CpuCase
+from asv_bench.suite.timing import sample
 
 ROUNDS = 7
-SAMPLE_SECONDS = 0.03
 NAP_SECONDS = 0.02
 MOST_NAPS = 100
 
@@ -45,17 +45,6 @@ def check(case: CpuCase, arrays: dict[str, Any], calls: dict[str, Callable[[], A
         call()
         tolerance = 2e-2 if matrix.itemsize == 2 else 1e-5
         check_close(matrix[::97].astype(expected.dtype), expected, tolerance, f"{case.name}: {name}")
-
-
-def sample(call: Callable[[], Any]) -> float:
-    """The mean of as many calls as fill the time, after one that wakes the threads."""
-    start = time.perf_counter()
-    call()
-    count = max(1, int(SAMPLE_SECONDS / (time.perf_counter() - start)))
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count
 
 
 def wait_for_threads_to_sleep() -> None:

@@ -20,6 +20,8 @@ def take_in_new_results() -> None:
     digest = DOCS / "data" / "conformance.json"
     runs = json.loads(digest.read_text())
     for run in (json.loads(path.read_text()) for path in Path("build").glob("conformance-*.json")):
+        if not run["complete"]:
+            raise SystemExit(f"the conformance run of {run['backend']} in build/ was stopped; run it again")
         counts = {clause: {k: v for k, v in n.items() if v} for clause, n in run["clauses"].items()}
         runs[run["backend"]] = {"places": run["places"], "clauses": counts}
     report.write_json(runs, digest)

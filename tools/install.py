@@ -62,7 +62,7 @@ def try_installs(session: nox.Session) -> None:
         venv.create(Path(folder, "empty"), symlinks=True, with_pip=True)
         made = {"empty": Clean(session, Path(folder, "empty"))}
         # Building from a URL is slow, so only the last package also takes its dependencies from git.
-        for name, extra, base, also_from_git in [
+        installs: list[tuple[str, str, str, list[str]]] = [
             ("core", "", "empty", []),
             ("numba", "", "core", []),
             ("wgpu", "", "core", []),
@@ -70,7 +70,8 @@ def try_installs(session: nox.Session) -> None:
             ("torch", "", "core", []),
             ("triton", "[triton]", "torch", []),
             ("cute", "", "torch", ["core", "torch"]),
-        ]:
+        ]
+        for name, extra, base, also_from_git in installs if os.environ.get("ALL_CASES") else installs[:1]:
             backend = "numpy" if name == "core" else name
             made[name] = clean = made[base].without_geru(name)
             clean.install(f"--find-links={DIST}", f"geru-{name}{extra}")

@@ -1,19 +1,24 @@
 """Benchmarks that run on any machine."""
 
-import importlib.util
+import functools
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import tracemalloc
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import geru
 
-from .cpu_cases import CPU_CASES
+from .cpu_cases import CPU_CASES, CpuCase
+from .measured import Figures, Measured, sampled
+from .timing import sample
 
+_SAMPLES = 5
 _FIRST_CALL = """
 import time, numpy, geru
 A, x = numpy.zeros((1024, 1024)), numpy.ones(1024)
@@ -52,55 +57,66 @@ def extra_memory(backend: str) -> float:
     return [_printed_by(_EXTRA_MEMORY, backend) for _ in range(2)][-1]
 
 
-def _skip_without_numba() -> None:
-    if "numba" not in geru.backends() or not geru.backends()["numba"].available:
-        raise NotImplementedError("the numba backend is not available")
+def _has(backend: str) -> bool:
+    return backend in geru.backends() and geru.backends()[backend].available
 
 
-class Numba:
+def _in_turns(makers: dict[str, Callable[[], Callable[[], Any]]]) -> Figures:
+    """Samples of the call that each maker makes. They take turns and get new arrays, so the spread shows all noise."""
+    samples: dict[str, list[float]] = {name: [] for name in makers}
+    for _, (name, make) in itertools.product(range(_SAMPLES), makers.items()):
+        call = make()
+        call()  # the first of all compiles
+        samples[name].append(sample(call))
+    return {name: sampled(own) for name, own in samples.items()}
+
+
+class Numba(Measured):
     params = ([case.name for case in CPU_CASES],)
     param_names = ("case",)
 
-    def setup(self, name: str) -> None:
-        _skip_without_numba()
-        case = next(case for case in CPU_CASES if case.name == name)
-        self.call = case.call(case.arrays(), "numba")
-        self.call()
+    def setup_cache(self) -> Figures:
+        def make(case: CpuCase) -> Callable[[], Any]:
+            return case.call(case.arrays(), "numba")
 
-    def time_call(self, name: str) -> None:
-        self.call()
+        return _in_turns({case.name: functools.partial(make, case) for case in CPU_CASES}) if _has("numba") else {}
+
+    def track_call(self, figures: Figures, name: str) -> Figures:
+        return figures[name]
 
 
-class NumbaFirstCall:
+class NumbaFirstCall(Measured):
     params = (["cold", "from disk"],)
     param_names = ("kind",)
-    unit = "seconds"
 
-    def setup(self, kind: str) -> None:
-        _skip_without_numba()
+    def setup_cache(self) -> Figures:
+        return first_calls() if _has("numba") else {}
 
-    def track_first_call(self, kind: str) -> float:
-        return min(first_calls()[kind])
+    def track_first_call(self, figures: Figures, kind: str) -> Figures:
+        return sampled(figures[kind])
 
 
-class Update:
+class Update(Measured):
     params = ([64, 2048], ["numpy", "torch"])
     param_names = ("size", "backend")
 
-    def setup(self, size: int, backend: str) -> None:
-        values = np.random.default_rng(0).standard_normal((size + 2, size), np.float32)
-        self.operands: list[Any] = [values[2:], values[0], values[1]]
-        if backend == "torch":
-            if not importlib.util.find_spec("torch"):
-                raise NotImplementedError("torch is not installed")
+    def setup_cache(self) -> Figures:
+        converters: dict[str, Callable[[Any], Any]] = {"numpy": np.asarray}
+        if _has("torch"):
             import torch
 
             torch.set_num_threads(1)
-            self.operands = list(map(torch.from_numpy, self.operands))
-        geru.geru(*self.operands, backend=backend)
+            converters["torch"] = torch.from_numpy
 
-    def time_call(self, size: int, backend: str) -> None:
-        geru.geru(*self.operands, backend=backend)
+        def make(size: int, backend: str) -> Callable[[], Any]:
+            values = converters[backend](np.random.default_rng(0).standard_normal((size + 2, size), np.float32))
+            return functools.partial(geru.geru, values[2:], values[0], values[1], backend=backend)
+
+        cases = itertools.product(self.params[0], converters)
+        return _in_turns({f"{size} {backend}": functools.partial(make, size, backend) for size, backend in cases})
+
+    def track_call(self, figures: Figures, size: int, backend: str) -> Figures:
+        return figures[f"{size} {backend}"]
 
 
 class Memory:

@@ -11,6 +11,8 @@ import numpy as np
 import geru
 
 ALPHA = 0.01
+#: An array repeats so many values, since drawing them all would take longer than timing the call.
+RANDOM_VALUES = 10_007
 BLAS_TYPES = ("float32", "float64", "complex64", "complex128")
 Arrays = dict[str, Any]
 
@@ -37,8 +39,8 @@ class CpuCase:
         generator, (*batch, m, n) = np.random.default_rng(0), self.shape
 
         def random(*shape: int) -> Any:
-            values = generator.random(shape, np.float32) - 0.5
-            return (values + 1j * values[..., ::-1] if "complex" in self.dtype else values).astype(self.dtype)
+            re, im = generator.random((2, RANDOM_VALUES), np.float32) - 0.5
+            return np.resize((re + 1j * im if "complex" in self.dtype else re).astype(self.dtype), shape)
 
         matrix = random(*batch, n, m).mT if self.is_column_major else random(*self.shape)
         if self.op == "geru":

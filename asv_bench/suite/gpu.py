@@ -1,8 +1,4 @@
-"""Benchmarks on a GPU. Without one they are skipped.
-
-asv gives each figure a process of its own, and starting CUDA in each would take longer than measuring.
-So `setup_cache` measures all of a class's figures at once, and the `track_` methods look them up.
-"""
+"""Benchmarks on a GPU. Without one they are skipped."""
 
 import contextlib
 import functools
@@ -17,26 +13,21 @@ import geru
 
 from . import host, startup
 from .cases import Case
+from .measured import Figures, Measured, sampled
 from .ordinary import Call
 from .table import CASES, EXAMPLES
-from .timing import device_seconds, host_seconds, sets_of
+from .timing import ROUNDS, device_seconds, host_seconds, sets_of
 
 BACKENDS = ["cute", "triton", "cupy", "torch"]
 #: Processes that share the card to fill the compilers' disk caches.
 JOBS = min(12, os.cpu_count() or 1)
 TRACKED: list[Case | Call] = [*CASES, *EXAMPLES]
-Figures = dict[str, Any]
 Calls = dict[str, Callable[..., Any]]
 
 
 def available() -> list[str]:
     found = [name for name, info in geru.backends().items() if name in BACKENDS and info.available]
     return found if set(found) - {"torch"} else []  # torch alone says nothing of a GPU
-
-
-def sampled(samples: list[float]) -> Figures:
-    """In this form asv sees the spread, and reports no change that lies within it."""
-    return {"samples": samples, "number": 1}
 
 
 def calls(case: Case | Call, backends: list[str]) -> Calls:
@@ -56,16 +47,7 @@ def warm_up(case: Case | Call, contestants: Calls) -> None:
     torch.cuda.empty_cache()
 
 
-class _Measured:
-    unit = "seconds"
-    timeout = 600
-
-    def setup(self, figures: Figures, *parameters: str) -> None:
-        if " ".join(parameters) not in figures:
-            raise NotImplementedError("no GPU, or the backend is unavailable")
-
-
-class Device(_Measured):
+class Device(Measured):
     params = ([case.name for case in TRACKED], BACKENDS)
     param_names = ("case", "backend")
 
@@ -81,14 +63,15 @@ class Device(_Measured):
         for case in cases:
             sets = sets_of(case)
             for backend, call in calls(case, available()).items():
-                figures[f"{case.name} {backend}"] = device_seconds(call, sets)
+                # The torch backend is so slow that one round is steady, and nine would take most of the run.
+                figures[f"{case.name} {backend}"] = device_seconds(call, sets, 1 if backend == "torch" else ROUNDS)
         return figures
 
     def track_call(self, figures: Figures, case: str, backend: str) -> float:
         return figures[f"{case} {backend}"]
 
 
-class Host(_Measured):
+class Host(Measured):
     params = (host.KINDS, ["auto", *BACKENDS])
     param_names = ("call", "backend")
 
@@ -103,7 +86,7 @@ class Host(_Measured):
         return sampled(figures[f"{call} {backend}"])
 
 
-class Startup(_Measured):
+class Startup(Measured):
     params = (startup.KINDS, BACKENDS)
     param_names = ("caches", "backend")
 

@@ -13,6 +13,7 @@ WORKING_SET_BYTES = 256 << 20
 MAX_SETS = 256
 MIN_LAUNCHES = 6
 ROUNDS = 9
+SAMPLE_SECONDS = 0.03
 #: After 8 GiB were given back to the driver, an H200 ran a tenth slower for 13 ms, presumably while it wiped them. This
 #: rate allows three times as long.
 WIPED_BYTES_PER_SECOND = 200e9
@@ -32,7 +33,7 @@ def _give_back_spare_memory() -> None:
     time.sleep((reserved - torch.cuda.memory_reserved()) / WIPED_BYTES_PER_SECOND)
 
 
-def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays]) -> float:
+def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays], rounds: int = ROUNDS) -> float:
     """The median time of one call, from replays of a CUDA graph of several."""
     import torch
 
@@ -43,7 +44,7 @@ def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays]) -> float:
     with torch.cuda.graph(graph):
         for k in range(launches):
             call(**sets[k % len(sets)])
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
     for event in events:  # the first replay is not counted, and keeps the card busy while the next is queued
         graph.replay()
         event.record()
@@ -55,6 +56,17 @@ def roof() -> float:
     """Bytes per second, read and written, of an in-place scale of 2 GiB."""
     data = random(1 << 29)
     return 2 * data.nbytes / device_seconds(lambda: data.mul_(1.0001), [{}])
+
+
+def sample(call: Callable[[], Any]) -> float:
+    """The time of a call on the CPU: the mean of as many as fill `SAMPLE_SECONDS`, after one that wakes the threads."""
+    start = time.perf_counter()
+    call()
+    count = max(1, int(SAMPLE_SECONDS / (time.perf_counter() - start)))
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
 
 
 def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, list[float]]:

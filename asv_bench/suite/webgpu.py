@@ -13,6 +13,7 @@ import numpy as np
 import geru
 
 from .cases import ALPHA, Arrays, Case, Step, Update
+from .measured import Measured, sampled
 
 LAYOUTS: tuple[Any, ...] = "row", "column"
 CASES: list[Case] = [
@@ -110,23 +111,17 @@ def host_seconds(count: int = 2000) -> dict[str, list[float]]:
     return {name: samples[1:] for name, samples in times.items()}  # the first compiles
 
 
-class WebGpu:
-    unit = "seconds"
-    timeout = 600
+class WebGpu(Measured):
     params = ([case.name for case in CASES] + [f"host: {name}" for name in HOST_CALLS],)
     param_names = ("case",)
 
     def setup_cache(self) -> dict[str, Any]:
         if not (info := geru.backends().get("wgpu")) or not info.available or is_software():
             return {}
-        figures: dict[str, Any] = {f"host: {name}": {"samples": s, "number": 1} for name, s in host_seconds().items()}
+        figures: dict[str, Any] = {f"host: {name}": sampled(s) for name, s in host_seconds().items()}
         for case in CASES:
             figures[case.name] = device_seconds(functools.partial(case.run, "wgpu", **arrays_of(case)))
         return figures
-
-    def setup(self, figures: dict[str, Any], case: str) -> None:
-        if not figures:
-            raise NotImplementedError("geru-wgpu is not installed, or has no GPU")
 
     def track_call(self, figures: dict[str, Any], case: str) -> Any:
         return figures[case]

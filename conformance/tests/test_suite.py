@@ -52,6 +52,17 @@ def test_each_test_has_a_name_of_its_own():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+def test_a_run_that_is_killed_leaves_its_results(judge, tmp_path):
+    (tmp_path / "killer.py").write_text(
+        "import os, geru_conformance._report as report\n"
+        "report._SECONDS_BETWEEN_SAVES = 0\n"
+        "def pytest_runtest_logfinish(): os._exit(9)\n"
+    )
+    done, clauses = judge("none", "--clause=update", "-p", "killer")
+    assert (done.returncode, clauses["update"]["passed"]) == (9, 1)
+    assert not json.loads((tmp_path / "r.json").read_text())["complete"]
+
+
 def test_refusals_are_counted_but_not_in_the_required_tier(judge):
     done, clauses = judge("refuses_float16", "--clause=types")
     assert done.returncode == 0

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--expected-failures", type=Path, metavar="FILE", help="tests that must fail, one name to a line")
     add("--tight", action="store_true", help="no guard bands and no memory pools, for use under a sanitizer")
     add("--cache", metavar="DIR", help="keep compiled kernels here between runs (default: start from none)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
     add("--jobs", type=int, metavar="N", help="worker processes (default: one per core on a GPU, else none)")
     return parser
 
@@ -94,7 +94,7 @@ def main() -> int:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-    suite, report = Path(__file__).with_name("suite"), Report(name, places)
+    suite, report = Path(__file__).with_name("suite"), Report(name, places, options.json)
     with tempfile.TemporaryDirectory() as cache:
         # The verdict must not depend on the user's tuning or settings, nor change them.
         os.environ["GERU_CACHE_DIR"] = options.cache or cache
@@ -118,9 +118,7 @@ def main() -> int:
         print(f"the seeds were {seed} to {seed + options.fuzz - 1}")
     for place, failing in re.findall(r"test_fuzz\w*\[([\w-]+)-(\d+)\]", " ".join(report.failures())):
         print(f"to replay a failure: python -m geru_conformance {name} --on {place} --fuzz 1 --seed {failing}")
-    if options.json:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        report.write(options.json)
+    report.save(is_complete=status != pytest.ExitCode.INTERRUPTED)
     if status == 0 and not report.total["passed"]:
         print("nothing was exercised, so the run fails", file=sys.stderr)
         return 1

@@ -1,6 +1,7 @@
 """The verdict of a run, clause by clause."""
 
 import json
+import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ import pytest
 from geru_conformance._rig import NOT_APPLICABLE
 
 OUTCOMES = ("passed", "unsupported", "skipped", "expected failure", "failed")
+_SECONDS_BETWEEN_SAVES = 5
 
 
 class Report:
     """A pytest plugin. It lives in the controlling process, and sees the results of all workers."""
 
-    def __init__(self, backend: str, places: list[str]) -> None:
+    def __init__(self, backend: str, places: list[str], path: Path | None) -> None:
+        """The results go to `path` as they come, so a run that is stopped leaves what it has found."""
+        self._path, self._saved_at = path, time.monotonic()
         self._header = {"backend": backend, "places": places}
         self._tests: dict[str, dict[str, str]] = {}
 
@@ -33,6 +37,8 @@ class Report:
         if not reason.startswith(NOT_APPLICABLE):
             test = facts.get("test", report.nodeid)
             self._tests[test] = {"clause": facts.get("clause", "crashed"), "outcome": outcome, "reason": reason}
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.save(is_complete=False)
 
     def failures(self) -> list[str]:
         return [name for name, test in self._tests.items() if test["outcome"] == "failed"]
@@ -57,6 +63,11 @@ class Report:
         title = f"{self._header['backend']} on {', '.join(self._header['places'])}"
         return "\n".join([title, row("clause", OUTCOMES), *rows])
 
-    def write(self, path: Path) -> None:
+    def save(self, is_complete: bool) -> None:
+        if self._path is None:
+            return
         clauses = {name: {outcome: n[outcome] for outcome in OUTCOMES} for name, n in self.counts().items()}
-        path.write_text(json.dumps({**self._header, "clauses": clauses, "tests": self._tests}, indent=1) + "\n")
+        results = {**self._header, "complete": is_complete, "clauses": clauses, "tests": self._tests}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.write_text(json.dumps(results, indent=1) + "\n")
+        self._saved_at = time.monotonic()
