@@ -104,8 +104,8 @@ class _Elementwise(Schedule):
                 launch = bind(*walks.best(piece.sizes)[0])
             else:
                 launch = bind(*getattr(walks, str(config["walk"]))(piece.sizes, _block_of(config)))
-            launches.append(moved(launch, piece.origins) if any(piece.origins) else launch)
-        return launches[0] if len(launches) == 1 else one_after_another(launches), 0
+            launches.append(moved(launch, piece.origins))
+        return one_after_another(launches), 0
 
 
 class _ByLines(Schedule):
