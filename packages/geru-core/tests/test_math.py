@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import geru
-from geru._math import steps
-from geru._math.lowering import Stored
+from geru._ir import steps
+from geru._ir.lowering import Stored
 from geru._numpy.primitives import table
 from geru._ops.recipe import lower
 

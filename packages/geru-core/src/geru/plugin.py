@@ -3,9 +3,10 @@
 from geru._api.views import call_on_views
 from geru._base.disk import cached
 from geru._base.interrupts import uninterrupted
+from geru._base.symbolic import computed, example, is_symbolic, maximum, minimum, perform
 from geru._ops.operation import Role
 from geru._ops.problem import Device, Operand, Problem
-from geru._protocol.adapter import Adapter, ArrayInfo
+from geru._protocol.adapter import Adapter, ArrayInfo, matcher_of
 from geru._protocol.backend import Backend, Compiled, Config, Launch
 from geru._runtime.dispatch import replay
 from geru._runtime.remedies import install_command
@@ -25,7 +26,14 @@ __all__ = [
     "Role",
     "cached",
     "call_on_views",
+    "computed",
+    "example",
     "install_command",
+    "is_symbolic",
+    "matcher_of",
+    "maximum",
+    "minimum",
+    "perform",
     "replay",
     "uninterrupted",
 ]

@@ -1,12 +1,13 @@
 """CuPy arrays."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru.plugin import Adapter, ArrayInfo, Device, Operand, matcher_of
 
 _GPU = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 
@@ -14,22 +15,18 @@ _GPU = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 class CupyAdapter(Adapter):
     api_version = 1
     array_type = cupy.ndarray
+    address = staticmethod(operator.attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def signature(self, array: Any) -> tuple[Any, int]:
         memory = array.data
         address = memory.ptr
         return (type(array), array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        def kind(array: Any) -> tuple[Any, ...] | None:
-            return (
-                (type(array), array.strides, array.dtype, array.data.device_id)
-                if isinstance(array, cupy.ndarray)
-                else None
-            )
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        return matcher_of(arrays, "dtype", "data.device_id", "shape", "strides")
 
-        kinds = list(map(kind, arrays))
-        return lambda *others: list(map(kind, others)) == kinds
+    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        return matcher_of(arrays, "dtype", "data.device_id", "ndim")
 
     def describe(self, array: Any) -> ArrayInfo:
         return ArrayInfo(
@@ -39,9 +36,6 @@ class CupyAdapter(Adapter):
             device=Device(_GPU, array.data.device_id),
             address=array.data.ptr,
         )
-
-    def address(self, array: Any) -> int:
-        return array.data.ptr
 
     def copy(self, array: Any) -> Any:
         copied = self.empty(array, array.shape, temporary=True)

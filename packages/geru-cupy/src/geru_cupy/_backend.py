@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import ModuleType
 
 from geru.plugin import install_command
-from geru.toolkit import Kernel, KernelBackend, Target, Variant
+from geru.toolkit import DeviceInfo, Kernel, KernelBackend, KernelSpec
 
 
 def _import_cupy() -> ModuleType:
@@ -24,7 +24,8 @@ def _import_cupy() -> ModuleType:
 class CupyBackend(KernelBackend):
     api_version = 2
     priority = 30
-    walks = frozenset({"tiles", "flat", "lines", "product", "tokens"})
+    symbolic_sizes = True
+    families = frozenset({"ger", "recurrent", "rank_k"})
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
 
@@ -35,17 +36,17 @@ class CupyBackend(KernelBackend):
             return "CuPy does not exist for macOS"
         return f"CuPy is not installed: {install_command('cupy')}"
 
-    def describe_target(self, architecture: str, card: str) -> Target:
+    def device_info(self, architecture: str, card: str) -> DeviceInfo:
         """Its products are all made by FMAs."""
-        target = super().describe_target(architecture, card)
-        return replace(target, tensor_types=frozenset(), stacks=True, fits_tiles=True)
+        info = super().device_info(architecture, card)
+        return replace(info, mma_types=frozenset())
 
     def toolchain(self) -> str:
         cupy = _import_cupy()
         return "cupy {} nvrtc {}.{}".format(cupy.__version__, *cupy.cuda.nvrtc.getVersion())
 
-    def kernel(self, variant: Variant, architecture: str) -> Kernel:
+    def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         _import_cupy()
         from geru_cupy._launch import CupyKernel
 
-        return CupyKernel(variant, architecture, self.fingerprint())
+        return CupyKernel(spec, architecture, self.fingerprint())

@@ -3,15 +3,15 @@
 import importlib.metadata
 import importlib.util
 import sys
-from dataclasses import replace
 
-from geru.toolkit import Kernel, KernelBackend, Target, Variant
+from geru.toolkit import Kernel, KernelBackend, KernelSpec
 
 
 class CuteBackend(KernelBackend):
     api_version = 2
     priority = 40
-    walks = frozenset({"tiles", "flat", "lines", "product", "tokens", "windows"})
+    symbolic_sizes = True
+    families = frozenset({"ger", "recurrent", "rank_k", "chunk"})
     promises = frozenset({"batch-invariance"})
     needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 580 or later, or driver 575 with a torch built for CUDA 12"
 
@@ -26,21 +26,17 @@ class CuteBackend(KernelBackend):
             return "the CuTe DSL does not exist for macOS"
         return "the CuTe DSL is not installed: pip install nvidia-cutlass-dsl apache-tvm-ffi"
 
-    def describe_target(self, architecture: str, card: str) -> Target:
-        target = super().describe_target(architecture, card)
-        return replace(target, window_warps=4, stacks=True, fits_tiles=True)
-
     def toolchain(self) -> str:
         names = ("nvidia-cutlass-dsl", "apache-tvm-ffi")
         return " ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
 
-    def kernel(self, variant: Variant, architecture: str) -> Kernel:
+    def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_cute._launch import CuteKernel
 
-        if self._driver_error:  # or each new variant would be compiled in vain
+        if self._driver_error:  # or each new kernel would be compiled in vain
             raise RuntimeError(self._driver_error)
         try:
-            return CuteKernel(variant, architecture, self.fingerprint())
+            return CuteKernel(spec, architecture, self.fingerprint())
         except RuntimeError as error:
             if "InsufficientDriver" in str(error):
                 self._driver_error = str(error)

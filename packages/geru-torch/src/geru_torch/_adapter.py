@@ -11,16 +11,16 @@ import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe
+from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe, computed, example
 from geru_torch import _private
 from geru_torch._private import dual_levels, may_have_function_mode
-from geru_torch._state import has_memory, is_plain_and_eager, is_tracked, span_of
+from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 _GPU = "hip" if torch.version.hip else "cuda"
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def _torch_device(device: Device) -> torch.device:
+def torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
 
 
@@ -43,38 +43,24 @@ def _intercepts(operands: Sequence[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and is_tracked(value) for value in operands)
 
 
-class _Guard:
+def _matcher(tensors: Sequence[torch.Tensor], any_size: bool) -> Callable[..., bool]:
     """A wrapper of Dynamo's guard, which is C++, and takes a fifth of the time of `signature`.
 
     That compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
     """
+    check, is_intercepted, is_recording = _private.guard(tensors, any_size), _intercepts(tensors), is_grad_enabled()
 
-    __slots__ = ("_check", "_recording", "_spans")
-
-    def __init__(self, tensors: Sequence[torch.Tensor], any_size: bool) -> None:
-        self._check, self._recording = _private.guard(tensors, any_size), is_grad_enabled()
-        #: For each tensor that needs memory: its position, its span in elements, and the bytes in one.
-        self._spans = [
-            (k, span, t.element_size()) for k, t in enumerate(tensors) if not any_size and (span := span_of(t))
-        ]
-
-    def matches(self, *tensors: Any) -> bool:
-        if not self._check(*tensors):
+    def matches(*others: Any) -> bool:
+        if not check(*others):
             return False
-        if (dual_levels._current_level >= 0 or may_have_function_mode()) and _intercepts(tensors):
-            return False
-        for k, span, itemsize in self._spans:  # this is `has_memory`, for a known span
-            tensor = tensors[k]
-            if (tensor.storage_offset() + span) * itemsize > tensor.untyped_storage().nbytes():
-                return False
-        return True
+        is_suspect = is_intercepted or dual_levels._current_level >= 0 or may_have_function_mode()
+        return not is_suspect or _intercepts(others) == is_intercepted
 
-    def matches_in_inference_mode(self, *tensors: Any) -> bool:
-        """Outside that mode, an inference tensor has the keys that any tensor has inside."""
-        return self.matches(*tensors) and is_inference_mode_enabled()
-
-    def matches_with_grad_mode(self, *tensors: Any) -> bool:
-        return self.matches(*tensors) and is_grad_enabled() == self._recording
+    if is_inference_mode_enabled():  # outside that mode, an inference tensor has the keys that any tensor has inside
+        return lambda *others: matches(*others) and is_inference_mode_enabled()
+    if any(map(_requires_grad, tensors)):
+        return lambda *others: matches(*others) and is_grad_enabled() == is_recording
+    return matches
 
 
 class TorchAdapter(Adapter):
@@ -112,19 +98,18 @@ class TorchAdapter(Adapter):
         ), address
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        if _private.guard is None:
-            by_signature = super().matcher(arrays)
-            return lambda *others: not self.intercepts(others) and all(map(_is_dense, others)) and by_signature(*others)
-        return self._guarded(arrays, any_size=False)
+        if _private.guard is not None:
+            return _matcher(arrays, any_size=False)
+        by_signature, is_intercepted = super().matcher(arrays), _intercepts(arrays)
+        return lambda *others: (
+            _intercepts(others) == is_intercepted and all(map(_is_dense, others)) and by_signature(*others)
+        )
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        return self._guarded(arrays, any_size=True) if _private.guard else None
+    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        return _matcher(arrays, any_size=True) if _private.guard else None
 
-    def _guarded(self, arrays: Sequence[Any], any_size: bool) -> Callable[..., bool]:
-        guard = _Guard(arrays, any_size)
-        if is_inference_mode_enabled():
-            return guard.matches_in_inference_mode
-        return guard.matches_with_grad_mode if any(map(_requires_grad, arrays)) else guard.matches
+    def layout(self, array: Any) -> tuple[Any, Any, int]:
+        return computed(torch.Tensor.size, array), computed(torch.Tensor.stride, array), example(array).itemsize
 
     def describe(self, array: Any) -> ArrayInfo:
         if not _is_dense(array):
@@ -151,15 +136,17 @@ class TorchAdapter(Adapter):
             tracked=is_tracked(array),
         )
 
-    def has_memory(self, array: Any) -> bool:
-        return has_memory(array)
+    def capacity(self, array: Any) -> int:
+        """Sharded training frees or shrinks a storage between its uses."""
+        nbytes = computed(torch.UntypedStorage.nbytes, computed(torch.Tensor.untyped_storage, array))
+        return nbytes - computed(torch.Tensor.storage_offset, array) * example(array).itemsize
 
     def to_numpy(self, array: Any) -> Any:
         return array.numpy(force=True)
 
     def number(self, array: Any) -> complex | None:
         is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not is_tracked(array)
-        return array.item() if is_number and self.has_memory(array) else None
+        return array.item() if is_number and has_memory(array) else None
 
     def copy(self, array: Any) -> Any:
         return array.clone()
@@ -213,7 +200,7 @@ class TorchAdapter(Adapter):
         return card.gcnArchName.partition(":")[0] if _GPU == "hip" else f"sm_{card.major}{card.minor}"
 
     def scratch(self, operand: Operand, device: Device) -> Any:
-        where, start = _torch_device(device), operand.misalignment // operand.itemsize
+        where, start = torch_device(device), operand.misalignment // operand.itemsize
         run = torch.empty(start + operand.span[1], dtype=getattr(torch, operand.dtype), device=where)
         if operand.dtype in ("int32", "int64"):
             torch.arange(len(run), out=run)

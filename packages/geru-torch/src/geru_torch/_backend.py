@@ -10,6 +10,7 @@ from geru.plugin import Backend, Compiled, Config, Problem
 class TorchBackend(Backend):
     api_version = 1
     priority = 10
+    symbolic_sizes = True
     libraries = frozenset({"torch"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step", "programs"}

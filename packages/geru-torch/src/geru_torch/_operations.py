@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geru.plugin import Compiled, Launch, Problem
+from geru.plugin import Compiled, Problem, perform
 from geru.toolkit import blocks, check_memory, sweeper
 from geru_torch import _primitives
+from geru_torch._adapter import torch_device
 from geru_torch._primitives import arithmetic_type, rounded, store, table
 
 
@@ -36,30 +36,28 @@ def check_autograd_allows_writing(target: Tensor) -> None:
 
 
 def compiled(problem: Problem, limit: int) -> Compiled:
-    recipe, strides, recorded = problem.recipe, problem.out.strides, "autograd" in problem.features
+    recipe, recorded = problem.recipe, "autograd" in problem.features
 
     outputs = [k for k, role in enumerate(problem.roles) if role.written]
+    has_equal_strides = problem.a.strides == problem.out.strides
 
     def plain(stream: int, matrix: Tensor, *others: Any) -> None:
-        if matrix is not others[-1] and problem.a.strides == strides:
+        if has_equal_strides and matrix is not others[-1]:
             # `out` may be the matrix itself. torch sees that only if even their axes of length 1 have equal strides.
             matrix = matrix.as_strided(matrix.shape, others[-1].stride())
         if matrix.numel() > limit:
             check_memory(problem, (matrix, *others), limit)
-        for a, x, y, alpha, beta, out in blocks(recipe, (matrix, *others), strides, limit):
+        for a, x, y, alpha, beta, out in blocks(recipe, (matrix, *others), others[-1].stride(), limit):
             by_numbers(a, x, y.conj() if problem.conjugate else y, alpha, beta, out)
-
-    @functools.cache
-    def sweep_on(device: torch.device) -> Callable[..., None]:
-        primitives = table(getattr(torch, problem.arithmetic), device, recorded)
-        return sweeper(problem, None if recorded else limit, primitives)
 
     def general(stream: int, *operands: Any) -> None:
         for k in outputs if recorded else ():
             check_autograd_allows_writing(operands[k])
-        sweep_on(operands[0].device)(*operands)
+        sweep(*operands)
 
     is_plain = recipe in ("geru", "gerc") and problem.features.isdisjoint({"autograd", "array-scalars"})
-    launch: Launch = plain if is_plain else general
+    if not is_plain:
+        primitives = table(getattr(torch, problem.arithmetic), torch_device(problem.device), recorded)
+        sweep = sweeper(problem, None if recorded else limit, primitives)
     source = functools.partial(inspect.getsource, by_numbers if is_plain else _primitives)
-    return Compiled(launch, source, resize=lambda *sizes: (launch, 0))  # it reads the sizes off its tensors
+    return Compiled(functools.partial(perform, plain if is_plain else general), source)  # they read their own sizes

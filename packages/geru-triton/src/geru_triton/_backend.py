@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import geru
 from geru.plugin import Config, Problem
-from geru.toolkit import Kernel, KernelBackend, Target, Variant
+from geru.toolkit import DeviceInfo, Kernel, KernelBackend, KernelSpec
 
 
 class TritonBackend(KernelBackend):
     api_version = 2
     priority = 20
     devices = frozenset({"cuda", "hip"})
-    walks = frozenset({"tiles", "flat", "lines", "product", "tokens", "windows"})
+    symbolic_sizes = True
+    families = frozenset({"ger", "recurrent", "rank_k", "chunk"})
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
 
@@ -38,27 +39,33 @@ class TritonBackend(KernelBackend):
 
         return f"triton {triton.__version__}"
 
-    def describe_target(self, architecture: str, card: str) -> Target:
-        """Only on Hopper can `tl.dot` have four warps work as one, or give float64 to tensor cores.
-
-        In a window, a second warp would make Triton pass each token's sums through shared memory.
-        """
-        target = super().describe_target(architecture, card)
-        target = replace(target, stacks=True, window_warps=int(not architecture.startswith("gfx")))
+    def device_info(self, architecture: str, card: str) -> DeviceInfo:
+        """Only on Hopper can `tl.dot` have four warps work as one, or give float64 to tensor cores."""
+        info = super().device_info(architecture, card)
         if architecture == "sm_90":
-            return replace(target, tensor_rows=64)
-        return replace(target, tensor_types=target.tensor_types - {"float64"})
+            return replace(info, mma_rows=64)
+        return replace(info, mma_types=info.mma_types - {"float64"})
+
+    def supports(self, config: Config, architecture: str) -> bool:
+        """Triton's tiles are powers of two, and it decides for itself which thread holds which element.
+
+        So it has no reduce-scatter, which is what makes 16 rows for each thread pay. In a chunk, a second warp would
+        make it pass each token's sums through shared memory.
+        """
+        if config["family"] == "chunk":
+            return config["warps"] == 1 and not architecture.startswith("gfx")
+        return not config.get("static_n") and config.get("rows_per_thread") != 16
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         if self._interpreted and any(o and o.dtype.startswith(("bfloat16", "float8")) for o in problem.operands):
             raise geru.Unsupported("Triton's interpreter rounds bfloat16 and float8 wrongly")
         return super().configs(problem)
 
-    def kernel(self, variant: Variant, architecture: str) -> Kernel:
+    def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_triton._launch import CompiledKernel, InterpretedKernel
 
         return (
-            InterpretedKernel(variant)
+            InterpretedKernel(spec)
             if self._interpreted
-            else CompiledKernel(variant, architecture, self.fingerprint())
+            else CompiledKernel(spec, architecture, self.fingerprint())
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru.plugin import Adapter, ArrayInfo, Device, Operand, matcher_of
 from geru_wgpu._array import Array, Layout, asarray, copied, empty, strided
 from geru_wgpu._device import current, gpu_of, gpus
 from geru_wgpu._drivers import name_of
@@ -18,7 +18,6 @@ from geru_wgpu._drivers import name_of
 _RANDOM_VALUES = 65_521
 
 _row_major = functools.lru_cache(maxsize=256)(Layout)
-_key = operator.attrgetter("_layout.key")
 
 
 class WgpuAdapter(Adapter):
@@ -30,15 +29,7 @@ class WgpuAdapter(Adapter):
         return (type(array), array._layout.key, array._address & 15), array._address
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        keys = list(map(_key, arrays))
-
-        def matches(*others: Any) -> bool:
-            try:
-                return list(map(_key, others)) == keys
-            except AttributeError:  # one is no device array
-                return False
-
-        return matches
+        return matcher_of(arrays, "_layout.key")
 
     def describe(self, array: Any) -> ArrayInfo:
         layout = array._layout

@@ -7,7 +7,7 @@ from typing import Any
 
 import geru
 from geru.plugin import Compiled, Config, Problem
-from geru.toolkit import Kernel, KernelBackend, Target, Variant
+from geru.toolkit import DeviceInfo, Kernel, KernelBackend, KernelSpec
 from geru_wgpu import _device, _drivers
 from geru_wgpu._memory import OFFSET_BITS
 from geru_wgpu._queue import Work
@@ -37,9 +37,9 @@ class WgpuBackend(KernelBackend):
     def toolchain(self) -> str:
         return f"wgpu {importlib.metadata.version('wgpu')}"
 
-    def describe_target(self, architecture: str, card: str) -> Target:
+    def device_info(self, architecture: str, card: str) -> DeviceInfo:
         """Every WebGPU device allows groups of 256 threads."""
-        return Target(max_threads=256)
+        return DeviceInfo(max_threads=256)
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         gpu = _device.gpus[problem.device.ordinal]
@@ -51,10 +51,10 @@ class WgpuBackend(KernelBackend):
         configs = sorted(configs, key=lambda config: config != best)
         return _for_software(configs, problem) if gpu.is_software else configs
 
-    def kernel(self, variant: Variant, architecture: str) -> Kernel:
+    def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_wgpu._kernel import WgpuKernel
 
-        return WgpuKernel(_device.current.get(), variant)
+        return WgpuKernel(_device.current.get(), spec)
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         compiled, queue = super().compile(problem, config), _device.gpus[problem.device.ordinal].queue

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from geru._api.numbers import bounds_of_clamp
 from geru._base.types import name_of
-from geru._math.steps import operands_of
+from geru._ir.steps import operands_of
 from geru._ops.epilogue import Chain
 
 MAX_STEPS = 32

@@ -151,8 +151,8 @@ class _UpdatePlan(Plan):
     ) -> Array:
         calls = self._calls
         alpha, beta = self._alpha if alpha is _PLANNED else alpha, self._beta if beta is _PLANNED else beta
-        is_plain = epilogue is None and not calls.tracing() and calls.recipe == self._op
-        if not is_plain or calls.shortcut(A, x, y, alpha, beta, out) is None:
+        entries = epilogue is None and not calls.tracing() and calls.entries.get(self._op)
+        if not entries or entries[0](A, x, y, alpha, beta, out) is None:
             recipe, _, operands = self._arguments(A, x, y, alpha, beta=beta, out=out, epilogue=epilogue)
             calls.call(recipe, operands)
         return A if out is None else out

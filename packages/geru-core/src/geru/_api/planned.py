@@ -1,19 +1,20 @@
 """The calls of one plan: they keep its backend and config, and must have its layouts."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from geru._base.positions import OUT, A
+from geru._base.symbolic import Trace, example
 from geru._ops.operation import Fresh
-from geru._ops.problem import Device, Operand, Problem
+from geru._ops.problem import Device, Operand, Problem, with_each_size
 from geru._ops.recipe import parse
 from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Config
 from geru._runtime.choice import Choice, build_if_offered
-from geru._runtime.dispatch import Calls, run
-from geru._runtime.prepared import Kind, Prepared
+from geru._runtime.dispatch import adapter_of, add_and_run, run_first
+from geru._runtime.entry import Entry, Tracer
 from geru._runtime.registry import adapter_named, adapters, library_of, named
-from geru._runtime.shortcut import Shortcut, missing
 from geru._runtime.traced import Recipe, route_to, trace
 
 
@@ -55,13 +56,11 @@ class _Layout(NamedTuple):
         return 0 in shape or all(s == t or n == 1 for n, s, t in zip(shape, strides, self.strides, strict=True))
 
 
-class PlannedCalls(Calls):
+class PlannedCalls:
     def __init__(self, op: str, problem: Problem, backend: str, config: Config, choice: Choice | None = None) -> None:
-        super().__init__(256)
         self.problem, self.backend, self.config, self._choice = problem, backend, config, choice
-        #: The latest shortcut, and the recipe that it is for.
-        self.recipe = ""
-        self.shortcut: Shortcut = missing
+        #: By recipe. There are several if the arrays' alignments or overlaps change.
+        self.entries: dict[str, list[Entry]] = {}
         # torch.compile reads the rest.
         self.tracing = adapter_named(problem.library).tracing
         self._requested, self._route = " ".join([op, *parse(problem.recipe).words]), route_to(backend, config)
@@ -81,34 +80,32 @@ class PlannedCalls(Calls):
     def _build(self, problem: Problem) -> Choice:
         return build_if_offered(named(self.backend, problem.device.kind), problem, self.config)
 
-    def choose(self, problem: Problem, backend: str | None) -> Choice:
-        if problem == self.problem:
-            return self.choice
-        for (name, got), (_, planned) in zip(_layouts(problem), _layouts(self.problem), strict=True):
+    def _check(self, problem: Problem) -> None:
+        layouts = _layouts(with_each_size(problem, example))
+        for (name, got), (_, planned) in zip(layouts, _layouts(self.problem), strict=False):
             if got != planned:
                 raise ValueError(f"{name} is {got}, but in the plan it is {planned}; make another plan")
-        return self._build(problem)
 
-    def remember(self, recipe: str, backend: str | None, operands: Sequence[Any], prepared: Prepared) -> None:
-        self.recipe, self.shortcut = recipe, prepared.shortcut
-
-    def learn(self, recipe: str, backend: str | None, operands: Sequence[Any], kind: Kind) -> None:
-        """A plan takes no other size."""
+    def _choose(self, problem: Problem) -> Choice:
+        return self.choice if problem == self.problem else self._build(problem)
 
     def call(self, recipe: str, operands: Sequence[Any]) -> Any:
         """Returns the last output."""
         is_traced = self.tracing()
-        if not is_traced and recipe == self.recipe and (result := self.shortcut(*operands)) is not None:
+        if not is_traced and (result := run_first(self.entries.get(recipe, []), operands)) is not None:
             return result
         for k, value in enumerate(operands):
             if isinstance(value, NotKept):
                 name = Recipe(recipe).roles[k].name
                 raise ValueError(f"{name} is an array in the plan, and a plan keeps no arrays; pass it on every call")
         library = library_of(type(operands[A]))
-        adapter = adapters.get(library)
-        if adapter is not None and (is_traced or adapter.intercepts(operands)):
+        adapter = adapters.get(library) or adapter_of(recipe, operands)
+        if is_traced or adapter.intercepts(operands):
             return trace(adapter, recipe, list(operands), self._route, self._misfit(adapter, recipe, operands))
-        return run(self, recipe, list(operands), None)
+        with closing(Trace()) as own:
+            tracer = Tracer(trace=own, adapter=adapter, recipe=recipe, choose=self._choose, is_exact=True, check=self._check)
+            entry = tracer.entry(operands)
+        return add_and_run(self.entries.setdefault(recipe, []), entry, operands)
 
     def _misfit(self, adapter: Adapter, recipe: str, operands: Sequence[Any]) -> str:
         """How arguments that cannot be validated yet differ from the plan's, if they do."""

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from geru._base.errors import Error, Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
 from geru._base.positions import OUT
+from geru._base.symbolic import Trace
 from geru._ops.problem import Operand, Problem, contiguous
 from geru._ops.recipe import parse
 from geru._protocol.adapter import Adapter
@@ -19,7 +21,7 @@ from geru._protocol.backend import Config
 from geru._runtime import registry, tuned
 from geru._runtime.choice import Choice, build, choose, configs_of
 from geru._runtime.dispatch import forget_calls
-from geru._runtime.prepared import Kind, Prepared
+from geru._runtime.entry import Entry, Tracer
 from geru._runtime.registry import Installed
 
 # Scratch arrays rotate until they fill this much, or a card's L2 cache would be timed, not its memory.
@@ -74,7 +76,7 @@ def _candidates(rivals: tuple[Installed, ...], problem: Problem) -> list[tuple[I
 
 
 def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> list[list[Any]]:
-    """Operands for a prepared call. A view needs all the memory that it spans, so a wide one has fewer copies."""
+    """Operands for an entry. A view needs all the memory that it spans, so a wide one has fewer copies."""
     matrix_bytes = math.prod(problem.a.shape) * problem.a.itemsize
     count = max(1, min(_MAX_SETS, _WORKING_SET_BYTES // max(1, matrix_bytes)))
 
@@ -88,6 +90,15 @@ def _scratch_sets(adapter: Adapter, problem: Problem, numbers: list[Any]) -> lis
         for k, (operand, number) in enumerate(zip(problem.operands, numbers, strict=True))
     ]
     return [[values[k % len(values)] for values in choices] for k in range(count)]
+
+
+def _unchecked_entry(adapter: Adapter, problem: Problem, choice: Choice, operands: list[Any]) -> Entry:
+    """Scratch arrays have the problem's layouts, but their slots may clash."""
+    with closing(Trace()) as trace:
+        symbols = [trace.parameter(value) for value in operands]
+        symbols[OUT] = None if operands[OUT] is None else symbols[OUT]  # type: ignore[assignment]
+        tracer = Tracer(trace=trace, adapter=adapter, recipe=problem.recipe, choose=lambda _: choice, is_exact=True)
+        return trace.function(tracer.launch(problem, choice, symbols, symbols))
 
 
 def _race(
@@ -110,13 +121,13 @@ def _race(
             except Error as failure:
                 registry.report_once(f"geru does not tune a backend: {failure}")
                 continue
-            call = Kind(problem, choice, sets[0]).at_its_own_size(sets[0])
+            launch = _unchecked_entry(adapter, problem, choice, sets[0])
 
-            def work(call: Prepared = call) -> None:
-                for arguments in in_rotation:
-                    call.launch(arguments)
+            def work(launch: Entry = launch) -> None:
+                for operands in in_rotation:
+                    launch(*operands)
 
-            call.launch(sets[0])
+            launch(*sets[0])
             stopwatch = adapter.stopwatch(work, problem.device)
             seconds = sorted(stopwatch() for _ in range(_ROUNDS))[_ROUNDS // 2] / len(in_rotation)
             log.info("%s %s: %.2f µs", installed.name, config, seconds * 1e6)

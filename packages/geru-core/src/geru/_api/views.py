@@ -1,20 +1,21 @@
 """Calls that are made on views of the caller's arrays. Making the views would take longer than the call itself.
 
-A kernel is given addresses. If each view starts where its array does, a repeat can launch from the arrays themselves.
+A kernel is given addresses. If each view starts where its array does, an entry can launch from the arrays themselves.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from typing import Any
 
 from geru._api.calls import OPERATION_OF
-from geru._ops.operation import FRESH
+from geru._base.symbolic import Symbol, Trace, computed
+from geru._ops.operation import Call
 from geru._protocol.adapter import Adapter
-from geru._runtime.choice import ambient_backend
-from geru._runtime.dispatch import call, find_or_prepare, shared_calls
-from geru._runtime.prepared import Prepared
+from geru._runtime.choice import ambient_backend, choose
+from geru._runtime.dispatch import add_and_run, direct_calls, run_first
+from geru._runtime.entry import Entry, Tracer
 from geru._runtime.registry import adapters, library_of
-from geru._runtime.shortcut import Shortcut
+from geru._runtime.validate import as_number, describe
 
 
 def call_on_views(
@@ -33,43 +34,54 @@ def call_on_views(
     if adapter is None or adapter.tracing():
         op(**arguments(*arrays, *settings))
         return
-    present, backend = [array for array in arrays if array is not None], ambient_backend()
+    backend = ambient_backend()
     try:
-        key: Hashable = arguments, settings, backend, arrays[0].shape, *[array is None for array in arrays]
-        quick = shared_calls.shortcuts.get(key)
-    except TypeError:  # a size or a setting is symbolic
-        key = quick = None
-    if quick is not None and quick(*present) is not None:
+        entries = direct_calls.entries((arguments, settings, backend, arrays[0].shape))
+    except TypeError:  # a size or a setting is a compiler's symbol
+        entries = None
+    if entries and run_first(entries, arrays) is not None:
+        return
+    if entries is None or adapter.intercepts(arrays):
+        op(**arguments(*arrays, *settings))
         return
 
-    recipe, _, operands = OPERATION_OF[op].arguments(**arguments(*arrays, *settings))
-    call(recipe, backend, operands)
-    if key and not adapter.intercepts(present):
-        prepared, _ = find_or_prepare(shared_calls, recipe, list(operands), backend)
-        if prepared.kind.form.by_address and (quick := _shortcut_from(present, prepared, operands, adapter)):
-            shared_calls.shortcuts.put(key, quick)
+    def on_views(*arrays: Any) -> Call:
+        return OPERATION_OF[op].arguments(**arguments(*arrays, *settings))
+
+    add_and_run(entries, _entry(adapter, on_views, arrays, backend), arrays)
 
 
-def _shortcut_from(arrays: list[Any], prepared: Prepared, operands: Sequence[Any], adapter: Adapter) -> Shortcut | None:
-    """A shortcut that takes the caller's arrays, or None unless it is plain which one each operand is a view of."""
-    numbers = dict(prepared.kind.form.numbers)
-    by_address = {adapter.address(array): k for k, array in enumerate(arrays)}
-    if len(by_address) < len(arrays) or any(value is FRESH for value in operands):
-        return None
-    # The values of slots are checked on the host, and for that an address is not enough.
-    checked = prepared.kind.parsed.indices if prepared.kind.form.checks_slots else ()
-    if not all(any(operands[k] is array for array in arrays) for k in checked):
-        return None
-    sources: list[int] = []
-    others: list[Any] = []
-    for position, value in enumerate(operands):
-        if value is None or position in numbers:
-            sources.append(len(arrays) + len(others))
-            others.append(value)
-        elif (source := by_address.get(adapter.address(value))) is not None:
-            sources.append(source)
-        else:
-            return None
-    matches, pick, rest = adapter.matcher(arrays), operator.itemgetter(*sources), tuple(others)
-    unguarded = prepared.shortcut_with(lambda *operands: True)
-    return lambda *arrays: unguarded(*pick(arrays + rest)) if matches(*arrays) else None
+def _entry(adapter: Adapter, on_views: Callable[..., Call], arrays: Sequence[Any], backend: str | None) -> Entry:
+    """It calls `on_views` only if it needs more of some view than its address, as for a copy."""
+    with closing(Trace()) as trace:
+        parameters = [trace.parameter(array) for array in arrays]
+        call = computed(on_views, *parameters)
+        recipe, _, values = call.value
+        infos = describe(recipe, values)[1]
+        for parameter in parameters:
+            if parameter.value is None:
+                trace.guard("{} is None", True, parameter)
+        present = [parameter for parameter in parameters if parameter.value is not None]
+        tracer = Tracer(
+            trace=trace, adapter=adapter, recipe=recipe, choose=lambda problem: choose(problem, backend), is_exact=True
+        )
+        tracer.guard_arrays(present)
+
+        operands, owners = list(values), list(values)
+        for k, value in enumerate(values):
+            if k in infos:
+                operands[k] = next((own for own in present if own.value is value), None)
+                operands[k] = call[2][k] if operands[k] is None else operands[k]
+                owners[k] = _owner_of(adapter, operands[k], present)
+            elif (number := as_number("a setting", value)) is not None:
+                operands[k] = owners[k] = number
+        tracer.call(operands, owners)
+        return trace.function(True)
+
+
+def _owner_of(adapter: Adapter, view: Symbol, arrays: Sequence[Symbol]) -> Symbol:
+    """The array that starts where the view does; or the view itself, unless there is just one."""
+    found = [array for array in arrays if adapter.address(array.value) == adapter.address(view.value)]
+    if len(found) > 1:  # a later call whose arrays lie apart then gets an entry of its own
+        view.trace.guard("{} == {}", True, *(computed(adapter.address, array) for array in found[:2]))
+    return found[0] if len(found) == 1 else view

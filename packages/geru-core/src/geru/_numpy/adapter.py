@@ -1,26 +1,18 @@
 """NumPy arrays."""
 
 import ctypes
-import operator
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru.plugin import Adapter, ArrayInfo, Device, Operand, matcher_of
 
 #: In the C structure of an array, the address of its data comes right after the header that every object has. NumPy's
 #: binary interface fixes that. Reading it there takes a tenth of the time of `__array_interface__`.
 _HEADER_BYTES = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
-_kind = operator.attrgetter("strides", "dtype", "flags.writeable")
-_kind_and_shape = operator.attrgetter("strides", "dtype", "flags.writeable", "shape")
-
-
-def _matcher(key: Callable[[Any], Any], arrays: Sequence[Any]) -> Callable[..., bool]:
-    classes, keys = list(map(type, arrays)), list(map(key, arrays))
-    return lambda *others: list(map(type, others)) == classes and list(map(key, others)) == keys
 
 
 class NumpyAdapter(Adapter):
@@ -35,10 +27,10 @@ class NumpyAdapter(Adapter):
         return _pointer_at(id(array) + _HEADER_BYTES).value
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return _matcher(_kind_and_shape, arrays)
+        return matcher_of(arrays, "dtype", "flags.writeable", "shape", "strides")
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return _matcher(_kind, arrays)
+    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        return matcher_of(arrays, "dtype", "flags.writeable", "ndim")
 
     def describe(self, array: Any) -> ArrayInfo:
         if hasattr(array, "mask"):

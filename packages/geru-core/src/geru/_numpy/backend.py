@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from geru._numpy import primitives
-from geru.plugin import Backend, Compiled, Config, Launch, Problem
+from geru.plugin import Backend, Compiled, Config, Problem, perform
 from geru.toolkit import blocks, check_memory, sweeper
 
 #: NumPy copies a broadcast operand through its buffer, unless the rows are longer than that.
@@ -24,6 +24,7 @@ _UNCUT_BYTES = 4 << 20
 class NumpyBackend(Backend):
     api_version = 1
     priority = 10
+    symbolic_sizes = True
     libraries = frozenset({"numpy"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"}
@@ -31,7 +32,7 @@ class NumpyBackend(Backend):
     )
 
     def configs(self, problem: Problem) -> Sequence[Config]:
-        uncut = [_UNCUT_BYTES // problem.a.itemsize] if _is_better_uncut(problem, problem.shape) else []
+        uncut = [_UNCUT_BYTES // problem.a.itemsize] if _is_better_uncut(problem) else []
         return [{"block": elements} for elements in (*uncut, *_LIMITS)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
@@ -48,19 +49,14 @@ class NumpyBackend(Backend):
             # A subclass, such as np.matrix, may give the operators another meaning.
             work(*[np.asarray(value) if isinstance(value, np.ndarray) else value for value in operands])
 
-        def resize(shape: tuple[int, ...], slots: int, config: Config | None) -> tuple[Launch, int] | None:
-            """The launch reads the sizes off its arrays, so it serves every size that has the same configs."""
-            return (launch, 0) if _is_better_uncut(problem, shape) == was_better_uncut else None
-
-        was_better_uncut = _is_better_uncut(problem, problem.shape)
         source = functools.partial(inspect.getsource, _by_numbers if is_plain else primitives)
-        return Compiled(launch, source, resize=resize)
+        return Compiled(functools.partial(perform, launch), source)  # the launch reads the sizes off its arrays
 
     def fingerprint(self) -> str:
         return f"numpy {np.__version__}"
 
 
-def _is_better_uncut(problem: Problem, shape: tuple[int, ...]) -> bool:
+def _is_better_uncut(problem: Problem) -> bool:
     """Whether it is a step on a middling state, which works in that state and so makes just one large temporary.
 
     With several, malloc would give their memory back to the system after each call, and mapping it again is slow.
@@ -68,13 +64,13 @@ def _is_better_uncut(problem: Problem, shape: tuple[int, ...]) -> bool:
     words = problem.recipe.split()
     if words[0] != "step" or "index" in words or problem.features & {"store", "full-decay"}:
         return False
-    is_middling = _LIMITS[0] < math.prod(shape) <= _UNCUT_BYTES // problem.a.itemsize
+    is_middling = _LIMITS[0] < math.prod(problem.shape) <= _UNCUT_BYTES // problem.a.itemsize
     return is_middling and problem.a.dtype == problem.arithmetic
 
 
 def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:
     """The plain update with both scalars on the host, where the sum can go straight into the matrix."""
-    load, conjugates, strides = primitives.table(problem.arithmetic)["load"], problem.conjugate, problem.out.strides
+    load, conjugates = primitives.table(problem.arithmetic)["load"], problem.conjugate
 
     def block(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
         old, factor = a if beta == 1 else primitives.scaled(load(beta), load(a)), load(alpha)
@@ -88,7 +84,7 @@ def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:
         if a.size <= limit:
             return block(a, x[..., None], y[..., None, :], alpha, beta, out)
         check_memory(problem, (a, x, y, alpha, beta, out), limit)
-        for operands in blocks(problem.recipe, (a, x, y, alpha, beta, out), strides, limit):
+        for operands in blocks(problem.recipe, (a, x, y, alpha, beta, out), out.strides, limit):
             block(*operands)
 
     return work

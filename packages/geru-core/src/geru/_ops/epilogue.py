@@ -1,4 +1,4 @@
-"""Epilogues: steps that an operation runs on its result. `_math/steps.py` has their arithmetic."""
+"""Epilogues: steps that an operation runs on its result. `_ir/steps.py` has their arithmetic."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,10 +6,10 @@ from typing import Any
 
 from geru._base.positions import OUT
 from geru._base.types import QUANTIZED
-from geru._math.functions import saturated
-from geru._math.lowering import Lowering
-from geru._math.steps import STEPS, operands_of
-from geru._math.tape import Value
+from geru._ir.functions import saturated
+from geru._ir.lowering import Lowering
+from geru._ir.steps import STEPS, operands_of
+from geru._ir.tape import Value
 from geru._ops.operation import Call, Parameter, Parts
 
 _REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "mean", "max", "min")}

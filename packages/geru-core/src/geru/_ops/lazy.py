@@ -15,9 +15,9 @@ from typing import Any
 
 from geru._base.positions import A
 from geru._base.types import REAL
-from geru._math import functions, steps
-from geru._math.lowering import Lowering
-from geru._math.tape import Value, apply
+from geru._ir import functions, steps
+from geru._ir.lowering import Lowering
+from geru._ir.tape import Value, apply
 from geru._ops.operation import Parameter
 
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from geru._base.types import FLOATING
-from geru._math.lowering import Lowering, Number
+from geru._ir.lowering import Lowering, Number
 
 #: What a public call comes to: a recipe, the backend that was named, and the operands in their order.
 Call: TypeAlias = tuple[str, str | None, Sequence[Any]]

@@ -1,12 +1,13 @@
 """What a call asks for, without its arrays."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from geru._base.types import ITEMSIZES, arithmetic_of
-from geru._math.lowering import Stored
-from geru._math.program import Program
+from geru._ir.lowering import Stored
+from geru._ir.program import Program
 from geru._ops.operation import Role
 from geru._ops.recipe import lower, parse, stored
 
@@ -134,6 +135,19 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.recipe} on {self.a.dtype} {self.a.shape} with strides {self.a.strides} on {self.device}"
+
+
+def with_each_size(problem: Problem, function: Callable[[int], int]) -> Problem:
+    """The problem, with the function applied to every size, stride and misalignment, as those may be symbolic."""
+
+    def changed(operand: Any) -> Any:
+        if operand is None:
+            return None
+        shape, strides = tuple(map(function, operand.shape)), tuple(map(function, operand.strides))
+        return replace(operand, shape=shape, strides=strides, misalignment=function(operand.misalignment))
+
+    fields = {name: changed(getattr(problem, name)) for name in ("a", "x", "y", "alpha", "beta", "out")}
+    return replace(problem, extras=tuple(map(changed, problem.extras)), **fields)
 
 
 def as_stored(problem: Problem) -> tuple[Stored, ...]:

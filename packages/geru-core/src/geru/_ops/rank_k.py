@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from geru._base.positions import ALPHA, X, Y
-from geru._math.functions import add_outer
-from geru._math.lowering import Lowering, Number
+from geru._ir.functions import add_outer
+from geru._ir.lowering import Lowering, Number
 from geru._ops import epilogue as steps
 from geru._ops import update
 from geru._ops.operation import Call, Operation, Parameter, Parts

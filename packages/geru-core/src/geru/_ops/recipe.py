@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from geru._base.positions import OUT, A, X
-from geru._math.lowering import SEVERAL, Lowering, Stored
-from geru._math.program import Program
-from geru._math.tape import Formula
+from geru._ir.lowering import SEVERAL, Lowering, Stored
+from geru._ir.program import Program
+from geru._ir.tape import Formula
 from geru._ops.lazy import Graph, is_lazy_word
 from geru._ops.operation import OPERATIONS, Parameter
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from geru._base.positions import ALPHA, OUT, X, Y
 from geru._base.types import INDICES
-from geru._math.functions import add_outer
-from geru._math.lowering import Lowering, Number
+from geru._ir.functions import add_outer
+from geru._ir.lowering import Lowering, Number
 from geru._ops.flatten import flatten
 from geru._ops.lazy import Node
 from geru._ops.operation import FRESH, Call, Operation, Parameter, Parts

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from geru._base.positions import ALPHA, BETA, A, X, Y
-from geru._math.functions import scaled
-from geru._math.lowering import Lowering, Number
-from geru._math.pair import Pair
-from geru._math.tape import Value, apply
+from geru._ir.functions import scaled
+from geru._ir.lowering import Lowering, Number
+from geru._ir.pair import Pair
+from geru._ir.tape import Value, apply
 from geru._ops.operation import Call, Operation, Parameter, Parts
 
 _MUST_BE_REAL = "{name} is {dtype}, but must be real for A to stay Hermitian; pass {name}.real"

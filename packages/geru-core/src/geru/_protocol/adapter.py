@@ -1,5 +1,6 @@
 """What an array library provides."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from geru._base.symbolic import computed
 from geru._ops.problem import Device, Operand, contiguous
+
+_shape, _strides = operator.attrgetter("shape"), operator.attrgetter("strides")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +36,13 @@ class ArrayInfo:
     conj: bool = False
     neg: bool = False
     tracked: bool = False
+
+
+def matcher_of(arrays: Sequence[Any], *attributes: str) -> Callable[..., bool]:
+    """An `Adapter.matcher` that compares the arrays' classes and those attributes, whose names may have dots."""
+    key = operator.attrgetter(*attributes)
+    classes, keys = list(map(type, arrays)), list(map(key, arrays))
+    return lambda *others: list(map(type, others)) == classes and list(map(key, others)) == keys
 
 
 class Adapter(ABC):
@@ -83,9 +94,12 @@ class Adapter(ABC):
         """The second half of `signature`, where a library has a quicker way to it."""
         return self.signature(array)[1]
 
-    def has_memory(self, array: Any) -> bool:
-        """Whether its elements are still allocated, in a library that can free them under a live array."""
-        return True
+    def capacity(self, array: Any) -> int | None:
+        """For a library that can free the memory of a live array, the bytes from its first element to the end of that.
+
+        The array is a symbol, so read it through `computed`.
+        """
+        return None
 
     def to_numpy(self, array: Any) -> Any:
         """An `index`, `store` or `offsets` on the "cpu" as a NumPy array, for core to check. None skips that."""
@@ -106,30 +120,33 @@ class Adapter(ABC):
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         """A quick test of whether its arguments, which may be anything, have the signatures of these arrays.
 
-        It must hold no array. It must be false in another `mode`, and unless each argument `has_memory`. It need not
-        look at addresses.
+        It must hold no array. It must be true of these arrays, and false in another `mode`. It need not look at
+        addresses.
         """
         mode, classes, keys = (self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays])
         return lambda *others: (
             list(map(type, others)) == classes
             and [self.signature(other)[0] for other in others] == keys
             and self.mode() == mode
-            and all(map(self.has_memory, others))
         )
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """A `matcher` that lets the sizes differ, but not the strides, and need not ask `has_memory`.
-
-        With one, a new size costs far less.
-        """
+    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """A `matcher` that lets the sizes and strides differ, but not their count. With one, new sizes cost little."""
         return None
+
+    def layout(self, array: Any) -> tuple[Any, Any, int]:
+        """With `any_size_matcher`: the shape, the strides, and the bytes that a stride of 1 stands for.
+
+        The array is a symbol, so read it through `computed`.
+        """
+        return computed(_shape, array), computed(_strides, array), 1
 
     def tracing(self) -> bool:
         """Whether a compiler is tracing the call."""
         return False
 
     def intercepts(self, operands: Sequence[Any]) -> bool:
-        """Whether the library must see this call, though no compiler is tracing. A `matcher` is false for those."""
+        """Whether the library must see this call, though no compiler is tracing. A `matcher` must tell those apart."""
         return False
 
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:

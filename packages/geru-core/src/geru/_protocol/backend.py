@@ -37,17 +37,12 @@ class Compiled:
         source: Gives the code behind it.
         workspace: Bytes of memory that the launch needs while it runs. If any, they come as its last argument.
         summary: Gives a few lines for `print(plan)`: what runs, and why.
-        resize: `resize(shape, slots, config)` gives the launch and the workspace that `compile` would for other
-            sizes, or None if it cannot do so quickly. `shape` is the new `Problem.shape`, and `slots` the length of
-            the first axis of `a`. Strides, alignments and the axes of length 1 are the same, and none is empty.
-            A `config` of None stands for the first that `configs` would offer.
     """
 
     launch: Launch
     source: Callable[[], str]
     workspace: int = 0
     summary: Callable[[], str] | None = None
-    resize: Callable[[tuple[int, ...], int, Config | None], tuple[Launch, int] | None] | None = None
 
 
 class Backend(ABC):
@@ -68,6 +63,8 @@ class Backend(ABC):
         takes: Whether a launch gets the caller's "arrays", or the "addresses" of their first elements. Either way a
             number is a float or a complex, `out` repeats `a` in place, and `stream` is the handle of the current
             stream. Nothing overlaps an output, except that a matrix may be exactly `out`.
+        symbolic_sizes: Whether `configs`, `compile` and the launch can run on symbols, so that one compilation serves
+            many sizes. The launch must then do its work through `perform`. Without this, each shape is compiled.
     """
 
     api_version: int
@@ -78,6 +75,7 @@ class Backend(ABC):
     promises: frozenset[str] = frozenset()
     needs: str = ""
     takes: Literal["arrays", "addresses"] = "arrays"
+    symbolic_sizes: bool = False
 
     def unavailable(self) -> str | None:
         """What is missing and how to install it, or None. Core itself checks for a CUDA or HIP GPU."""

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from geru._base.errors import Error, Unsupported
 from geru._base.locks import preparing
 from geru._base.log import log
-from geru._ops.problem import Problem
+from geru._base.symbolic import example
+from geru._ops.problem import Problem, with_each_size
 from geru._ops.recipe import parse
 from geru._protocol.backend import FEATURES, Compiled, Config
 from geru._runtime import registry, tuned
@@ -56,8 +57,6 @@ class Choice:
     origin: str
     #: Why this backend.
     reason: str = "it was named"
-    #: Whether no other backend might have been chosen at other sizes.
-    holds_for_any_size: bool = True
 
 
 @contextmanager
@@ -86,12 +85,16 @@ def _undeclared(installed: Installed, problem: Problem) -> str | None:
     return f"it does not support {', '.join((FEATURES | own)[name] for name in sorted(missing))}" if missing else None
 
 
+def _as_seen_by(installed: Installed, problem: Problem) -> Problem:
+    return problem if installed.backend.symbolic_sizes else with_each_size(problem, int)
+
+
 def configs_of(installed: Installed, problem: Problem) -> Sequence[Config]:
     """The backend's configs for the problem. It is never asked about a call beyond what it declares."""
     with _blaming(installed):
         if refusal := _undeclared(installed, problem):
             raise Unsupported(refusal)
-        if configs := installed.backend.configs(problem):
+        if configs := installed.backend.configs(_as_seen_by(installed, problem)):
             return configs
         raise Unsupported("it offers no config")
 
@@ -104,9 +107,9 @@ def build(installed: Installed, problem: Problem, config: Config | None = None) 
         config, origin = (record.config, "tuned") if record and record.config in configs else (configs[0], BEST_GUESS)
     elif config not in configs:
         raise ValueError(f"config {config!r} is not one of those of {installed.name!r} here: {configs}")
-    log.debug("chose %s %s for %s", installed.name, config, problem)
+    log.debug("chose %s %s for %s", installed.name, config, with_each_size(problem, example))
     with _blaming(installed), registry.adapter_named(problem.library).on_device(problem.device):
-        return Choice(installed, config, installed.backend.compile(problem, config), origin)
+        return Choice(installed, config, installed.backend.compile(_as_seen_by(installed, problem), config), origin)
 
 
 def build_if_offered(installed: Installed, problem: Problem, config: Config) -> Choice:
@@ -135,7 +138,7 @@ def _first_that_can(problem: Problem, config: Config | None) -> Choice:
             continue
         is_first = installed is declared[0]
         reason = "it has the highest priority of those that take the call" if is_first else "it won a tuning"
-        return replace(choice, reason="; ".join(failures) or reason, holds_for_any_size=not failures)
+        return replace(choice, reason="; ".join(failures) or reason)
     for installed in registry.working():
         if refusal := _undeclared(installed, problem):
             failures.append(f"backend {installed.name!r} cannot run this call: {refusal}")

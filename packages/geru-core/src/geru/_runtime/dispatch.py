@@ -1,198 +1,143 @@
-"""From a call to its launch, by the quickest of four ways that fits.
-
-1. The shortcut that was last used for its shape.
-2. A known kind of call, at a new size.
-3. A known signature.
-4. Validating, choosing and compiling.
-"""
+"""From a call to its entry, which `entry.py` makes. Entries are kept, and a call takes the first whose guards pass."""
 
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from typing import Any
 
 from geru._base.bounded import Bounded
+from geru._base.errors import Error
 from geru._base.positions import A
-from geru._ops.operation import FRESH
+from geru._base.symbolic import Trace
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
-from geru._runtime.choice import (
-    BEST_GUESS,
-    VARIABLE,
-    Choice,
-    ambient_backend,
-    build_if_offered,
-    choose,
-    environment,
-    used,
-)
-from geru._runtime.prepared import Kind, Prepared, first_positions
+from geru._protocol.adapter import Adapter
+from geru._runtime.choice import VARIABLE, Choice, ambient_backend, build_if_offered, choose, environment, used
+from geru._runtime.entry import Entry, Tracer
 from geru._runtime.registry import adapters, library_of, named
-from geru._runtime.resize import Resizer
-from geru._runtime.shortcut import Shortcut, missing
-from geru._runtime.traced import route_to, trace
-from geru._runtime.validate import as_number, validate
+from geru._runtime.traced import trace
+from geru._runtime.validate import describe
 
-#: How many of the latest kinds a new size is tried against. A factorisation in 16 bits has eight alignments.
-_RECENT_KINDS = 16
-#: How many shapes are remembered. A factorisation has one for each row.
-_SHAPES = 8192
+#: How many keys a cache has, and how many entries a key.
+_KEYS, _ENTRIES = 8192, 64
+#: A shape that comes this often gets an exact entry. By then, reading its sizes has cost about as much as tracing does.
+_CALLS_BEFORE_AN_EXACT_ENTRY = 256
 
 
-class Calls:
-    """What is remembered of earlier calls."""
+def run_first(entries: list[Entry], operands: Sequence[Any]) -> Any:
+    """The result of the first entry that takes the call, or None. That entry moves to the front."""
+    for entry in entries:
+        if (result := entry(*operands)) is not None:
+            if entry is not entries[0]:
+                entries[:] = entry, *(other for other in entries if other is not entry)
+            return result
+    return None
 
-    def __init__(self, limit: int) -> None:
-        self.shortcuts: Bounded[Hashable, Shortcut] = Bounded(limit)
-        self.prepared: Bounded[Hashable, Prepared] = Bounded(limit)
-        self._resizers: Bounded[Hashable, tuple[Resizer, ...]] = Bounded(256)
+
+def add_and_run(entries: list[Entry], entry: Entry, operands: Sequence[Any]) -> Any:
+    entries[:] = entry, *entries[: _ENTRIES - 1]
+    if (result := entry(*operands)) is None:
+        raise Error("the arrays changed during the call, or their adapter's matcher does not match them")
+    return result
+
+
+class Dispatcher:
+    """A cache of entries. A key is a recipe, a backend, and the shape of the matrix; or for any size, None."""
+
+    def __init__(self, choose: Callable[[Problem, str | None], Choice], check_only: bool = False) -> None:
+        self._choose, self._check_only = choose, check_only
+        self._entries: Bounded[Hashable, list[Entry]] = Bounded(_KEYS)
+        self._counts: dict[Hashable, int] = {}
 
     def clear(self) -> None:
-        for cache in (self.shortcuts, self.prepared, self._resizers):
-            cache.clear()
+        self._entries.clear()
+        self._counts.clear()
 
-    def choose(self, problem: Problem, backend: str | None) -> Choice:
-        return choose(problem, backend)
+    def entries(self, key: Hashable) -> list[Entry]:
+        return self._entries.get(key) or self._entries.put(key, [])
 
-    def remember(self, recipe: str, backend: str | None, operands: Sequence[Any], prepared: Prepared) -> None:
-        self.shortcuts.put((recipe, backend, operands[A].shape), prepared.shortcut)
+    def run_cached(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        """As an entry. It also returns None if the time has come for an exact one."""
+        try:
+            shape = operands[0].shape
+            exact = self._entries.get((recipe, backend, shape), ())
+        except (AttributeError, TypeError):  # the shape is a compiler's symbol, or an argument is of the wrong kind
+            return None
+        for entry in exact:
+            if (result := entry(*operands)) is not None:
+                return result
+        counts = self._counts
+        count = counts[shape] = counts.get(shape, 0) + 1
+        if len(counts) > _KEYS:
+            counts.clear()
+        if count > _CALLS_BEFORE_AN_EXACT_ENTRY:
+            return None
+        return run_first(self._entries.get((recipe, backend, None), []), operands)
 
-    def resized(
-        self, recipe: str, backend: str | None, operands: Sequence[Any], only_for_shortcut: bool = False
-    ) -> Prepared | None:
-        misalignment = None  # many kinds differ only in this, so once it is known they are quickly passed over
-        for resizer in self._resizers.get((recipe, backend), ()):
-            if (
-                misalignment in (None, resizer.misalignment)
-                and (found := resizer.misalignment_of(operands)) is not None
-            ):
-                misalignment = found
-                if found == resizer.misalignment and (prepared := resizer.prepare(operands, only_for_shortcut)):
-                    return prepared
-        return None
-
-    def learn(self, recipe: str, backend: str | None, operands: Sequence[Any], kind: Kind) -> None:
-        if resizer := Resizer.of(kind, operands):
-            key = recipe, backend
-            self._resizers.put(key, (resizer, *self._resizers.get(key, ()))[:_RECENT_KINDS])
+    def run_cold(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        shape = operands[A].shape
+        tracer = Tracer(
+            trace=Trace(),
+            adapter=adapter,
+            recipe=recipe,
+            choose=lambda problem: self._choose(problem, backend),
+            is_exact=self._counts.get(shape, 0) > _CALLS_BEFORE_AN_EXACT_ENTRY,
+            check_only=self._check_only,
+        )
+        with closing(tracer.trace):
+            entry = tracer.entry(operands)
+        self._counts.pop(shape, None)
+        return add_and_run(self.entries((recipe, backend, shape if tracer.is_exact else None)), entry, operands)
 
 
-class _ReplayedCalls(Calls):
-    def choose(self, problem: Problem, backend: str | None) -> Choice:
-        if backend is None or not backend.startswith("["):
-            return super().choose(problem, backend)
-        name, config = json.loads(backend)  # see `route_to`
-        return build_if_offered(named(name, problem.device.kind), problem, config)
+def _choose_for_a_replay(problem: Problem, route: str | None) -> Choice:
+    if route is None or not route.startswith("["):
+        return choose(problem, route)
+    name, config = json.loads(route)  # see `route_to`
+    return build_if_offered(named(name, problem.device.kind), problem, config)
 
 
-shared_calls = Calls(_SHAPES)
-#: These are kept apart: a library replays a call in a mode of its own, which the shared shortcuts would not fit.
-replayed_calls = _ReplayedCalls(_SHAPES)
+direct_calls = Dispatcher(choose)
+#: These are kept apart, since their entries also take the calls that the library must first see. By `check_only`.
+replayed_calls = {check_only: Dispatcher(_choose_for_a_replay, check_only) for check_only in (False, True)}
 
 
 def forget_calls() -> None:
-    shared_calls.clear()
-    replayed_calls.clear()
+    for dispatcher in (direct_calls, *replayed_calls.values()):
+        dispatcher.clear()
+
+
+def adapter_of(recipe: str, operands: Sequence[Any]) -> Adapter:
+    """That of the matrix, or the error that says what the matrix should be."""
+    return adapters[library_of(type(operands[A])) or describe(recipe, operands)[0]]
 
 
 def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
     """Any public call. `operands` is in launch order, with None as `out` in place. Returns the last output."""
-    a = operands[0]
-    library = library_of(type(a))  # first, since it may add to `adapters`, and Dynamo reads that only once
-    adapter = adapters.get(library)
-    if adapter is None:
-        raise _explain(TypeError("the matrix is not an array"), recipe, operands, backend)
+    library = library_of(type(operands[0]))  # first, since it may add to `adapters`, and Dynamo reads that only once
+    adapter = adapters.get(library) or adapter_of(recipe, operands)
     if adapter.tracing():
         return trace(adapter, recipe, list(operands), backend)
     name = backend
     if name is None and (used.get() is not False or VARIABLE in environment):  # asking first spares most calls a frame
         name = ambient_backend()
-    try:
-        quick = shared_calls.shortcuts.get((recipe, name, a.shape))
-    except Exception:  # the shape is symbolic, or some argument is of the wrong kind
-        quick = missing
-    if quick is None and (prepared := shared_calls.resized(recipe, name, operands, only_for_shortcut=True)):
-        quick = shared_calls.shortcuts.put((recipe, name, a.shape), prepared.shortcut)
-    if quick is not None and (result := quick(*operands)) is not None:
+    if (result := direct_calls.run_cached(recipe, name, operands)) is not None:
         return result
     if not adapter.intercepts(operands):
-        return run(shared_calls, recipe, list(operands), name)
+        return direct_calls.run_cold(adapter, recipe, name, operands)
     if not isinstance(backend, str | None):
         named(backend)  # which raises
     return trace(adapter, recipe, list(operands), backend)
-
-
-def run(calls: Calls, recipe: str, operands: list[Any], backend: str | None, check_only: bool = False) -> Any:
-    """A call that the latest shortcut did not fit."""
-    prepared, is_new = find_or_prepare(calls, recipe, operands, backend)
-    calls.remember(recipe, backend, operands, prepared)
-    if not (is_new or check_only) and (result := prepared.shortcut(*operands)) is not None:
-        return result
-
-    clashes = prepared.check(operands)
-    if check_only:
-        return None
-    if not clashes:
-        return prepared.launch(operands)
-    adapter, choice = prepared.kind.adapter, prepared.kind.choice
-    copies = [adapter.copy(value) if k in clashes else value for k, value in enumerate(operands)]
-    # A best guess was for the size of the kind's first call, so it is made again.
-    route = choice.installed.name if choice.origin == BEST_GUESS else route_to(choice.installed.name, choice.config)
-    return run(replayed_calls, recipe, copies, route)
-
-
-def find_or_prepare(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> tuple[Prepared, bool]:
-    """The prepared call for these operands, and whether it is new."""
-    try:
-        prepared = calls.prepared.get(key := _signature(recipe, operands, backend))
-    except Exception as error:
-        raise _explain(error, recipe, operands, backend) from None
-    if prepared is not None:
-        return prepared, False
-    prepared = calls.resized(recipe, backend, operands) or _prepare(calls, recipe, operands, backend)
-    return calls.prepared.put(key, prepared), True
-
-
-def _signature(recipe: str, operands: list[Any], backend: str | None) -> Hashable:
-    """All that a prepared call depends on. On the way, each number among the operands becomes a float or a complex."""
-    adapter = adapters[library_of(type(operands[A]))]
-    parts: list[Any] = [recipe, backend, adapter.mode()]
-    for k, (role, value) in enumerate(zip(parse(recipe).roles, operands, strict=True)):
-        if type(value) is float or value is None or value is FRESH:
-            parts.append(type(value))
-        elif role.may_be_number and (number := as_number(role.name, value)) is not None:
-            parts.append(type(number))
-            operands[k] = number
-        else:
-            parts.append(adapter.signature(value)[0])
-    return *parts, first_positions(operands)
-
-
-def _prepare(calls: Calls, recipe: str, operands: list[Any], backend: str | None) -> Prepared:
-    problem = validate(recipe, operands)
-    kind = Kind(problem, calls.choose(problem, backend), operands)
-    calls.learn(recipe, backend, operands, kind)
-    return kind.at_its_own_size(operands)
 
 
 def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_only: bool = False) -> None:
     """Make the call that `Adapter.trace` was given, now on real arrays; or only raise what it would raise."""
     if len(operands) != len(parse(recipe).roles):
         raise ValueError(f"{recipe!r} takes {len(parse(recipe).roles)} operands, not {len(operands)}")
-    route = ambient_backend() if backend is None else backend
+    route, dispatcher = ambient_backend() if backend is None else backend, replayed_calls[check_only]
+    if dispatcher.run_cached(recipe, route, operands) is not None:
+        return
     for error in (TypeError, ValueError):  # `trace` sends an error that a compiled graph must raise as the route
         if isinstance(route, str) and route.startswith(prefix := f"{error.__name__}: "):
             raise error(route.removeprefix(prefix))
-    quick = replayed_calls.shortcuts.get((recipe, route, getattr(operands[A], "shape", None)), missing)
-    if check_only or quick(*operands) is None:
-        run(replayed_calls, recipe, list(operands), route, check_only)
-
-
-def _explain(error: Exception, recipe: str, operands: Sequence[Any], backend: str | None) -> Exception:
-    """Why no key could be made: some argument is of the wrong kind, and validation knows which."""
-    try:
-        validate(recipe, operands)
-        if backend is not None:
-            named(backend)
-    except Exception as reason:
-        return reason
-    return error
+    dispatcher.run_cold(adapter_of(recipe, operands), recipe, route, operands)

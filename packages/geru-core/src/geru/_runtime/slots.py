@@ -1,26 +1,25 @@
 """The spec's rules on the values of `index`, `store` and `offsets`. Only on the host can they be read, and checked."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from geru._ops.recipe import Parsed
 from geru._protocol.adapter import Adapter
 
 #: Up to this many slots, a set tells that they are distinct sooner than NumPy's calls do.
 _FEW_SLOTS = 256
 
 
-def fault_in_slots(parsed: Parsed, adapter: Adapter, pool_size: int, count: int, operands: Sequence[Any]) -> str:
-    """What is wrong with the call's slots and offsets, if anything. `count` is that of the tokens, in a scan."""
-    index, store, offsets = (
-        None if k is None else adapter.to_numpy(operands[k]) for k in (parsed.index, parsed.store, parsed.offsets)
-    )
+def fault_in_slots(adapter: Adapter, writes: bool, pool_size: int, count: int, *arrays: Any) -> str:
+    """What is wrong with the arrays, if anything: the index, the store and the offsets, each of which may be None.
+
+    `writes` is whether the call writes the pool, and `count` is that of the tokens, in a scan.
+    """
+    index, store, offsets = (None if array is None else adapter.to_numpy(array) for array in arrays)
     if offsets is not None and (fault := _fault_in_offsets(offsets, count)):
         return fault
-    if index is None or not parsed.writes_matrix or count == 0:
+    if index is None or not writes or count == 0:
         return ""
     if store is None and len(index) <= _FEW_SLOTS and len(set(index.tolist())) == len(index):
         return ""

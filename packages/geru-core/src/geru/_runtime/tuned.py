@@ -7,6 +7,7 @@ users keep these files across releases, so a change to it or to `bucket` needs a
 import functools
 import json
 import math
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from geru._base import disk
 from geru._base.log import log
+from geru._base.symbolic import maximum
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
 from geru._protocol.backend import Config
@@ -40,33 +42,33 @@ def folder() -> Path:
     return disk.folder(f"tuning-v{FORMAT}")
 
 
-def sizes_in_bucket(problem: Problem, shape: Sequence[int]) -> tuple[tuple[int, ...], bool | None]:
-    """The part of the bucket that would change with the shape: sizes within 2×, and whether rows are whole vectors."""
-    out = problem.out
-    if parse(problem.recipe).operation.batch_invariant:  # then its config may depend on neither batch nor alignment
-        batch, is_aligned = 1, None
-    else:
-        steps = [n if abs(s) == 1 else s for n, s in zip(shape, out.strides, strict=True)]
-        batch, itemsize = math.prod(shape[:-2]), out.itemsize
-        is_aligned = out.misalignment == 0 and all(step * itemsize % 16 == 0 for step in steps)
-    return tuple([1 << max(size - 1, 0).bit_length() for size in (batch, *shape[-2:])]), is_aligned
+def _kind_of_call(problem: Problem) -> str:
+    """The start of its bucket, which does not depend on sizes."""
+    types = ",".join(operand.dtype for operand in (problem.a, problem.x, problem.y, problem.out))
+    return f"{'geru' if problem.recipe == 'gerc' else problem.recipe} {types} "
 
 
 def bucket(problem: Problem) -> str:
     """What problems that share a result have in common: types, kind of layout, and sizes within 2×."""
-    out, (sizes, is_aligned) = problem.out, sizes_in_bucket(problem, problem.shape)
+    out, shape, parsed = problem.out, problem.shape, parse(problem.recipe)
+    # The config of a batch-invariant call may depend on neither its batch nor its alignment.
+    batch = 1 if parsed.operation.batch_invariant else math.prod(shape[:-2])
     unit_strides = abs(out.strides[-2]) == 1, abs(out.strides[-1]) == 1
     words = [
-        "geru" if problem.recipe == "gerc" else problem.recipe,
-        ",".join(operand.dtype for operand in (problem.a, problem.x, problem.y, out)),
-        "x".join(map(str, sizes)),
+        "x".join(str(_rounded_up(size)) for size in (batch, *shape[-2:])),
         {(False, True): "rows", (True, False): "columns"}.get(unit_strides, "strided"),
     ]
-    if is_aligned is not None:
+    if not parsed.operation.batch_invariant:
+        steps = [n if abs(s) == 1 else s for n, s in zip(shape, out.strides, strict=True)]
+        is_aligned = functools.reduce(operator.or_, [step * out.itemsize for step in steps], out.misalignment) & 15 == 0
         words += ["aligned" if is_aligned else "ragged", *sorted(problem.features & {"out", "array-scalars"})]
-    if parse(problem.recipe).has_factors:
-        words.append(f"k{1 << max(problem.x.shape[-1] - 1, 0).bit_length()}")
-    return " ".join(words)
+    if parsed.has_factors:
+        words.append(f"k{_rounded_up(problem.x.shape[-1])}")
+    return _kind_of_call(problem) + " ".join(words)
+
+
+def _rounded_up(size: int) -> int:
+    return 1 << maximum(size - 1, 0).bit_length()
 
 
 def _card(problem: Problem) -> str:
@@ -108,8 +110,11 @@ def records(path: Path) -> dict[tuple[str, str, str], dict[str, Record]]:
 
 
 def lookup(installed: Installed, problem: Problem) -> Record | None:
-    known = records(folder())
-    versions = known.get((_card(problem), bucket(problem), installed.name)) if known else None
+    """It looks at the sizes only if it must, since an entry then serves just one bucket."""
+    known, start = records(folder()), _kind_of_call(problem)
+    if not any(name == installed.name and own.startswith(start) for _, own, name in known):
+        return None
+    versions = known.get((_card(problem), bucket(problem), installed.name))
     record = versions.get(_fingerprint(installed)) if versions else None
     if record:
         log.debug("tuning cache hit: %s for %s", installed.name, record.bucket)

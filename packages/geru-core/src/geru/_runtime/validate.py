@@ -41,16 +41,27 @@ def validate(recipe: str, values: Sequence[Any]) -> Problem:
 
     `values` are the operands in launch order, with None as `out` for an update in place.
     """
+    return problem_of(recipe, values, *describe(recipe, values))
+
+
+def describe(recipe: str, values: Sequence[Any]) -> tuple[str, dict[int, ArrayInfo]]:
+    """The arrays' library, and by position what it knows of each. This checks their kinds, types and devices."""
+    parsed = parse(recipe)
+    constants = {k: as_number(role.name, values[k]) for k, role in enumerate(parsed.roles) if role.may_be_number}
+    skipped = {k for k, number in constants.items() if number is not None} | ({OUT} if values[OUT] is None else set())
+    arrays = {k: value for k, value in enumerate(values) if k not in skipped and value is not FRESH}
+    library, infos = _describe(parsed.roles, arrays)
+    rules.check_types(parsed, {k: info.dtype for k, info in infos.items()}, constants)
+    return library, infos
+
+
+def problem_of(recipe: str, values: Sequence[Any], library: str, infos: dict[int, ArrayInfo]) -> Problem:
+    """The rest of `validate`. The sizes, strides and addresses may be symbolic."""
     parsed, in_place = parse(recipe), values[OUT] is None
     roles, operation = parsed.roles, parsed.operation
-    constants = {k: as_number(role.name, values[k]) for k, role in enumerate(roles) if role.may_be_number}
-    skipped = {k for k, number in constants.items() if number is not None} | ({OUT} if in_place else set())
-    arrays = {k: value for k, value in enumerate(values) if k not in skipped and value is not FRESH}
-    library, infos = _describe(roles, arrays)
-    rules.check_types(parsed, {k: info.dtype for k, info in infos.items()}, constants)
-    operands = {k: _operand(roles[k].name, info) for k, info in infos.items()}
     shapes = {k: info.shape for k, info in infos.items()}
     shape = rules.check_shapes(parsed, shapes)
+    operands = {k: _operand(roles[k].name, info) for k, info in infos.items()}
     for k in (A if k == OUT and in_place else k for k in parsed.written):
         if values[k] is FRESH:
             lender = lends_its_type(X in parsed.lazy.leaves, operands[A].is_complex)
@@ -133,7 +144,7 @@ def _operand(name: str, info: ArrayInfo) -> Operand:
     itemsize, empty = ITEMSIZES[info.dtype], 0 in info.shape
     strides = [0 if n == 1 or empty else s for n, s in zip(info.shape, info.byte_strides, strict=True)]
     address = 0 if empty else info.address
-    if any(s % itemsize for s in strides) or (info.device.kind in GPU_KINDS and address % itemsize):
+    if any(s % itemsize for s in strides) or (info.device.kind in GPU_KINDS and address & (itemsize - 1)):
         raise ValueError(
             f"{name} has byte strides {info.byte_strides} at address {address:#x}, which do not fall on "
             f"whole {info.dtype} elements; pass a copy"
@@ -142,7 +153,7 @@ def _operand(name: str, info: ArrayInfo) -> Operand:
         shape=info.shape,
         strides=tuple(stride // itemsize for stride in strides),
         dtype=info.dtype,
-        misalignment=address % 16,
+        misalignment=address & 15,
         conj=info.conj,
         neg=info.neg,
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from geru._math.tape import Tape, Value, apply
+from geru._ir.tape import Tape, Value, apply
 
 
 @dataclass(frozen=True, slots=True, eq=False)

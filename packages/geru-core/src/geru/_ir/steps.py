@@ -4,8 +4,8 @@ import inspect
 import math
 from collections.abc import Callable
 
-from geru._math import functions
-from geru._math.tape import Value, apply
+from geru._ir import functions
+from geru._ir.tape import Value, apply
 
 STEPS: dict[str, Callable[..., Value]] = {}
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
 from geru._base.types import arithmetic_of
-from geru._math.functions import scaled, scaled_if_loaded, storable
-from geru._math.pair import Pair
-from geru._math.program import Program
-from geru._math.tape import Tape, Value, apply
+from geru._ir.functions import scaled, scaled_if_loaded, storable
+from geru._ir.pair import Pair
+from geru._ir.program import Program
+from geru._ir.tape import Tape, Value, apply
 
 #: A `Value`; or in a kernel's complex arithmetic, a `Pair`. They have the same operators.
 Number = Any

@@ -5,13 +5,13 @@ from typing import Any
 
 from geru._base.positions import OUT, A, X, Y
 from geru._base.types import name_of
-from geru._math.arrays import Table, array_functions
-from geru._math.lowering import Stored
+from geru._ir.arrays import Table, array_functions
+from geru._ir.lowering import Stored
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
-from geru._schedule.blocks import Blocks, Cuts, is_array
-from geru._schedule.memory import check_memory
-from geru._schedule.token_sweep import TokenSweep
+from geru._arrays.blocks import Blocks, Cuts, is_array
+from geru._arrays.memory import check_memory
+from geru._arrays.token_sweep import TokenSweep
 
 
 class _Sweep:
@@ -128,7 +128,7 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
 
     A `limit` of None is for a call that autograd records. It makes one block, and keeps padding out of the gradients.
 
-    The function serves every size of the problem's kind. `table` has the primitives, with "conj" among them, and these:
+    The problem's sizes may be symbolic. `table` has the primitives, with "conj" among them, and these:
         "load"(value): an array or a number as an array of the arithmetic type.
         "store"(target, value): cast and assign.
         "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
@@ -139,7 +139,10 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "owners"(offsets, count): for a backend that takes scans, `tokens = arange(count)`, and
             `searchsorted(offsets, tokens, side="right") - 1`.
     """
-    run = _Sweep(problem.recipe, problem.operands, problem.out.strides, limit, table, _may_overwrite(problem))
+    # Only the order of the strides matters, and that holds for all the sizes that the function serves.
+    steps = [abs(stride) for stride in problem.out.strides]
+    ranks = [sum(other < step for other in steps) for step in steps]
+    run = _Sweep(problem.recipe, problem.operands, ranks, limit, table, _may_overwrite(problem))
 
     def checked(*operands: Any) -> None:
         if limit is not None:

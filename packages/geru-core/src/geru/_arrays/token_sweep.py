@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from geru._base.positions import OUT, A
-from geru._math.arrays import Function, Table
-from geru._schedule.blocks import Blocks, Cuts, is_array
+from geru._ir.arrays import Function, Table
+from geru._arrays.blocks import Blocks, Cuts, is_array
 
 
 class TokenSweep:

@@ -8,8 +8,8 @@ from types import CodeType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from geru._base.positions import A
-from geru._math.program import Program
-from geru._math.tape import LEAVES, Formula, Tape, Value, apply
+from geru._ir.program import Program
+from geru._ir.tape import LEAVES, Formula, Tape, Value, apply
 
 Table = Mapping[str, Callable[..., Any]]
 #: `function(read, norms, totals)` gives the results of a formula. `read(position)` gives an operand.

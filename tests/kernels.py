@@ -9,10 +9,9 @@ import numpy as np
 
 import geru
 from geru._api.plan import Request
-from geru._schedule.families import schedule_of
-from geru.toolkit import Target, overlaps_launches
+from geru._kernels.families import Schedule
+from geru.toolkit import supports_pdl
 from geru_cute._backend import CuteBackend
-from geru_triton._backend import TritonBackend
 
 
 def array(*shape, dtype="float32"):
@@ -21,24 +20,28 @@ def array(*shape, dtype="float32"):
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 16)
 
 
-def launches(op, *args, target=None, **kwargs):
-    """The variant and geometry of each launch of the default config."""
-    problem, found = Request(op, args, kwargs).problem, []
-    schedule = schedule_of(problem, target or Target())
-    schedule.launch(problem.shape, problem.a.shape[0], None, lambda *launch: found.append(launch))
-    return found
+def launches(op, *args, on=None, **kwargs):
+    """The launches of the default config. `on` is a backend and an architecture; the default is cute on sm_90."""
+    backend, architecture = on or (CuteBackend(), "sm_90")
+    device = replace(backend.device_info(architecture, "a card"), processors=132)
+    schedule = Schedule(Request(op, args, kwargs).problem, device, partial(backend.supports, architecture=architecture))
+    return schedule.launches(schedule.configs[0])[0]
+
+
+def of_call(op, *args, **options):
+    return [launch.spec for launch in launches(op, *args, **options)]
 
 
 def update(a, **kwargs):
     x, y = array(*a.shape[:-1], dtype=a.dtype), array(*a.shape[:-2], a.shape[-1], dtype=a.dtype)
-    return [variant for variant, _ in launches(geru.geru, a, x, y, 0.5, **kwargs)]
+    return of_call(geru.geru, a, x, y, 0.5, **kwargs)
 
 
 def step(state, **options):
     batch, dtype = state.shape[:-2], "bfloat16"
     x, (y, query) = array(*state.shape[:-1], dtype=dtype), array(2, *batch, state.shape[-1], dtype=dtype)
     rest = {"decay": array(*batch, 1, 1), "probe": y, "query": query, "index": array(len(state), dtype="int32")}
-    return [variant for variant, _ in launches(geru.step, state, x, y, array(*batch), **rest, **options)]
+    return of_call(geru.step, state, x, y, array(*batch), **rest, **options)
 
 
 def layer(state, **options):
@@ -48,7 +51,7 @@ def layer(state, **options):
     key, decay = key.l2norm(), (-L(array(*batch)).softplus()[..., None, None] * array(1, n)).exp()
     rest = {"decay": decay, "probe": key, "query": query.l2norm() * 0.1, "skip": x * array(m), "gate": gate.silu()}
     rest |= {"index": array(len(state), dtype="int32"), "store": array(len(state), dtype="int64")} | options
-    return [variant for variant, _ in launches(geru.step, state, x, key, L(array(*batch)).sigmoid(), **rest)]
+    return of_call(geru.step, state, x, key, L(array(*batch)).sigmoid(), **rest)
 
 
 def scan(state, is_packed=False, dtype="bfloat16", **options):
@@ -61,14 +64,7 @@ def scan(state, is_packed=False, dtype="bfloat16", **options):
     if is_packed:
         slots = {"index": array(entries, dtype="int32"), "store": array(5, dtype="int64")}
         rest |= slots | {"offsets": array(entries + 1, dtype="int32")}
-    return [variant for variant, _ in launches(geru.scan, state, x, key, 0.5, **rest | options)]
-
-
-def target_of(backend, architecture="sm_90"):
-    return replace(backend.describe_target(architecture, "a card"), processors=132)
-
-
-CUTE, TRITON = target_of(CuteBackend()), target_of(TritonBackend())
+    return of_call(geru.scan, state, x, key, 0.5, **rest | options)
 
 
 def fused(a, dtype, **options):
@@ -87,13 +83,9 @@ def summed(a, **options):
     return update(a, epilogue=geru.Epilogue().reduce("sum", array(len(a))), **options)
 
 
-def of_call(op, *args, **options):
-    return [variant for variant, _ in launches(op, *args, **options)]
-
-
 TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
-# Each of these gives the variants of one call, for a `target`.
+# Each of these gives the specs of one call, `on` a backend.
 
 #: Those that must move the matrix 16 bytes at a time.
 WIDE = {
@@ -102,7 +94,7 @@ WIDE = {
     "odd": partial(update, array(2047, 2049, dtype="bfloat16")),
     "view": partial(update, array(2048, 2048)[1:, 1:]),
     "narrow": partial(update, array(1 << 16, 7)),
-    "tiny batch": partial(update, array(1 << 12, 8, 8)),
+    "tiny batch": partial(update, array(1 << 14, 8, 8)),
     "step": partial(step, array(4, 8, 128, 128)),
     "transposed step": partial(step, array(4, 8, 128, 128, dtype="bfloat16").mT),
     "layer": partial(layer, array(4, 8, 128, 128)),
@@ -110,25 +102,25 @@ WIDE = {
 }
 OTHERS = {
     "long unstored layer": partial(layer, array(2, 1500, 20, dtype="float64").mT, store=False),
-    "strided": partial(update, array(512, 512, dtype="complex64")[::2, ::2], beta=0.5j),
-    "narrow strided": partial(update, array(512, 6)[:, ::2]),
-    "hermitian": partial(of_call, geru.her, array(99, 99, dtype="complex64"), array(99, dtype="complex64")),
+    "strided": partial(update, array(2048, 2048, dtype="complex64")[::2, ::2], beta=0.5j),
+    "small": partial(update, array(512, 6)[:, ::2]),
+    "hermitian": partial(of_call, geru.her, array(999, 999, dtype="complex64"), array(999, dtype="complex64")),
     "complex step": partial(step, array(2, 8, 1000, dtype="complex64")),
     "long complex step": partial(step, array(2, 5, 2001, dtype="complex128")),
     "long complex scan": partial(scan, array(2, 1500, 20, dtype="complex64").mT, skip=0.5j),
     "every step": partial(every_step, array(3, 1 << 16)),
     "every step in float64": partial(every_step, array(2048, 36, dtype="float64").T),
 }
-#: Each walks the matrix in a way of its own, with no instruction that depends on the card.
+#: Each covers the matrix in a way of its own, with no instruction that depends on the card.
 AWKWARD = {
-    "crosswise": partial(update, array(256, 256, dtype="bfloat16").T, out=array(256, 256, dtype="bfloat16")),
-    "crosswise sums": partial(summed, array(99, 1301).T, out=array(1301, 99)),
+    "transposed out": partial(update, array(1024, 1024, dtype="bfloat16").T, out=array(1024, 1024, dtype="bfloat16")),
+    "transposed sums": partial(summed, array(99, 1301).T, out=array(1301, 99)),
     "short vectors": partial(update, array(4096, 100, dtype="bfloat16")[:, :96]),
-    "stacked layer": partial(layer, array(99, 3, 8, 8)),
-    "cut layer": partial(layer, array(2, 4, 1 << 16)),
-    "repacked": partial(of_call, geru.geru, array(2048, 2048), array(2048), array(2048, 5)[:, 0]),
+    "tiny states": partial(layer, array(99, 3, 8, 8)),
+    "split layer": partial(layer, array(2, 4, 1 << 16)),
+    "strided y": partial(of_call, geru.geru, array(2048, 2048), array(2048), array(2048, 5)[:, 0]),
     "odd layer": partial(layer, array(999, 3, 45, 83, dtype="bfloat16")),
-    "stacked scan": partial(scan, array(99_999, 3, 5, dtype="complex64")),
+    "scan of tiny states": partial(scan, array(99_999, 3, 5, dtype="complex64")),
     "batch innermost": partial(layer, array(9, 39, 9999).transpose(2, 0, 1)),
     "gated scan": partial(scan, array(4, 8, 128, 128), dtype="float32", gate=array(128)),
     "odd sums": partial(summed, array(2047, 2049, dtype="bfloat16")),
@@ -140,15 +132,15 @@ FLOAT8 = {
 }
 
 
-def variants(name, backend, architecture="sm_90"):
+def specs(name, backend, architecture="sm_90"):
     """Those that the backend launches for that call."""
-    return (WIDE | OTHERS | AWKWARD | FLOAT8)[name](target=target_of(backend, architecture))
+    return (WIDE | OTHERS | AWKWARD | FLOAT8)[name](on=(backend, architecture))
 
 
 #: `(name, architecture)` for each call and NVIDIA generation whose kernels are compiled.
 NVIDIA = [(name, f"sm_{n}") for n in (80, 90, 100) for name in WIDE | OTHERS | (FLOAT8 if n > 80 else {})]
 NVIDIA += [(name, "sm_90") for name in AWKWARD]
-# The consumer cards share most instructions with those, so they get one kernel of each walk, and float8.
+# The consumer cards share most instructions with those, so they get a few kernels, and float8.
 NVIDIA += [(name, f"sm_{n}") for n in (86, 89, 120) for name in ["odd", "view", "step", *(FLOAT8 if n > 86 else {})]]
 
 
@@ -171,48 +163,48 @@ PRODUCTS_ON_NVIDIA += [(name, f"sm_{n}") for n in (80, 100, 120) for name in ("b
 def product(name, backend, architecture, **options):
     dtype, factors, k, n, transposed = PRODUCTS[name]
     X, Y = (array(k, size, dtype=factors).T if transposed else array(size, k, dtype=factors) for size in (4096, n))
-    target = target_of(backend, architecture)
-    ((variant, _),) = launches(geru.rank_k, array(4096, n, dtype=dtype), X, Y, target=target, **options)
-    return variant
+    (spec,) = of_call(geru.rank_k, array(4096, n, dtype=dtype), X, Y, on=(backend, architecture), **options)
+    return spec
 
 
 #: The state, the type of the vectors, and whether the tokens are packed.
-WINDOWS = {
+CHUNKS = {
     "float32": (array(4, 8, 128, 128), "bfloat16", False),
     "odd and column-major": (array(4, 40, 22, dtype="float16").mT, "float16", True),
 }
-WINDOWS_ON_NVIDIA = [("float32", "sm_90"), ("odd and column-major", "sm_80")]
+CHUNKS_ON_NVIDIA = [("float32", "sm_90"), ("odd and column-major", "sm_80")]
 
 
-def check_windows(name, architecture, backend, ptx_of):
-    state, dtype, is_packed = WINDOWS[name]
-    (variant,) = scan(state, is_packed, dtype, target=target_of(backend, architecture))
-    ptx = ptx_of(variant, architecture)
-    assert variant.walk == "windows"
+def check_chunk(name, architecture, backend, ptx_of):
+    state, dtype, is_packed = CHUNKS[name]
+    (spec,) = scan(state, is_packed, dtype, on=(backend, architecture))
+    ptx = ptx_of(spec, architecture)
+    assert spec.family == "chunk"
     assert re.search(r"mma\.sync\S*bf16", ptx)
     assert state.itemsize == 2 or re.search(r"st\.global\S*\.v[24]\.", ptx)
 
 
-def check_product(variant, architecture, ptx):
+def check_product(spec, architecture, ptx):
     assert f".target {architecture}" in ptx
-    assert not variant.product.tensor_cores or re.search(r"mma(_async)?\.", ptx)
-    assert not variant.packed or re.search(r"st\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)
-    if overlaps_launches(architecture):
+    assert not spec.tensor_cores or re.search(r"mma(_async)?\.", ptx)
+    assert not spec.tile.vectorized or re.search(r"st\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)
+    if supports_pdl(architecture):
         assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global|cp\.async", ptx).start()
 
 
 def check_ptx(name, architecture, backend, ptx_of):
-    for variant in variants(name, backend, architecture):
-        ptx = ptx_of(variant, architecture)
+    for spec in specs(name, backend, architecture):
+        ptx = ptx_of(spec, architecture)
         assert f".target {architecture}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), "atomics would make sums unrepeatable"
         assert name not in FLOAT8 or "satfinite" in ptx, "core leaves saturation to the conversion"
-        assert ("prefetch.global.L2" in ptx) == bool(variant.ahead)
-        if overlaps_launches(architecture):
+        if spec.family == "recurrent" and not spec.looped:
+            assert ("prefetch.global.L2" in ptx) == bool(spec.prefetch_distance)
+        if supports_pdl(architecture):
             assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global", ptx).start(), "it may start early"
-        if any(slot.crosswise_pitch for slot in variant.slots):
-            assert re.search(r"(ld|ldmatrix\S*)\.shared", ptx), "it should turn the tile in shared memory"
+        if any(tensor.shared_pitch for tensor in spec.tensors):
+            assert re.search(r"(ld|ldmatrix\S*)\.shared", ptx), "it should transpose the tile in shared memory"
         if name in WIDE:
-            vectors = variant.unroll * variant.vector * variant.slots[0].itemsize // 16
+            vectors = spec.tile.rows_per_thread * spec.tile.vector * spec.tensors[0].itemsize // 16
             for access in ("ld", "st"):
                 assert len(re.findall(rf"{access}\.global\S*\.(?:v4\.\w32|v2\.\w64)", ptx)) >= vectors

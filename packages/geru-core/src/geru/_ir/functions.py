@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from geru._base.locks import preparing
-from geru._math.tape import Value, apply, derived
+from geru._ir.tape import Value, apply, derived
 
 SIGMOID_SCALE = -math.log2(math.e)
 # For each narrow floating type: its largest number, its smallest normal one, and the spacing of its numbers at 1.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from geru._math.tape import LEAVES, Formula
+from geru._ir.tape import LEAVES, Formula
 
 NOTHING = Formula((), ())
 

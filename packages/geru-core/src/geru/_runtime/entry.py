@@ -1,0 +1,178 @@
+"""The one way from a call to its launch: validate, check for overlap, choose a backend, allocate and launch.
+
+That is written here once, as ordinary code, and run on the symbols of `_base/symbolic.py`. The trace of it is an
+*entry*: a function of a call's operands that makes the same checks and the same launch in a few microseconds. It
+returns the call's last output, or its matrix if it has none. If a guard fails, it does nothing and returns None.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from geru._base.interrupts import uninterrupted
+from geru._base.positions import OUT, A, X
+from geru._base.symbolic import Symbol, Trace, computed, example, is_symbolic, perform
+from geru._base.types import ITEMSIZES
+from geru._ops.operation import FRESH
+from geru._ops.problem import GPU_KINDS, Problem
+from geru._ops.recipe import parse
+from geru._protocol.adapter import Adapter, ArrayInfo
+from geru._runtime.choice import Choice
+from geru._runtime.overlap import inputs_to_copy
+from geru._runtime.slots import fault_in_slots
+from geru._runtime.validate import as_number, describe, lends_its_type, problem_of
+
+Entry: TypeAlias = Callable[..., Any]
+
+
+@dataclass(kw_only=True)
+class Tracer:
+    """It makes one entry. Close its `trace` afterwards, which lets go of the arrays."""
+
+    trace: Trace
+    adapter: Adapter
+    recipe: str
+    choose: Callable[[Problem], Choice]
+    #: Whether the entry is for just these sizes and strides, which spares it reading them. It becomes so if the array
+    #: library or the backend cannot do with symbols.
+    is_exact: bool
+    #: It may raise to refuse the call, as a plan does.
+    check: Callable[[Problem], None] = lambda problem: None
+    #: If so, the entry only raises what the call would raise.
+    check_only: bool = False
+
+    def entry(self, operands: Sequence[Any]) -> Entry:
+        symbols = self._guarded(operands, [self.trace.parameter(value) for value in operands])
+        return self.trace.function(self.call(symbols, symbols))
+
+    def _guarded(self, operands: Sequence[Any], parameters: Sequence[Symbol]) -> list[Any]:
+        """The operands, which later calls must match in all but their sizes, addresses and the values of numbers."""
+        trace, symbols, infos = self.trace, list(parameters), describe(self.recipe, operands)[1]
+        arrays: dict[int, Symbol] = {}
+        for k, value in enumerate(operands):
+            if k in infos or value is None or value is FRESH:
+                symbols[k] = arrays.setdefault(id(value), parameters[k]) if k in infos else value
+                if symbols[k] is not parameters[k]:
+                    trace.guard("{} is {}", True, parameters[k], symbols[k])
+        self.guard_arrays(list(arrays.values()))
+        # Numbers come last. One may be a 0-d array, which must not be read while some tracer of its library is active.
+        for k, role in enumerate(parse(self.recipe).roles):
+            if k not in infos and role.may_be_number:
+                if type(operands[k]) is not float:
+                    symbols[k] = computed(as_number, role.name, parameters[k])
+                trace.guard("type({}) is {}", True, symbols[k], type(example(symbols[k])))
+        return symbols
+
+    def guard_arrays(self, arrays: Sequence[Symbol]) -> None:
+        examples = [array.value for array in arrays]
+        matches = None if self.is_exact else self.adapter.any_size_matcher(examples)
+        self.is_exact = matches is None
+        self.trace.guard_call(matches or self.adapter.matcher(examples), *arrays)
+
+    def call(self, operands: Sequence[Any], owners: Sequence[Any]) -> Any:
+        """Trace a call on guarded operands. An operand's owner is itself, or an array that starts at the same address."""
+        problem, addresses = self._validated(operands, owners)
+        self.check(problem)
+        self._check_slots(problem, operands)
+        if (clashing := inputs_to_copy(problem, addresses)) and not self.check_only:
+            copies = {k: computed(self.adapter.copy, operands[k]) for k in sorted(clashing)}
+            self.guard_arrays(list(copies.values()))
+            operands, owners = ([copies.get(k, v) for k, v in enumerate(values)] for values in (operands, owners))
+            problem, _ = self._validated(operands, owners)
+        choice = self.choose(problem)
+        self.is_exact = self.is_exact or not is_symbolic(problem.a.shape)
+        return owners[A] if self.check_only else self.launch(problem, choice, operands, owners)
+
+    def _validated(self, operands: Sequence[Any], owners: Sequence[Any]) -> tuple[Problem, dict[int, int]]:
+        """The problem, in symbols, and by position the addresses of the caller's arrays."""
+        values = example(tuple(operands))
+        library, infos = describe(self.recipe, values)
+        infos = {k: self._in_symbols(info, operands[k], owners[k]) for k, info in infos.items()}
+        problem = problem_of(self.recipe, values, library, infos)
+        for k in infos:
+            operand, capacity = problem.operands[k], self.adapter.capacity(owners[k])
+            if operand and capacity is not None and 0 not in operand.shape and operand.span[1] * operand.itemsize > capacity:
+                name = problem.roles[k].name
+                raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
+        addresses = {k: info.address for k, info in infos.items()}
+        return problem, {OUT: addresses[A]} | addresses
+
+    def _in_symbols(self, info: ArrayInfo, array: Symbol, owner: Symbol) -> ArrayInfo:
+        info = replace(info, address=computed(self.adapter.address, owner))
+        if self.is_exact:
+            return info
+        shape, strides, unit = self.adapter.layout(array)
+        one_element = ITEMSIZES[info.dtype] // unit
+        return replace(
+            info,
+            shape=tuple(_constant_if_small(size, 1) for size in shape),
+            byte_strides=tuple(_constant_if_small(stride, one_element) * unit for stride in strides),
+        )
+
+    def _check_slots(self, problem: Problem, operands: Sequence[Any]) -> None:
+        """Only on the host can their values be read."""
+        parsed = parse(problem.recipe)
+        if parsed.is_indexed and problem.device.kind == "cpu":
+            arrays = (None if k is None else operands[k] for k in (parsed.index, parsed.store, parsed.offsets))
+            sizes = problem.a.shape[0], problem.shape[0]
+            if fault := computed(fault_in_slots, self.adapter, parsed.writes_matrix, *sizes, *arrays):
+                raise ValueError(example(fault))
+
+    def launch(self, problem: Problem, choice: Choice, operands: Sequence[Any], owners: Sequence[Any]) -> Any:
+        """Allocate what the call needs, and then launch it. Returns what the entry does."""
+        trace, adapter, device, backend = self.trace, self.adapter, problem.device, choice.installed.backend
+        written, arrays = parse(self.recipe).written, [bool(operand) for operand in problem.operands]
+        operands, owners = list(operands), list(owners)
+        if operands[OUT] is None:
+            operands[OUT], owners[OUT] = operands[A], owners[A]
+        callers_outputs = tuple(owners[k] for k in written if operands[k] is not FRESH)
+        for k in (k for k in written if operands[k] is FRESH):
+            operands[k] = owners[k] = self._new_result(problem, operands)
+        if workspace := choice.compiled.workspace:
+            elements = -(-workspace // ITEMSIZES[adapter.describe(example(owners[A])).dtype])
+            memory = computed(adapter.empty, owners[A], (elements,), True)
+            operands, owners, arrays = [*operands, memory], [*owners, memory], [*arrays, True]
+
+        by_address, on_gpu = backend.takes == "addresses", device.kind in GPU_KINDS
+        if by_address:
+            operands = [computed(adapter.address, v) if is_array else v for v, is_array in zip(owners, arrays, strict=True)]
+        stream = trace.call(adapter.stream, device.ordinal) if on_gpu else 0
+        if backend.symbolic_sizes:
+            choice.compiled.launch(stream, *operands)
+        else:
+            perform(choice.compiled.launch, stream, *operands)
+
+        effects = tuple(trace.effects)
+        is_elsewhere = on_gpu and adapter.device_count() > 1 and trace.call(adapter.current_device) != device.ordinal
+        trace.assign(effects)
+        if by_address and callers_outputs:  # first, so that Ctrl-C cannot leave a write unmarked
+            trace.statement(adapter.mark_written, callers_outputs)
+        # Ctrl-C could stop several launches halfway, and so too one that takes arrays, which is Python code.
+        if len(effects) == 1 and by_address and not is_elsewhere:
+            trace.statement(effects[0][0], *effects[0][1])
+        elif effects:
+            context = trace.call(adapter.on_device, device) if is_elsewhere else nullcontext()
+            trace.statement(_launch_all, context, effects)
+        return owners[written[-1] if written else A]
+
+    def _new_result(self, problem: Problem, operands: Sequence[Any]) -> Any:
+        lender = lends_its_type(X in parse(self.recipe).lazy.leaves, problem.a.is_complex)
+        if lender is None:
+            return computed(self.adapter.empty_of_type, operands[A], problem.shape[:-1], problem.arithmetic)
+        return computed(self.adapter.empty, operands[lender], problem.shape[:-1])
+
+
+def _constant_if_small(symbol: int, one: int) -> int:
+    """Sizes of 0 and 1, and strides of 0 and of one element, lead to other kernels anyway.
+
+    The comparison leaves a larger symbol with a lower bound, which spares many later guards.
+    """
+    return symbol if not 0 <= example(symbol) <= one and (symbol > one or symbol < 0) else int(symbol)
+
+
+@uninterrupted
+def _launch_all(context: AbstractContextManager[object], launches: Sequence[tuple[Any, tuple[Any, ...]]]) -> None:
+    with context:
+        for launch, arguments in launches:
+            launch(*arguments)
