@@ -5,84 +5,84 @@ import pytest
 import geru
 from geru_triton import _stored
 from geru_triton._backend import TritonBackend
-from geru_triton._compile import compile_variant
-from tests.plugins import python
-from tests.sample import features_of_kernel, sample
-from tests.variants import (
+from geru_triton._compile import compile_kernel
+from tests.kernels import (
+    CHUNKS_ON_NVIDIA,
     FLOAT8,
     NVIDIA,
     OTHERS,
     PRODUCTS,
     PRODUCTS_ON_NVIDIA,
     WIDE,
-    WINDOWS_ON_NVIDIA,
     array,
+    check_chunk,
     check_product,
     check_ptx,
-    check_windows,
     product,
-    variants,
+    specs,
 )
+from tests.plugins import python
+from tests.sample import features_of_kernel, sample
 
-(VARIANT,) = variants("float32", TritonBackend())
+(SPEC,) = specs("float32", TritonBackend())
 
 
 def binary():
-    return _stored.stored_kernel(VARIANT, "sm_90", "toolchain").kernel
+    return _stored.stored_kernel(SPEC, "sm_90", "toolchain").kernel
 
 
 @pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "triton", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, TritonBackend(), lambda *what: compile_variant(*what).asm["ptx"])
+    check_ptx(name, architecture, TritonBackend(), lambda *what: compile_kernel(*what).asm["ptx"])
 
 
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA + [(name, "gfx942") for name in PRODUCTS])
 def test_products_fit_in_shared_memory(name, architecture):
-    variant = product(name, TritonBackend(), architecture)
-    kernel = compile_variant(variant, architecture)
-    assert kernel.metadata.shared <= variant.product.shared_bytes
+    spec = product(name, TritonBackend(), architecture)
+    kernel = compile_kernel(spec, architecture)
+    assert kernel.metadata.shared <= spec.shared_bytes
     if architecture.startswith("sm"):
-        check_product(variant, architecture, kernel.asm["ptx"])
+        check_product(spec, architecture, kernel.asm["ptx"])
 
 
 def test_so_does_one_with_many_full_size_operands():
     chain = geru.Epilogue()
     for _ in range(8):
         chain = chain.residual(array(4096, 4096))
-    variant = product("float32", TritonBackend(), "sm_90", epilogue=chain)
-    assert compile_variant(variant, "sm_90").metadata.shared <= variant.product.shared_bytes
+    spec = product("float32", TritonBackend(), "sm_90", epilogue=chain)
+    assert compile_kernel(spec, "sm_90").metadata.shared <= spec.shared_bytes
 
 
-@pytest.mark.parametrize(("name", "architecture"), WINDOWS_ON_NVIDIA)
-def test_windows(name, architecture):
-    check_windows(name, architecture, TritonBackend(), lambda *what: compile_variant(*what).asm["ptx"])
+@pytest.mark.parametrize(("name", "architecture"), CHUNKS_ON_NVIDIA)
+def test_chunks(name, architecture):
+    check_chunk(name, architecture, TritonBackend(), lambda *what: compile_kernel(*what).asm["ptx"])
 
 
 @pytest.mark.parametrize("name", ["step", "layer", "packed scan"])
 def test_each_thread_works_on_its_own_part_of_a_state(name):
     """If each held the whole tile, it would have over a hundred instructions for each element that is its own."""
-    (variant,) = variants(name, TritonBackend())
-    arithmetic = re.findall(r"\b(fma|mul|add)\.rn\.f32", compile_variant(variant, "sm_90").asm["ptx"])
-    assert 2 < len(arithmetic) / (variant.unroll * variant.vector) < 16
+    (spec,) = specs(name, TritonBackend())
+    arithmetic = re.findall(r"\b(fma|mul|add)\.rn\.f32", compile_kernel(spec, "sm_90").asm["ptx"])
+    assert 2 < len(arithmetic) / (spec.tile.rows_per_thread * spec.tile.vector) < 16
 
 
 @pytest.mark.parametrize("name", WIDE | OTHERS | FLOAT8)
 def test_for_amd(name):
-    for variant in variants(name, TritonBackend(), "gfx942"):
-        assembly = compile_variant(variant, "gfx942").asm["amdgcn"]
+    for spec in specs(name, TritonBackend(), "gfx942"):
+        assembly = compile_kernel(spec, "gfx942").asm["amdgcn"]
         assert "gfx942" in assembly
         assert name not in WIDE or ("load_dwordx4" in assembly and "store_dwordx4" in assembly)
 
 
 def test_on_amd_float8_is_clamped_before_it_is_converted():
-    code = compile_variant(variants("e5m2", TritonBackend(), "gfx1201")[0], "gfx1201").asm["ttir"]
+    code = compile_kernel(specs("e5m2", TritonBackend(), "gfx1201")[0], "gfx1201").asm["ttir"]
     (clamped,) = re.findall(r"(%\w+) = tt\.clampf .* propagateNan = all", code)
     assert f"tt.fp_to_fp {clamped}" in code
 
 
 def test_the_second_time_comes_from_disk(monkeypatch):
     first = binary()
-    monkeypatch.setattr(_stored, "compile_variant", lambda *what: pytest.fail("it compiled again"))
+    monkeypatch.setattr(_stored, "compile_kernel", lambda *what: pytest.fail("it compiled again"))
     assert binary() == first
 
 

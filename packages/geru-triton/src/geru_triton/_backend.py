@@ -64,8 +64,4 @@ class TritonBackend(KernelBackend):
     def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_triton._launch import CompiledKernel, InterpretedKernel
 
-        return (
-            InterpretedKernel(spec)
-            if self._interpreted
-            else CompiledKernel(spec, architecture, self.fingerprint())
-        )
+        return InterpretedKernel(spec) if self._interpreted else CompiledKernel(spec, architecture, self.fingerprint())

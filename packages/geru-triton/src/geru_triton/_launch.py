@@ -1,4 +1,4 @@
-"""Launching a compiled variant without Triton's per-call specialisation, or in its interpreter."""
+"""Launching a compiled kernel without Triton's per-call specialisation, or in its interpreter."""
 
 import inspect
 import sys
@@ -7,26 +7,28 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from geru.plugin import Launch
-from geru.toolkit import Geometry, Kernel, Variant
-from geru_triton._compile import WALKS, Static, signature_of
+from geru.plugin import Launch, perform
+from geru.toolkit import Kernel, KernelSpec, LaunchArgs
+from geru_triton._compile import Static, function_of, signature_of
 from geru_triton._stored import stored_kernel, writable_triton_cache
 
 
 class CompiledKernel(Kernel):
-    def __init__(self, variant: Variant, architecture: str, fingerprint: str) -> None:
-        self._kernel = stored_kernel(variant, architecture, fingerprint)
+    def __init__(self, spec: KernelSpec, architecture: str, fingerprint: str) -> None:
+        self._kernel = stored_kernel(spec, architecture, fingerprint)
         with writable_triton_cache():
             self._run = self._kernel.run  # reading it builds a launcher, and loads the code on the current device
-        self.rehearse(variant)  # the launcher is private to Triton, and might have changed its arguments
+        self.warm_up(spec)  # the launcher is private to Triton, and might have changed its arguments
 
-    def bind(self, geometry: Geometry) -> Launch:
+    def bind(self, args: LaunchArgs) -> Launch:
         run, function, metadata = self._run, self._kernel.function, self._kernel.packed_metadata
-        blocks, bounds, divisors, strides = (geometry.blocks, geometry.bounds, geometry.divisors, geometry.strides)
+        blocks, bounds, divisors, strides = args.blocks, args.bounds, args.divisors, args.strides
 
-        def launch(stream: int, *arguments: Any) -> None:
+        def launch(stream: int, *operands: Any) -> None:
+            # A traced call goes straight to Triton's launcher, since a function in between would cost every call time.
             # The three Nones turn off Triton's launch hooks; the last stands for the constexpr.
-            run(blocks, 1, 1, stream, function, metadata, None, None, None, arguments, bounds, divisors, strides, None)
+            header = blocks, 1, 1, stream, function, metadata, None, None, None
+            perform(run, *header, operands, bounds, divisors, strides, None)
 
         return launch
 
@@ -38,22 +40,21 @@ class CompiledKernel(Kernel):
 class InterpretedKernel(Kernel):
     """The same kernel under TRITON_INTERPRET=1, on host memory."""
 
-    def __init__(self, variant: Variant) -> None:
-        self._variant = variant
+    def __init__(self, spec: KernelSpec) -> None:
+        self._function, self._signature, self._static = function_of(spec), signature_of(spec), Static(spec)
 
-    def bind(self, geometry: Geometry) -> Launch:
-        variant = self._variant
-        kernel = WALKS[variant.walk][(geometry.blocks,)]
-
-        def launch(stream: int, *arguments: Any) -> None:
-            given = arguments, geometry.bounds, geometry.divisors, geometry.strides
-            with np.errstate(all="ignore"):
-                kernel(*map(_typed, given, signature_of(variant).values()), Static(variant))
+    def bind(self, args: LaunchArgs) -> Launch:
+        def launch(stream: int, *operands: Any) -> None:
+            perform(self._interpret, args.blocks, operands, args.bounds, args.divisors, args.strides)
 
         return launch
 
     def source(self) -> str:
-        return inspect.getsource(sys.modules[WALKS[self._variant.walk].fn.__module__])
+        return inspect.getsource(sys.modules[self._function.fn.__module__])
+
+    def _interpret(self, blocks: int, *arguments: tuple[Any, ...]) -> None:
+        with np.errstate(all="ignore"):
+            self._function[(blocks,)](*map(_typed, arguments, self._signature.values()), self._static)
 
 
 def _typed(value: Any, kind: Any) -> Any:

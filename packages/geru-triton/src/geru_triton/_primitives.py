@@ -5,8 +5,9 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def formula(V: tl.constexpr, name: tl.constexpr) -> tl.constexpr:
-    return getattr(V.program, name)
+def formula(SPEC: tl.constexpr, name: tl.constexpr) -> tl.constexpr:
+    """One of the program's formulas: "norms", "probe", "main" or "finish"."""
+    return getattr(SPEC.program, name)
 
 
 @triton.constexpr_function
@@ -21,8 +22,8 @@ def _length(F: tl.constexpr) -> tl.constexpr:
 
 
 @triton.jit
-def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
+def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    real: tl.constexpr = tl.float64 if SPEC.real == "float64" else tl.float32
     values = ()
     for n in tl.static_range(_length(F)):
         if _field(F, n, 0) == "input":
@@ -32,7 +33,7 @@ def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tupl
         elif _field(F, n, 0) == "total":
             value = totals[_field(F, n, 1)]
         elif _field(F, n, 0) == "const":
-            value = _constant(_bits(F, n, V), real)
+            value = _constant(_bits(F, n, SPEC), real)
         else:
             value = primitive(
                 _field(F, n, 0), values[_field(F, n, 1)], values[_field(F, n, 2)], values[_field(F, n, 3)]
@@ -45,8 +46,8 @@ def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tupl
 
 
 @triton.constexpr_function
-def _bits(F: tl.constexpr, number: tl.constexpr, V: tl.constexpr) -> tl.constexpr:
-    return V.bits_of(F.instructions[number][1])
+def _bits(F: tl.constexpr, number: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    return SPEC.bits_of(F.instructions[number][1])
 
 
 @triton.jit
