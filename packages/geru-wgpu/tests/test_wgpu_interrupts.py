@@ -18,9 +18,11 @@ pytestmark = [mark.usefixtures("driver"), mark.filterwarnings("ignore::pytest.Py
 
 @pytest.fixture
 def counter():
-    """A matrix of zeros, and what adds 1 to all of it. Its rows are ragged, so that takes two dispatches."""
+    """A matrix of zeros, and what adds 1 to all of it. Its rows are unaligned, so tiles take two dispatches."""
     A, x, y = asarray(np.zeros((3, 1033), "f4"))[:, 1:], asarray(np.ones(3, "f4")), asarray(np.ones(1032, "f4"))
-    return A, lambda: geru.geru(A, x, y)
+    plan = geru.plan(A, x, y, config={"family": "ger", "kernel": "tiled", "threads": 128, "rows_per_thread": 2})
+    assert "unaligned" in plan.source()
+    return A, lambda: plan(A, x, y)
 
 
 def test_reading_back_loses_no_call(counter):

@@ -8,9 +8,11 @@ from pytest import mark
 
 import geru
 import geru_wgpu
-from geru_wgpu._kernel import _OTHER_ITERATIONS
+from geru_wgpu._recurrent import _OTHER_ITERATIONS
 
-TINY = {"max-storage-buffer-binding-size": 16384, "max-compute-workgroups-per-dimension": 5}
+TINY = {"max-storage-buffer-binding-size": 16384, "max-compute-workgroups-per-dimension": 8}
+
+every_kernel = mark.parametrize("kernel", ["scalar", "flat", "tiled"])
 
 
 @pytest.fixture
@@ -37,6 +39,13 @@ def rig(rig_on, monkeypatch):
     return rig
 
 
+def update_by(kernel, rig, *operands):
+    """Left to itself, a call this small would always take the scalar kernel."""
+    config = {"family": "ger", "kernel": kernel, "threads": 128, "rows_per_thread": 2}
+    rig.update(*operands, via=rig.call(geru.plan, *operands, config=config))
+
+
+@every_kernel
 @mark.parametrize(
     ("shape", "dtype", "layout"),
     [
@@ -47,14 +56,15 @@ def rig(rig_on, monkeypatch):
     ],
     ids=str,
 )
-def test_an_update_larger_than_a_binding(rig, shape, dtype, layout):
-    rig.update(*rig.operands(shape, dtype, layout), 0.5)
+def test_an_update_larger_than_a_binding(rig, shape, dtype, layout, kernel):
+    update_by(kernel, rig, *rig.operands(shape, dtype, layout), 0.5)
 
 
-def test_vectors_in_the_buffer_of_a_large_matrix(rig):
+@every_kernel
+def test_vectors_in_the_buffer_of_a_large_matrix(rig, kernel):
     A = rig.random((130, 130))
-    rig.update(A[1:, 1:], A[1:, 0], A[1:, 0], -0.25)
-    rig.update(A, A[:, 0], A[0])
+    update_by(kernel, rig, A[1:, 1:], A[1:, 0], A[1:, 0], -0.25)
+    update_by(kernel, rig, A, A[:, 0], A[0], 1.0)
 
 
 @mark.parametrize(("shape", "layout"), [((3, 20_000), "row"), ((16, 1500), "column")], ids=str)
@@ -103,7 +113,7 @@ def test_a_row_too_long_for_one_loop_of_the_driver(rig_on):
 
 
 def test_a_loop_that_the_driver_would_cut_short_is_refused(rig_on, monkeypatch):
-    """Long rows are cut into segments, so only many gigabytes would reach Mesa's own limit."""
+    """Long rows are split, so only many gigabytes would reach Mesa's own limit."""
     rig = rig_on("impatient")
     monkeypatch.setattr(rig.place._gpu, "quirks", rig.place._gpu.quirks._replace(most_iterations=_OTHER_ITERATIONS + 2))
     S, x, y = rig.operands((2, 9000))

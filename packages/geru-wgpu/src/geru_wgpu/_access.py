@@ -2,24 +2,25 @@
 
 import itertools
 
-from geru.toolkit import Variant
+from geru.toolkit import KernelSpec
 
 
 class Access:
     """The facts that `memory.wgsl` is written in."""
 
-    def __init__(self, v: Variant, number: int, axes: tuple[int, ...], binding: int, is_written: bool) -> None:
-        self.slot = slot = v.slots[number]
+    def __init__(self, spec: KernelSpec, number: int, axes: tuple[int, ...], binding: int, is_written: bool) -> None:
+        self.tensor = tensor = spec.tensors[number]
         self.number, self.axes, self.binding, self.is_written = number, axes, binding, is_written
-        self.itemsize, self.parts = slot.itemsize, slot.parts
+        self.itemsize, self.parts = tensor.itemsize, tensor.parts
         #: The type of each part of an element.
-        self.dtype = {"complex64": "float32", "complex128": "float64"}.get(str(slot.dtype), str(slot.dtype))
+        self.dtype = {"complex64": "float32", "complex128": "float64"}.get(str(tensor.dtype), str(tensor.dtype))
         #: One access moves these bytes, which are these elements, in these words.
-        self.bytes = max(slot.alignment if slot.alignment >= 4 else 0, slot.itemsize)
-        self.together, self.words = self.bytes // slot.itemsize, max(1, self.bytes // 4)
-        #: How many distinct values a thread holds along each axis, and the turn and the element of each access.
-        self.turns, self.elements = v.unroll if slot.by_turn else 1, v.vector if slot.by_lane else 1
-        self.accesses = list(itertools.product(range(self.turns), range(0, self.elements, self.together)))
+        self.bytes = max(tensor.alignment if tensor.alignment >= 4 else 0, tensor.itemsize)
+        self.together, self.words = self.bytes // tensor.itemsize, max(1, self.bytes // 4)
+        #: How many distinct values a thread holds along each axis, and the row and the element of each access.
+        self.rows = spec.tile.rows_per_thread if tensor.per_row else 1
+        self.elements = spec.tile.vector if tensor.per_element else 1
+        self.accesses = list(itertools.product(range(self.rows), range(0, self.elements, self.together)))
 
     @property
     def unit(self) -> int:

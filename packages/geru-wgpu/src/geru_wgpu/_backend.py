@@ -3,19 +3,18 @@
 import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import geru
 from geru.plugin import Compiled, Config, Problem
-from geru.toolkit import DeviceInfo, Kernel, KernelBackend, KernelSpec
+from geru.toolkit import DeviceInfo, GerSpec, Kernel, KernelBackend, KernelSpec, RecurrentSpec
 from geru_wgpu import _device, _drivers
 from geru_wgpu._memory import OFFSET_BITS
 from geru_wgpu._queue import Work
 
 #: A thread has more to do before its first load than in CUDA, so it takes more vectors. This is reasoned, not measured.
-_BLOCK = {"threads": 128, "unroll": 4}
-#: With one vector to a thread, a longer row that runs down a tile could need more threads than a group has.
-_SHORT_ROW = 256
+_BLOCK = {"threads": 128, "rows_per_thread": 4}
 #: The positions of the matrix and of `out` among a launch's operands.
 _A, _OUT = 0, 5
 
@@ -25,9 +24,13 @@ class WgpuBackend(KernelBackend):
     priority = 25
     devices = frozenset({"wgpu"})
     libraries = frozenset({"geru_wgpu"})
-    walks = frozenset({"tiles", "flat", "lines"})
+    families = frozenset({"ger", "recurrent"})
     promises = frozenset({"batch-invariance"})
     needs = "wgpu 0.33, and a Vulkan, Metal or Direct3D 12 driver"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.features -= {"scan"}  # its recurrent kernel has no loop over tokens
 
     def hardware(self) -> Sequence[str]:
         if not (names := _drivers.adapter_names()):
@@ -38,8 +41,12 @@ class WgpuBackend(KernelBackend):
         return f"wgpu {importlib.metadata.version('wgpu')}"
 
     def device_info(self, architecture: str, card: str) -> DeviceInfo:
-        """Every WebGPU device allows groups of 256 threads."""
+        """Every WebGPU device allows workgroups of 256 threads."""
         return DeviceInfo(max_threads=256)
+
+    def supports(self, config: Config, architecture: str) -> bool:
+        """Its tiles must be powers of two, which those of `static_n` are not."""
+        return super().supports(config, architecture) and not config.get("static_n")
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         gpu = _device.gpus[problem.device.ordinal]
@@ -47,14 +54,19 @@ class WgpuBackend(KernelBackend):
         if wide and not gpu.has_float64:
             raise geru.Unsupported(f"{min(wide)} needs a device with the features shader-f64 and shader-int64")
         configs = super().configs(problem)
-        best = configs[0] if configs[0]["walk"] == "lines" else {**configs[0], **_BLOCK}
-        configs = sorted(configs, key=lambda config: config != best)
-        return _for_software(configs, problem) if gpu.is_software else configs
+        if configs[0]["family"] == "ger":  # the scalar kernel has only one block, and so keeps it
+            best = {**configs[0], **_BLOCK}
+            configs = sorted(configs, key=lambda config: config != best)
+        return _for_software(configs) if gpu.is_software else configs
 
     def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
-        from geru_wgpu._kernel import WgpuKernel
+        from geru_wgpu._ger import GerKernel
+        from geru_wgpu._recurrent import RecurrentKernel
 
-        return WgpuKernel(_device.current.get(), spec)
+        if isinstance(spec, GerSpec):
+            return GerKernel(_device.current.get(), spec)
+        assert isinstance(spec, RecurrentSpec)
+        return RecurrentKernel(_device.current.get(), spec)
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         compiled, queue = super().compile(problem, config), _device.gpus[problem.device.ordinal].queue
@@ -67,19 +79,19 @@ class WgpuBackend(KernelBackend):
             gather(work, *operands)
             queue.add(work)
 
-        return replace(compiled, launch=launch, resize=None)  # its configs and its bindings depend on the sizes
+        return replace(compiled, launch=launch)
 
 
-def _for_software(configs: Sequence[Config], problem: Problem) -> list[Config]:
-    """For each walk two small blocks, and then the first that a GPU would try.
+def _for_software(configs: Sequence[Config]) -> list[Config]:
+    """For each kernel the blocks with two rows for each thread, smallest first, and then the first of the others.
 
     A software driver gains nothing from loads in flight, and takes seconds to compile a thread with many elements.
     """
     found: list[Config] = []
-    for walk in dict.fromkeys(config["walk"] for config in configs):
-        unroll = 2 if walk == "lines" and problem.shape[-1] > _SHORT_ROW else 1
-        found += [{"walk": walk, "threads": threads, "unroll": unroll} for threads in (128, 256)]
-        found.append(next(config for config in configs if config["walk"] == walk and config not in found))
+    for kernel in dict.fromkeys(config.get("kernel") for config in configs):
+        own = [config for config in configs if config.get("kernel") == kernel]
+        small = sorted((config for config in own if config["rows_per_thread"] == 2), key=itemgetter("threads"))
+        found += small + [config for config in own if config not in small][:1]
     return found
 
 

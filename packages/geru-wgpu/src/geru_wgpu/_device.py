@@ -23,7 +23,7 @@ class Gpu:
         self.has_float64 = set(device.features) >= _FLOAT64
         self.queue = Queue(device)
         self.heap = Heap(device, self.queue)
-        #: The compiled pipelines by their source, which several variants may share.
+        #: The compiled pipelines by their source, which several specs may share.
         self.pipelines: dict[str, Any] = {}
 
     @functools.cached_property

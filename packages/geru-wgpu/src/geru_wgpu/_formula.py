@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from geru.toolkit import Formula, Program, Variant
+from geru.toolkit import Formula, KernelSpec, Program
 from geru_wgpu._access import Access
 from geru_wgpu._quirks import Quirks
 
@@ -14,62 +14,67 @@ _ROUNDED = {"add", "sub", "mul", "div", "fma", "rcp", "rsqrt", "exp2", "erf"}
 #: The primitives of which `subnormals.wgsl` has a careful form.
 CAREFUL = {"add", "sub", "mul", "fma"}
 
-#: A turn or an element: a constant, or the name of a loop's variable.
+#: A row or an element of a fragment: a constant, or the name of a loop's variable.
 Index = int | str
 
 
 class Pass:
-    """The facts that `passes.wgsl` is written in."""
+    """The facts that `passes.wgsl` is written in. Only a formula with `reductions` or totals has a `reduced_axis`."""
 
     def __init__(
         self,
         name: str,
         formula: Formula,
-        reductions: tuple[str, ...],
-        v: Variant,
+        spec: KernelSpec,
         arrays: Mapping[int, Access],
         quirks: Quirks,
+        reductions: tuple[str, ...] = (),
+        reduced_axis: int = 0,
     ) -> None:
-        self.name, self.reductions, self.results = name, reductions, formula.results
-        self._instructions, self._variant, self._arrays = formula.instructions, v, arrays
+        self.name, self.results, self.reductions, self.reduced_axis = name, formula.results, reductions, reduced_axis
+        self._instructions, self._real, self._arrays = formula.instructions, spec.real, arrays
+        self.primitives = {instruction[0] for instruction in formula.instructions}
         #: So many of the results are values to be written. Then come two for each term.
         self.values = len(self.results) - 2 * len(reductions)
-        counts = [v.vector, v.unroll]
-        if name == "norms":  # they are the same in every line
-            counts[1 - v.reduced] = 1
-        if name == "finish":  # it is the same all along a line
-            counts[v.reduced] = 1
-        (self.elements, self.turns), self.lines = counts, counts[1 - v.reduced]
+        counts = [spec.tile.vector, spec.tile.rows_per_thread]
+        if name == "norms":  # they are the same for each of the caller's rows
+            counts[1 - reduced_axis] = 1
+        if name == "finish":  # it is the same all along one of the caller's rows
+            counts[reduced_axis] = 1
+        self.elements, self.rows = counts
+        #: For each term, a thread has a total for each of the caller's rows that it has a part in.
+        self.totals = counts[1 - reduced_axis]
 
-        #: For each instruction, whether it differs between turns, and between elements.
+        #: For each instruction, whether it differs between rows, and between elements.
         self._varies: list[tuple[bool, bool]] = []
         #: The instructions that follow from a division, if the driver's fma would spoil its correction.
         self._after_division: set[int] = set()
         for number, (primitive, *arguments) in enumerate(formula.instructions):
             if primitive == "input":
-                self._varies.append((v.slots[arguments[0]].by_turn, v.slots[arguments[0]].by_lane))
+                tensor = spec.tensors[arguments[0]]
+                self._varies.append((tensor.per_row, tensor.per_element))
             elif primitive in ("total", "norm", "const"):
-                self._varies.append((v.reduced == 0, v.reduced == 1) if primitive == "total" else (False, False))
+                self._varies.append((reduced_axis == 0, reduced_axis == 1) if primitive == "total" else (False, False))
             else:
-                by_turn, by_element = zip(*(self._varies[k] for k in arguments), strict=True)
-                self._varies.append((any(by_turn), any(by_element)))
+                per_row, per_element = zip(*(self._varies[k] for k in arguments), strict=True)
+                self._varies.append((any(per_row), any(per_element)))
                 if not quirks.fuses_fma and (primitive == "div" or self._after_division.intersection(arguments)):
                     self._after_division.add(number)
 
     def coords(self, way: str) -> list[tuple[Index, Index]]:
-        """The turns and elements that are written out. The "careful" way is a loop, so it has just its variables."""
+        """The rows and elements that are written out. The "careful" way is a loop, so it has just its variables."""
         if way == "careful":
-            return [("turn", "element")]
-        return list(itertools.product(range(self.turns), range(self.elements)))
+            return [("row", "element")]
+        return list(itertools.product(range(self.rows), range(self.elements)))
 
-    def value(self, number: int, turn: Index, element: Index) -> str:
+    def value(self, number: int, row: Index, element: Index) -> str:
         """The name of an instruction's value. What elements share has one name, and is worked out once."""
-        turn, element = self._own(number, turn, element)
-        return f"v{number}_{turn}_{element}"
+        row, element = self._own(number, row, element)
+        return f"v{number}_{row}_{element}"
 
-    def _own(self, number: int, turn: Index, element: Index) -> tuple[Index, Index]:
-        by_turn, by_element = self._varies[number]
-        return turn if by_turn else 0, element if by_element else 0
+    def _own(self, number: int, row: Index, element: Index) -> tuple[Index, Index]:
+        per_row, per_element = self._varies[number]
+        return row if per_row else 0, element if per_element else 0
 
     def statements(self, way: str) -> Iterator[str]:
         """`way` is "op", or "careful" for a thread that has read a subnormal number."""
@@ -77,18 +82,18 @@ class Pass:
             for coord in dict.fromkeys(self._own(number, *coord) for coord in self.coords(way)):
                 yield f"let {self.value(number, *coord)} = {self._expression(number, way, *coord)};"
 
-    def _expression(self, number: int, way: str, turn: Index, element: Index) -> str:
+    def _expression(self, number: int, way: str, row: Index, element: Index) -> str:
         primitive, *arguments = self._instructions[number]
         k = arguments[0]
         match primitive:
             case "const":
                 return self._constant(k)
             case "input" if k in self._arrays:
-                return f"held.operand{k}[{turn}][{element}][{arguments[1]}]"
+                return f"held.operand{k}[{row}][{element}][{arguments[1]}]"
             case "input":
                 return f"given.number{k}"
             case "total":
-                return f"totals[{k}][{element if self._variant.reduced else turn}]"
+                return f"totals[{k}][{element if self.reduced_axis else row}]"
             case "norm":
                 return f"norms[{k}][0]"
         if primitive == "fma" and number in self._after_division:
@@ -96,7 +101,7 @@ class Pass:
 
         # Each rounded value is hidden from the compiler, which would turn `(v + c) - c` into `v`. That costs an
         # instruction. The addend of an fma needs none, so a plain update has none for each element.
-        names = [self.value(k, turn, element) for k in arguments]
+        names = [self.value(k, row, element) for k in arguments]
         for position, k in enumerate(arguments):
             if self._instructions[k][0] in _ROUNDED and (primitive, position) != ("fma", 2):
                 names[position] = f"opaque({names[position]})"
@@ -107,6 +112,6 @@ class Pass:
 
     def _constant(self, number: float) -> str:
         with np.errstate(over="ignore"):
-            value = np.array(number, self._variant.real)
+            value = np.array(number, self._real)
         bits = value.view(f"u{value.itemsize}").item()
         return f"constant({bits:#x}{'lu' if value.itemsize == 8 else 'u'} /* {number:.9g} */)"

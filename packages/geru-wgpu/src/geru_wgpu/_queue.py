@@ -25,7 +25,7 @@ _WAIT_SECONDS = 0.05
 class Dispatch(NamedTuple):
     pipeline: Any
     bind_group: Any
-    groups: tuple[int, int]
+    workgroups: tuple[int, int]
     #: Its parameters after the numbers of the call, up to where those of another dispatch may start.
     sizes: bytes
     #: The numbers of the buffers that it binds.
@@ -74,7 +74,7 @@ class Queue:
                 if dispatch.pipeline is not current:
                     compute.set_pipeline(current := dispatch.pipeline)
                 compute.set_bind_group(0, dispatch.bind_group, (len(data),))
-                compute.dispatch_workgroups(*dispatch.groups)
+                compute.dispatch_workgroups(*dispatch.workgroups)
                 data += parameters
                 count += 1
             compute.end()

@@ -34,15 +34,3 @@ fn offset{{ a.number }}(at: Coordinates) -> u32 {
     ;
 }
 # endfor
-
-// A run of the matrix, cut into a head before the first 16-byte boundary, a body of whole vectors, and a tail.
-struct Run { head: u32, body: u32 }
-
-fn run_from(first: Coordinates, count: u32) -> Run {
-# if v.ragged
-    let head = min((0 - offset0(first)) % {{ width }}, count);
-    return Run(head, (count - head) / {{ width }} * {{ width }});
-# else
-    return Run(0, count);
-# endif
-}

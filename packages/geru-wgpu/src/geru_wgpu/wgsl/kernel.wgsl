@@ -1,14 +1,15 @@
 ## These files are Jinja templates. A line that begins with one # is a statement, and one with two is a comment.
-## This one begins every kernel, and each walk extends it. `_source.py` gives the names that they use.
-// {{ v }}
+## This one begins every kernel. Each family extends it with a function `run_block`.
+## `_source.py` and the family's own module give the names that the templates use.
+// {{ spec }}
 
 alias Real = {{ "f64" if is_double else "f32" }};
 alias Coordinates = array<u32, {{ axes }}>;
 
-const ACROSS = {{ v.across }}u;
-const DOWN = {{ v.down }}u;
-const UNROLL = {{ v.unroll }}u;
-const VECTOR = {{ v.vector }}u;
+const THREADS_N = {{ tile.threads_n }}u;
+const THREADS_M = {{ tile.threads_m }}u;
+const ROWS_PER_THREAD = {{ tile.rows_per_thread }}u;
+const VECTOR = {{ tile.vector }}u;
 
 // The numbers of the call and the sizes of the launch. Strides are signed, and offsets wrap around at 32 bits.
 struct Given {
@@ -26,16 +27,16 @@ struct Given {
 # include "types.wgsl"
 # include "indexing.wgsl"
 # include "memory.wgsl"
-# block walk
+# block body
 # endblock
 
 # if uses_subgroups
 var<private> subgroup_threads: u32;
 # endif
 
-@compute @workgroup_size({{ v.threads }})
+@compute @workgroup_size({{ spec.threads }})
 fn main(
-    @builtin(workgroup_id) group: vec3u,
+    @builtin(workgroup_id) workgroup: vec3u,
     @builtin(local_invocation_index) thread: u32,
 # if uses_subgroups
     @builtin(subgroup_size) subgroup_size: u32,
@@ -44,9 +45,9 @@ fn main(
 # if uses_subgroups
     subgroup_threads = subgroup_size;
 # endif
-    // A dispatch has few groups to a dimension, so they are folded into two.
-    let block = group.y * given.blocks_across + group.x;
+    // A dispatch may have only so many workgroups along one dimension, so the blocks are folded into two.
+    let block = workgroup.y * given.blocks_x + workgroup.x;
     if (block < given.blocks) {
-        walk(block, thread);
+        run_block(block, thread);
     }
 }

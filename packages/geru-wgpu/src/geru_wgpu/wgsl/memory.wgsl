@@ -1,5 +1,5 @@
-// Moving a thread's patch of each operand between memory and registers. A walk defines `Patch`, and for it
-// `coordinates`, `has_turn` and `has_element`. WGSL reserves the word `patch`, so a thread's is called `own`.
+// Moving a thread's fragment of each operand between memory and registers. A kernel defines `Fragment`, and for it
+// `coordinates`, `has_row` and `has_element`.
 
 # for b in bindings
 @group(0) @binding({{ loop.index }}) var<storage, {{ "read_write" if b.is_writable else "read" }}>
@@ -48,33 +48,33 @@ fn store{{ a.number }}(at: Coordinates, values: array<Real, {{ a.together * a.pa
 #   endif
 # endfor
 
-// The values of a thread's inputs, by turn, element and part. One that is the same along an axis is held once.
+// The values of a thread's inputs, by row, element and part. One that is the same along an axis is held once.
 struct Held {
 # for a in inputs
-    operand{{ a.number }}: array<array<array<Real, {{ a.parts }}>, {{ a.elements }}>, {{ a.turns }}>,
+    operand{{ a.number }}: array<array<array<Real, {{ a.parts }}>, {{ a.elements }}>, {{ a.rows }}>,
 # endfor
     has_subnormal: bool,
 }
 
-fn fetch(own: Patch) -> Held {
+fn fetch(own: Fragment) -> Held {
 # for a in inputs
-#   for turn, element in a.accesses
-    let words{{ a.number }}_{{ turn }}_{{ element }} = load{{ a.number }}(
-        coordinates(own, {{ turn }}, {{ element }}),
-        {{ "has_turn(own, %d)" % turn if a.slot.by_turn else "true" }}
-            & {{ "has_element(own, %d)" % element if a.slot.by_lane else "true" }}
-#     if a.slot.scaled_by
-            & (false{% for k in a.slot.scaled_by %} | (order_of(given.number{{ k }}) != 0){% endfor %})
+#   for row, element in a.accesses
+    let words{{ a.number }}_{{ row }}_{{ element }} = load{{ a.number }}(
+        coordinates(own, {{ row }}, {{ element }}),
+        {{ "has_row(own, %d)" % row if a.tensor.per_row else "true" }}
+            & {{ "has_element(own, %d)" % element if a.tensor.per_element else "true" }}
+#     if a.tensor.scaled_by
+            & (false{% for k in a.tensor.scaled_by %} | (order_of(given.number{{ k }}) != 0){% endfor %})
 #     endif
     );
 #   endfor
 # endfor
     var held: Held;
 # for a in inputs
-#   for turn, element in a.accesses
-#     for value in a.decoded("words%d_%d_%d" % (a.number, turn, element))
+#   for row, element in a.accesses
+#     for value in a.decoded("words%d_%d_%d" % (a.number, row, element))
 #       set next, part = loop.index0 // a.parts, loop.index0 % a.parts
-    held.operand{{ a.number }}[{{ turn }}][{{ element + next }}][{{ part }}] = {{ value }};
+    held.operand{{ a.number }}[{{ row }}][{{ element + next }}][{{ part }}] = {{ value }};
 #     endfor
 #   endfor
 # endfor
@@ -84,8 +84,8 @@ fn fetch(own: Patch) -> Held {
     least = min(least, subnormal_key(given.number{{ k }}));
 #   endfor
 #   for a in inputs if a.dtype != "float16"
-#     for turn, element, k in product(range(a.turns), range(a.elements), range(a.parts))
-    least = min(least, subnormal_key(held.operand{{ a.number }}[{{ turn }}][{{ element }}][{{ k }}]));
+#     for row, element, k in product(range(a.rows), range(a.elements), range(a.parts))
+    least = min(least, subnormal_key(held.operand{{ a.number }}[{{ row }}][{{ element }}][{{ k }}]));
 #     endfor
 #   endfor
     held.has_subnormal = least < SUBNORMAL_KEYS;
