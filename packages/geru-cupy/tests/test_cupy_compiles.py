@@ -6,24 +6,30 @@ import pytest
 from geru.plugin import Device
 from geru_cupy._adapter import CupyAdapter
 from geru_cupy._backend import CupyBackend
-from geru_cupy._compile import compile_variant, newest_known
+from geru_cupy._compile import compile_kernel, newest_known
+from tests.kernels import NVIDIA, PRODUCTS, check_product, check_ptx, product, specs
 from tests.plugins import python
 from tests.sample import features_of_kernel, sample
-from tests.variants import NVIDIA, PRODUCTS, check_product, check_ptx, product
 
 
 @pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "cupy", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
-    check_ptx(name, architecture, CupyBackend(), lambda *what: compile_variant(*what, "ptx").decode())
+    check_ptx(name, architecture, CupyBackend(), lambda *what: compile_kernel(*what, "ptx").decode())
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products(name):
-    variant = product(name, CupyBackend(), "sm_90")
-    check_product(variant, "sm_90", compile_variant(variant, "sm_90", "ptx").decode())
+    spec = product(name, CupyBackend(), "sm_90")
+    check_product(spec, "sm_90", compile_kernel(spec, "sm_90", "ptx").decode())
 
 
-def test_a_card_that_is_newer_than_nvrtc_gets_an_older_target(monkeypatch):
+def test_the_entry_function_has_the_name_of_its_family():
+    backend = CupyBackend()
+    for spec in [*specs("small", backend), *specs("step", backend), product("small k", backend, "sm_90")]:
+        assert f".entry {spec.family}(" in compile_kernel(spec, "sm_90", "ptx").decode()
+
+
+def test_a_card_that_is_newer_than_nvrtc_gets_an_older_architecture(monkeypatch):
     monkeypatch.setattr(cupy.cuda.nvrtc, "getSupportedArchs", lambda: (80, 90, 100))
     assert [newest_known("sm_90"), newest_known("sm_130")] == ["sm_90", "sm_100"]
 

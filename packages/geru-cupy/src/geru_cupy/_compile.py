@@ -1,18 +1,18 @@
-"""Compiling a variant with NVRTC. It needs no GPU, and no folder of CuPy's."""
+"""Compiling a kernel with NVRTC. It needs no GPU, and no folder of CuPy's."""
 
 from typing import Literal
 
 from cupy.cuda import nvrtc
 
-from geru.toolkit import Variant
+from geru.toolkit import KernelSpec
 from geru_cupy._source import source
 
 # The last is what CuPy adds to every kernel, so the same source also works in a `cupy.RawKernel`.
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "-ftz=true")
 
 
-def compile_variant(variant: Variant, architecture: str, output: Literal["cubin", "ptx"] = "cubin") -> bytes:
-    program = nvrtc.createProgram(source(variant, architecture), "kernel.cu", [], [])
+def compile_kernel(spec: KernelSpec, architecture: str, output: Literal["cubin", "ptx"] = "cubin") -> bytes:
+    program = nvrtc.createProgram(source(spec, architecture), "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*OPTIONS, f"-arch={architecture}"])
         return nvrtc.getCUBIN(program) if output == "cubin" else nvrtc.getPTX(program)

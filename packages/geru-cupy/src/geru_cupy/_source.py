@@ -1,12 +1,23 @@
-"""The CUDA C++ of one variant: the templates in the `.cu` files, with its facts and formulas between them."""
+"""The CUDA C++ of one kernel: the templates in the `.cu` files, with its spec's facts and formulas between them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
-from geru.toolkit import Factor, Formula, Product, Program, Tokens, Variant, overlaps_launches
+from geru.toolkit import (
+    FactorSpec,
+    Formula,
+    GerSpec,
+    KernelSpec,
+    Program,
+    RankKSpec,
+    RecurrentSpec,
+    TensorSpec,
+    Tokens,
+    supports_pdl,
+)
 
 _TYPES = {
     "float8_e4m3fn": "E4M3",
@@ -23,82 +34,129 @@ _TYPES = {
 }
 
 
-def _constants(v: Variant) -> str:
-    bounds, divisors = v.counts
-    names = ("rank", "across", "down", "stack", "unroll", "vector", "reduced", "ahead")
-    flags = ("packed", "ragged", "looped", "even", "snug", "rotated", "halving", "interleaved")
-    sizes = {name: getattr(v, name) for name in names}
-    sizes |= {
-        "operands": len(v.slots),
-        "bounds": bounds,
-        "divisors": divisors,
-        "out": -1 if v.out is None else v.out,
-    }
-    lines = [
-        f"// The variant: {v}.".replace("×", "x"),
-        f"using Real = {_TYPES[v.real]};",
-        f"using Offset = {'int' if v.walk in ('tiles', 'flat') else 'long long'};",
-        f"using Size = {'long long' if v.long else 'int'};",
-        *(f"constexpr int {name.upper()} = {size};" for name, size in sizes.items()),
-        *(f"constexpr bool {name.upper()} = {getattr(v, name):d};" for name in flags),
-        f"#define INDEXED {v.index is not None:d}",
-        f"#define STORES_IN_PLACE {v.out is not None and v.store is None:d}",
-        f"#define STORES_ELSEWHERE {v.store is not None:d}",
+def source(spec: KernelSpec, architecture: str) -> str:
+    """The whole of what NVRTC compiles. Its entry function has the name of the spec's family."""
+    return "\n".join([*_FAMILIES[spec.family](spec), _entry(spec, architecture)])
+
+
+def _ger(spec: GerSpec) -> list[str]:
+    return [
+        *_prelude(spec, offset_type="int"),
+        _constants(UNALIGNED=spec.unaligned, ROTATED=spec.rotated) + _macros(FLAT=spec.flat),
+        *([_read("transpose")] if any(tensor.shared_pitch for tensor in spec.tensors) else []),
+        _operands(spec, spec.inputs),
+        _formula("Main", spec.program.main, spec.program.reductions, spec),
+        _read("ger"),
     ]
-    return "\n".join(lines) + "\n"
 
 
-def _listed(numbers: Iterable[int]) -> str:
-    return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
-
-
-def _operands(v: Variant) -> str:
-    def declared(number: int) -> str:
-        s = v.slots[number]
-        if s.dtype is None:
-            return f"Number<{number}>"
-        axes, has_unit_stride = sum(1 << axis for axis in s.axes), s.has_unit_stride or s.alignment > 0
-        facts = (s.parts, axes, s.by_lane, s.by_turn, s.alignment, s.is_run, has_unit_stride, *s.scaled_by)
-        array = f"Array<{number}, {_TYPES[s.dtype]}, {', '.join(map(str, facts)).lower()}>"
-        return f"Crosswise<{array}, {s.crosswise_pitch}>" if s.crosswise_pitch else array
-
-    program = v.program
-    held = v.inputs_of(program.norms, program.probe, program.main) if v.halving else v.inputs
-    lines = [
-        *(f"using Operand{number} = {declared(number)};" for number in range(len(v.slots))),
-        "using Matrix = Operand0;",
-        f"using Inputs = {_listed(held)};",
-        f"using Out = {_listed([] if v.out is None else [v.out])};",
-        f"using LineOutputs = {_listed(v.line_outputs)};",
-        *([] if v.index is None else [f"using SlotsToRead = Operand{v.index};"]),
-        *([] if v.store is None else [f"using SlotsToWrite = Operand{v.store};"]),
+def _recurrent(spec: RecurrentSpec) -> list[str]:
+    program = spec.program
+    # After a reduce-scatter a thread finishes only some of its rows, and loads the inputs of `finish` for just those.
+    held = spec.inputs_of(program.norms, program.probe, program.main) if spec.reduce_scatter_width > 1 else spec.inputs
+    return [
+        *_prelude(spec, offset_type="long long"),
+        _constants(
+            REDUCED_AXIS=spec.reduced_axis,
+            GROUPS_PER_BLOCK=spec.groups_per_block,
+            SCATTER_WIDTH=spec.reduce_scatter_width,
+            PREFETCH_DISTANCE=spec.prefetch_distance,
+            LOOPED=spec.looped,
+            EVEN=spec.even,
+            STATIC_N=spec.static_n,
+        ),
+        _macros(SCAN=spec.tokens is not None, INDEXED=spec.index is not None),
+        _operands(spec, held) + f"using RowOutputs = {_listed(spec.row_outputs)};\n",
+        _scan_operands(spec.tokens, spec.looped) if spec.tokens else _step_operands(spec),
+        _formula("Main", program.main, program.reductions, spec),
+        _formula("Norms", program.norms, program.norm_reductions, spec),
+        _formula("Probe", program.probe, program.probe_reductions, spec),
+        _formula("Finish", program.finish, (), spec),
+        _read("row_sums"),
+        _read("recurrent"),
     ]
-    return "\n".join(lines) + "\n"
 
 
-def _product(product: Product) -> str:
-    def facts(axis: int, factor: Factor) -> str:
-        return f"Operand{factor.position}, {axis}, {factor.along_depth:d}, {factor.vector}, {factor.conjugated:d}"
-
-    lines = [
-        f"constexpr int DEPTH = {product.depth};",
-        f"constexpr bool STREAMED = {product.streamed:d};",
-        f"#define FACTOR_OF_COLUMNS {facts(0, product.of_columns)}",
-        f"#define FACTOR_OF_ROWS {facts(1, product.of_rows)}",
-    ]
-    return "\n".join(lines) + "\n"
+def _step_operands(spec: RecurrentSpec) -> str:
+    return (
+        _constants(OUT=-1 if spec.out is None else spec.out)
+        + _macros(STORES_IN_PLACE=spec.out is not None and spec.store is None, STORES_ELSEWHERE=spec.store is not None)
+        + _aliases(SlotsToRead=spec.index, SlotsToWrite=spec.store)
+    )
 
 
-def _tokens(tokens: Tokens, is_in_scratch: bool) -> str:
+def _scan_operands(tokens: Tokens, is_in_scratch: bool) -> str:
     """A state in registers has a number as the operands do, so that the formulas can name it."""
-    lines = [f"#define IN_SCRATCH {is_in_scratch:d}"]
-    lines += [] if is_in_scratch else [f"using Operand{tokens.state} = Number<{tokens.state}>;"]
-    aliases = {"state": "State", "target": "Target", "index": "SlotsToRead", "store": "SlotsToWrite"}
-    for field, alias in (aliases | {"offsets": "Offsets"}).items():
-        position = getattr(tokens, field)
-        lines.append(f"#define HAS_{field.upper()} {position is not None:d}")
-        lines += [] if position is None else [f"using {alias} = Operand{position};"]
-    return "\n".join(lines) + "\n"
+    optional = {"TARGET": tokens.target, "INDEX": tokens.index, "STORE": tokens.store, "OFFSETS": tokens.offsets}
+    return (
+        _macros(IN_SCRATCH=is_in_scratch, **{f"HAS_{name}": k is not None for name, k in optional.items()})
+        + ("" if is_in_scratch else f"using Operand{tokens.state} = Number<{tokens.state}>;\n")
+        + _aliases(State=tokens.state, Target=tokens.target, Offsets=tokens.offsets)
+        + _aliases(SlotsToRead=tokens.index, SlotsToWrite=tokens.store)
+    )
+
+
+def _rank_k(spec: RankKSpec) -> list[str]:
+    def facts(axis: int, factor: FactorSpec) -> str:
+        return f"Operand{factor.position}, {axis}, {factor.k_major:d}, {factor.vector}, {factor.conjugated:d}"
+
+    return [
+        *_prelude(spec, offset_type="long long"),
+        _constants(
+            TILE_K=spec.tile_k, PREFETCH_DISTANCE=spec.prefetch_distance, LOOPED=spec.looped, STREAMED=spec.streamed
+        ),
+        _operands(spec, spec.inputs),
+        _joined(f"#define FACTOR_N {facts(0, spec.factor_n)}", f"#define FACTOR_M {facts(1, spec.factor_m)}"),
+        _formula("Main", spec.program.main, spec.program.reductions, spec),
+        _read("rank_k"),
+    ]
+
+
+#: For each family, the parts of its source. They end with a device function `run_block`, which `_entry` calls.
+_FAMILIES: dict[str, Callable[[Any], list[str]]] = {"ger": _ger, "recurrent": _recurrent, "rank_k": _rank_k}
+
+
+def _prelude(spec: KernelSpec, offset_type: str) -> list[str]:
+    """The templates that all families share, and the facts that those need."""
+    tile, (bounds, divisors) = spec.tile, spec.counts
+    types = _joined(
+        f"// The kernel: {spec}.".replace("×", "x"),
+        f"using Real = {_TYPES[spec.real]};",
+        f"using Offset = {offset_type};",
+        f"using Size = {'long long' if spec.int64_indexing else 'int'};",
+    )
+    constants = _constants(
+        RANK=spec.rank,
+        OPERANDS=len(spec.tensors),
+        BOUNDS=bounds,
+        DIVISORS=divisors,
+        BLOCK_THREADS=spec.threads,
+        THREADS_N=tile.threads_n,
+        THREADS_M=tile.threads_m,
+        ROWS_PER_THREAD=tile.rows_per_thread,
+        VECTOR=tile.vector,
+        VECTORIZED=tile.vectorized,
+    )
+    return [*map(_read, ("primitives", "access", "grid")), types + constants, *map(_read, ("indexing", "memory"))]
+
+
+def _operands(spec: KernelSpec, inputs: Iterable[int]) -> str:
+    """A type for each operand. `inputs` are the positions of those that a thread loads together for its tile."""
+
+    def declared(number: int, t: TensorSpec) -> str:
+        if t.dtype is None:
+            return f"Number<{number}>"
+        axes, has_unit_stride = sum(1 << axis for axis in t.axes), t.has_unit_stride or t.alignment > 0
+        facts = (t.parts, axes, t.per_element, t.per_row, t.alignment, t.is_contiguous, has_unit_stride, *t.scaled_by)
+        array = f"Array<{number}, {_TYPES[t.dtype]}, {', '.join(map(str, facts)).lower()}>"
+        return f"Transposed<{array}, {t.shared_pitch}>" if t.shared_pitch else array
+
+    return _joined(
+        *(f"using Operand{number} = {declared(number, tensor)};" for number, tensor in enumerate(spec.tensors)),
+        "using Matrix = Operand0;",
+        f"using Inputs = {_listed(inputs)};",
+        f"using Out = {_listed([] if spec.out is None else [spec.out])};",
+    )
 
 
 def _literal(number: float, real: str) -> str:
@@ -108,11 +166,13 @@ def _literal(number: float, real: str) -> str:
     return f"__longlong_as_double({value.view(np.uint64).item():#x}ULL /* {number:.17g} */)"
 
 
-def _formula(name: str, formula: Formula, reductions: Sequence[str], v: Variant) -> str:
+def _formula(name: str, formula: Formula, reductions: Sequence[str], spec: KernelSpec) -> str:
+    """A struct that evaluates the formula, and says how to combine its terms along a row."""
+
     def expression(primitive: str, *arguments: Any) -> str:
         leaves = {"input": "held.template input<Operand{}>({})", "total": "totals[{}]", "norm": "norms[{}]"}
         if primitive == "const":
-            return f"uniform({_literal(arguments[0], v.real)})"
+            return f"uniform({_literal(arguments[0], spec.real)})"
         if primitive in leaves:
             return leaves[primitive].format(*arguments)
         return f"EACH({'both' if primitive == 'and' else primitive}, {', '.join(f'v{k}' for k in arguments)})"
@@ -121,11 +181,11 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], v: Variant)
         return "".join(f"k == {k} ? {value} : " for k, value in enumerate(values)) + "0"
 
     combined = ("op::fma(p, q, total)" if op == "sum" else f"op::{op}(total, p)" for op in reductions)
-    identities = (_literal(Program.identity(op), v.real) for op in reductions)
+    identities = (_literal(Program.identity(op), spec.real) for op in reductions)
     lines = [
         f"struct {name} {{",
         f"    static constexpr int RESULTS = {max(1, len(formula.results))}, TERMS = {len(reductions)};",
-        f"    using Inputs = {_listed(v.inputs_of(formula))};",
+        f"    using Inputs = {_listed(spec.inputs_of(formula))};",
         "    template <class Held, class Totals, class Values>",
         "    static __device__ void evaluate(const Held& held, const Grid<Real>* norms, Totals totals,",
         "                                    Values* results) {",
@@ -136,45 +196,45 @@ def _formula(name: str, formula: Formula, reductions: Sequence[str], v: Variant)
         f"    static __device__ Real identity(int k) {{ return {by_term(identities)}; }}",
         "};",
     ]
-    return "\n".join(lines) + "\n"
+    return _joined(*lines)
 
 
-def _entry(v: Variant, architecture: str) -> str:
-    """One parameter holds everything, so that the host packs a launch with one call."""
+def _entry(spec: KernelSpec, architecture: str) -> str:
+    """One parameter holds everything, so that the host hands the driver a single buffer."""
     # Always state the blocks on an SM, even 1. Otherwise ptxas saves registers by delaying loads, which is slower.
-    bounds = f"{v.threads}, {v.resident_blocks or 1}"
+    bounds = f"{spec.threads}, {spec.min_blocks_per_sm or 1}"
     # The kernel may start early. It waits for the one before it, and then lets the next one start up.
     wait = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
-    lines = [
-        "struct Parameters { Arguments args; Geometry g; };",
-        f'extern "C" __global__ void __launch_bounds__({bounds}) {v.walk}(const Parameters p) {{',
-        *([f"    {wait}"] if overlaps_launches(architecture) else []),
-        "    walk(p.args, p.g);",
+    return _joined(
+        "struct Parameters { Arguments args; LaunchArgs sizes; };",
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {spec.family}(const Parameters p) {{',
+        *([f"    {wait}"] if supports_pdl(architecture) else []),
+        "    run_block(p.args, p.sizes);",
         "}",
-    ]
-    return "\n".join(lines) + "\n"
+    )
 
 
-def source(variant: Variant, architecture: str) -> str:
-    def read(name: str) -> str:
-        return files("geru_cupy").joinpath(f"{name}.cu").read_text(encoding="utf-8")
+def _read(name: str) -> str:
+    return files("geru_cupy").joinpath(f"{name}.cu").read_text(encoding="utf-8")
 
-    program = variant.program
-    parts = [*map(read, ("primitives", "access", "grid")), _constants(variant)]
-    parts += [read("indexing"), read("memory")]
-    if any(slot.crosswise_pitch for slot in variant.slots):
-        parts.append(read("crosswise"))
-    parts.append(_operands(variant))
-    if variant.tokens:
-        parts.append(_tokens(variant.tokens, variant.looped))
-    parts.append(_formula("Main", program.main, program.reductions, variant))
-    if variant.walk in ("lines", "tokens"):
-        parts.append(_formula("Norms", program.norms, program.norm_reductions, variant))
-        parts.append(_formula("Probe", program.probe, program.probe_reductions, variant))
-        parts.append(_formula("Finish", program.finish, (), variant))
-        parts.append(read("passes"))
-    elif variant.product:
-        parts.append(_product(variant.product))
-    else:
-        parts.append(read("update"))
-    return "\n".join([*parts, read(variant.walk), _entry(variant, architecture)])
+
+def _joined(*lines: str) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _constants(**values: int) -> str:
+    return _joined(*(f"constexpr {type(value).__name__} {name} = {value:d};" for name, value in values.items()))
+
+
+def _macros(**flags: bool) -> str:
+    """For the flags that `#if` tests, as the code that they leave out would not compile."""
+    return _joined(*(f"#define {name} {flag:d}" for name, flag in flags.items()))
+
+
+def _aliases(**positions: int | None) -> str:
+    """A name for each of those operands that the kernel has."""
+    return _joined(*(f"using {name} = Operand{k};" for name, k in positions.items() if k is not None))
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return f"List<{', '.join(f'Operand{number}' for number in numbers)}>"
