@@ -1,5 +1,6 @@
-"""Compiling a variant. It takes no arrays and no GPU: placeholders give the arguments their types."""
+"""Compiling a kernel. That takes no arrays and no GPU: placeholders give the arguments their types."""
 
+import itertools
 import tempfile
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -8,48 +9,73 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from geru.toolkit import Slot, Variant
-from geru_cute._flat import Flat
-from geru_cute._lines import Lines
+from geru.toolkit import ChunkSpec, GerSpec, KernelSpec, LaunchArgs, RankKSpec, RecurrentSpec, TensorSpec
+from geru_cute._chunk import ChunkKernel
+from geru_cute._ger import FlatKernel, TiledKernel
+from geru_cute._kernel import BaseKernel, unknown_strides
 from geru_cute._memory import GLOBAL
 from geru_cute._primitives import PART_TYPES
-from geru_cute._product import Products
-from geru_cute._tiles import Tiles
-from geru_cute._tokens import TokenLoop
-from geru_cute._walk import unknown_strides
-from geru_cute._windows import Windows
-
-_WALKS = {"tiles": Tiles, "flat": Flat, "lines": Lines, "product": Products, "tokens": TokenLoop, "windows": Windows}
+from geru_cute._rank_k import RankKKernel
+from geru_cute._recurrent import ScanKernel, StepKernel
 
 
-def compile_variant(variant: Variant, architecture: str, options: str = "") -> Any:
-    """A function `(geometry, stream, *arguments)` with tvm-ffi's calling convention.
+def flat_sizes(spec: KernelSpec, args: LaunchArgs) -> tuple[int, ...]:
+    """The first argument of a compiled function: the blocks, the bounds, the divisors and the unknown strides.
+
+    When sizes are symbolic, tvm-ffi converts this tuple on every call. Each nested tuple and each number would add to
+    that cost, so it is flat, and leaves out the last divisor's multiplier and shift, which no kernel reads.
+    """
+    divisors = [number for divisor in args.divisors for number in divisor][:-2]
+    return args.blocks, *args.bounds, *divisors, *(args.strides[k][axis] for k, axis in unknown_strides(spec))
+
+
+def _size_types(spec: KernelSpec) -> list[Any]:
+    """The type of each number of `flat_sizes`."""
+    (bounds, divisors), offset = spec.counts, Int64 if spec.int64_indexing else Int32
+    return [Int32, *[offset] * bounds, *[Int32] * (3 * divisors - 2), *[offset] * len(unknown_strides(spec))]
+
+
+def _regrouped(spec: KernelSpec, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The inverse of `flat_sizes`: `(blocks, bounds, divisors, strides)`, with zeros for what it left out."""
+    (bound_count, divisor_count), numbers = spec.counts, iter(sizes)
+
+    def take(count: int) -> tuple[Any, ...]:
+        return tuple(itertools.islice(numbers, count))
+
+    blocks, bounds = next(numbers), take(bound_count)
+    divisors = *(take(3) for _ in range(divisor_count - 1)), (next(numbers), Int32(0), Int32(0))
+    return blocks, bounds, divisors, tuple(numbers)
+
+
+def _kernel_for(spec: KernelSpec, architecture: str) -> BaseKernel[Any]:
+    if isinstance(spec, GerSpec):
+        return (FlatKernel if spec.flat else TiledKernel)(spec, architecture)
+    if isinstance(spec, RecurrentSpec):
+        return (ScanKernel if spec.tokens else StepKernel)(spec, architecture)
+    if isinstance(spec, RankKSpec):
+        return RankKKernel(spec, architecture)
+    assert isinstance(spec, ChunkSpec)
+    return ChunkKernel(spec, architecture)
+
+
+def compile_kernel(spec: KernelSpec, architecture: str, options: str = "") -> Any:
+    """A function `(sizes, stream, *operands)` with tvm-ffi's calling convention. `flat_sizes` gives the sizes.
 
     Its arrays are fake pointers rather than fake tensors. At run time they are then bare addresses, which
     serve every array library, allow negative strides, and cost no DLPack export.
     """
 
-    def placeholder(operand: Slot) -> Any:
+    def placeholder(operand: TensorSpec) -> Any:
         if operand.dtype is None:
-            return PART_TYPES[variant.real](0)
+            return PART_TYPES[spec.real](0)
         return cute.runtime.make_ptr(PART_TYPES[operand.dtype], 0, GLOBAL, assumed_align=operand.itemsize)
 
-    def integers(count: int, kind: Any) -> tuple[Any, ...]:
-        return tuple(kind(1) for _ in range(count))
+    placeholders = {"sizes": tuple(kind(1) for kind in _size_types(spec)), "stream": cute.runtime.make_fake_stream()}
+    placeholders |= {f"operand{k}": placeholder(operand) for k, operand in enumerate(spec.tensors)}
+    kernel = _kernel_for(spec, architecture)
 
-    (bounds, divisors), offset = variant.counts, Int64 if variant.long else Int32
-    geometry = (
-        Int32(1),
-        integers(bounds, offset),
-        tuple(integers(3, Int32) for _ in range(divisors)),
-        integers(len(unknown_strides(variant)), offset),
-    )
-    placeholders = {"geometry": geometry, "stream": cute.runtime.make_fake_stream()}
-    placeholders |= {f"operand{k}": placeholder(operand) for k, operand in enumerate(variant.slots)}
-    walk = _WALKS[variant.walk](variant, architecture)
-
-    def run(geometry: Any, stream: Any, *arguments: Any) -> None:
-        walk.launch(arguments, geometry, stream)
+    def run(sizes: Any, stream: Any, *arguments: Any) -> None:
+        kernel.launch(stream, arguments, *_regrouped(spec, sizes))
 
     # The DSL derives the calling convention from the signature, which must spell out every argument and tuple.
     spelled_out = [
@@ -66,7 +92,7 @@ def _annotation(value: Any) -> Any:
     return cute.Pointer if isinstance(value, cute.Pointer) else type(value)
 
 
-def ptx(variant: Variant, architecture: str) -> str:
+def ptx(spec: KernelSpec, architecture: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        compile_variant(variant, architecture, f"--keep-ptx --dump-dir {folder}")
+        compile_kernel(spec, architecture, f"--keep-ptx --dump-dir {folder}")
         return next(Path(folder).rglob("*.ptx")).read_text().rstrip("\0")

@@ -1,26 +1,26 @@
-"""Launching a compiled variant through tvm-ffi."""
+"""Launching a compiled kernel through tvm-ffi."""
 
 import functools
 
 import tvm_ffi
 
-from geru.plugin import Launch
-from geru.toolkit import Geometry, Kernel, Variant
-from geru_cute._compile import ptx
+from geru.plugin import Launch, example, is_symbolic, perform
+from geru.toolkit import Kernel, KernelSpec, LaunchArgs
+from geru_cute._compile import flat_sizes, ptx
 from geru_cute._stored import stored_function
-from geru_cute._walk import unknown_strides
 
 
 class CuteKernel(Kernel):
-    def __init__(self, variant: Variant, architecture: str, fingerprint: str) -> None:
-        self._variant, self._architecture, self._unknown_strides = variant, architecture, unknown_strides(variant)
-        self._function = stored_function(variant, architecture, fingerprint)
-        self.rehearse(variant)
+    def __init__(self, spec: KernelSpec, architecture: str, fingerprint: str) -> None:
+        self._spec, self._architecture = spec, architecture
+        self._function = stored_function(spec, architecture, fingerprint)
+        self.warm_up(spec)
 
-    def bind(self, geometry: Geometry) -> Launch:
-        strides = [geometry.strides[k][axis] for k, axis in self._unknown_strides]
-        sizes = tvm_ffi.Array((geometry.blocks, geometry.bounds, geometry.divisors, strides))
-        return functools.partial(self._function, sizes)
+    def bind(self, args: LaunchArgs) -> Launch:
+        sizes = flat_sizes(self._spec, args)
+        if not is_symbolic(sizes):  # tvm-ffi would otherwise convert the same tuple again on every call
+            sizes = tvm_ffi.Array(example(sizes))
+        return functools.partial(perform, self._function, sizes)
 
     def source(self) -> str:
-        return ptx(self._variant, self._architecture)
+        return ptx(self._spec, self._architecture)

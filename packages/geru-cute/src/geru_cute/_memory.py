@@ -1,4 +1,4 @@
-"""Moving a patch between memory and registers. A patch is what one thread holds: a vector for each turn."""
+"""Moving a fragment between memory and registers. A fragment is what one thread holds: a vector in each of its rows."""
 
 import functools
 import itertools
@@ -11,14 +11,14 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 from cutlass._mlir.dialects import llvm
 
-from geru.toolkit import Slot, Variant
-from geru_cute._primitives import PART_TYPES, bit_cast, evaluate
+from geru.toolkit import KernelSpec, TensorSpec
+from geru_cute._primitives import PART_TYPES, bit_cast
 
 GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
 
-#: Which of a thread's values is meant: `(element of the vector, turn)`.
+#: Which of a thread's values is meant: `(element of the vector, row of the fragment)`.
 Coord = tuple[int, int]
-#: The values that a formula gave, for each element of a patch.
+#: The values that a formula gave, for each element of a fragment.
 Results = dict[Coord, list[Any]]
 #: What was loaded of an operand, by the first element of each copy.
 Registers = dict[Coord, cute.Tensor]
@@ -70,31 +70,36 @@ def _to_float8(exact: cute.Tensor, rounded: cute.Tensor) -> None:
         words[k] = Int32(llvm.inline_asm(Int32.mlir_type, values, code, "=r,f,f,f,f"))
 
 
-class Patch(ABC):
-    elements = turns = 1
+class Fragment(ABC):
+    """A subclass says where the thread's elements lie, and which of them exist. This class loads and stores them.
 
-    def __init__(self, variant: Variant, arguments: Sequence[Any]) -> None:
+    The flat and the chunk kernels place a thread's vectors in ways of their own, and count each vector as a row.
+    """
+
+    elements = rows = 1
+
+    def __init__(self, spec: KernelSpec, arguments: Sequence[Any]) -> None:
         #: For each operand a number, or a tensor over the whole space that points at real parts.
-        self.variant, self.arguments = variant, arguments
+        self.spec, self.arguments = spec, arguments
 
     @abstractmethod
     def pointer(self, k: int, coord: Coord) -> cute.Pointer:
         """Where an element of operand `k` lies."""
 
     @abstractmethod
-    def has(self, operand: Slot, coord: Coord) -> Boolean:
+    def has(self, operand: TensorSpec, coord: Coord) -> Boolean:
         """Whether it exists."""
 
     @property
     def coords(self) -> list[Coord]:
-        return [(element, turn) for turn in range(self.turns) for element in range(self.elements)]
+        return [(element, row) for row in range(self.rows) for element in range(self.elements)]
 
-    def _width(self, operand: Slot) -> int:
+    def _width(self, operand: TensorSpec) -> int:
         """How many elements move together: a whole vector if it is aligned, which makes 16-byte copies."""
         return self.elements if operand.alignment else 1
 
     def memory(self, k: int, coord: Coord) -> cute.Tensor:
-        operand = self.variant.slots[k]
+        operand = self.spec.tensors[k]
         dtype, width = PART_TYPES[str(operand.dtype)], self._width(operand)
         size = operand.alignment if width > 1 else operand.itemsize
         # The DSL cannot derive the alignment from strides that it only learns at run time. Core checked it.
@@ -105,22 +110,22 @@ class Patch(ABC):
 
     def is_wanted(self, k: int) -> Boolean:
         """If not, the operand reads as zeros."""
-        factors = [self.arguments[number] != 0 for number in self.variant.slots[k].scaled_by]
+        factors = [self.arguments[number] != 0 for number in self.spec.tensors[k].scaled_by]
         return functools.reduce(operator.or_, factors or [Boolean(True)])
 
     def load(self, k: int) -> Registers:
-        operand = self.variant.slots[k]
-        elements = range(0, self.elements if operand.by_lane else 1, self._width(operand))
-        has_many = operand.by_lane or (operand.by_turn and not self.variant.packed)
-        is_piecemeal = operand.itemsize == 2 and has_many and not operand.alignment
-        loaded, load, wanted = {}, _load_narrow if is_piecemeal else copy, self.is_wanted(k)
-        for turn, element in itertools.product(range(self.turns if operand.by_turn else 1), elements):
-            memory = self.memory(k, (element, turn))
-            registers = loaded[element, turn] = cute.make_rmem_tensor(memory.layout, memory.element_type)
+        operand = self.spec.tensors[k]
+        elements = range(0, self.elements if operand.per_element else 1, self._width(operand))
+        has_many = operand.per_element or (operand.per_row and not self.spec.tile.vectorized)
+        is_scalar_16_bit = operand.itemsize == 2 and has_many and not operand.alignment
+        loaded, load, wanted = {}, _load_narrow if is_scalar_16_bit else copy, self.is_wanted(k)
+        for row, element in itertools.product(range(self.rows if operand.per_row else 1), elements):
+            memory = self.memory(k, (element, row))
+            registers = loaded[element, row] = cute.make_rmem_tensor(memory.layout, memory.element_type)
             # Clear the registers in case the copy is skipped. ptxas assumes that a value loaded from one address is
             # the same in the whole warp, so a branch on leftovers that differ would leave the warp diverged.
             registers.fill(0)
-            load(memory, registers, self.has(operand, (element, turn)) & wanted)
+            load(memory, registers, self.has(operand, (element, row)) & wanted)
         return loaded
 
     def load_all(self, arrays: Sequence[int]) -> dict[int, Registers]:
@@ -128,44 +133,44 @@ class Patch(ABC):
 
     def fetch(self, inputs: Sequence[int]) -> Callable[[Coord, int, int], Any]:
         """Load these inputs. Returns what reads `(coord, operand, part)` from the registers, in the arithmetic type."""
-        v = self.variant
-        loaded = self.load_all([k for k in inputs if v.slots[k].dtype])
+        spec = self.spec
+        loaded = self.load_all([k for k in inputs if spec.tensors[k].dtype])
 
         @functools.cache
         def widened(k: int, coord: Coord, position: int) -> Any:
             registers = loaded[k][coord]
             # Skip the trick when registers are capped: ptxas would widen every pair at once, and delay other loads.
-            paired = v.slots[k].dtype == "bfloat16" and cute.size(registers) > 1 and not v.resident_blocks
-            return (_half_of_a_pair(registers, position) if paired else registers[position]).to(PART_TYPES[v.real])
+            paired = spec.tensors[k].dtype == "bfloat16" and cute.size(registers) > 1 and not spec.min_blocks_per_sm
+            return (_half_of_a_pair(registers, position) if paired else registers[position]).to(PART_TYPES[spec.real])
 
         def read(coord: Coord, k: int, part: int) -> Any:
-            operand = v.slots[k]
+            operand = spec.tensors[k]
             if operand.dtype is None:
                 return self.arguments[k]
-            element, turn = coord[0] * operand.by_lane, coord[1] * operand.by_turn
+            element, row = coord[0] * operand.per_element, coord[1] * operand.per_row
             within = element % self._width(operand)
-            return widened(k, (element - within, turn), within * operand.parts + part)
+            return widened(k, (element - within, row), within * operand.parts + part)
 
         return read
 
     def prefetch(self, wanted: Boolean) -> None:
         """Ask L2 for the memory around each vector of the matrix."""
-        for coord in ((0, turn) for turn in range(self.turns)):
-            prefetch(self.pointer(0, coord), wanted & self.has(self.variant.slots[0], coord))
+        for coord in ((0, row) for row in range(self.rows)):
+            prefetch(self.pointer(0, coord), wanted & self.has(self.spec.tensors[0], coord))
 
     def store(self, k: int, results: Results, first: int = 0) -> None:
         """Round and write the results from number `first` on."""
-        operand = self.variant.slots[k]
+        operand = self.spec.tensors[k]
         width = self._width(operand)
-        through = PART_TYPES["float32" if operand.itemsize < 4 else self.variant.real]
-        for turn, start in itertools.product(range(self.turns), range(0, self.elements, width)):
+        through = PART_TYPES["float32" if operand.itemsize < 4 else self.spec.real]
+        for row, start in itertools.product(range(self.rows), range(0, self.elements, width)):
             values = [
                 part
                 for element in range(width)
-                for part in results[start + element, turn][first : first + operand.parts]
+                for part in results[start + element, row][first : first + operand.parts]
             ]
-            memory = self.memory(k, (start, turn))
-            # Convert all values together, which uses packed instructions. float8 converts only four at a time.
+            memory = self.memory(k, (start, row))
+            # Convert all values together, so that one instruction rounds two. float8 converts only four at a time.
             exact = cute.make_rmem_tensor(max(len(values), 4 if operand.itemsize == 1 else 1), through)
             for position in range(cute.size(exact)):
                 exact[position] = values[position % len(values)].to(through)
@@ -174,27 +179,4 @@ class Patch(ABC):
                 _to_float8(exact, rounded)
             else:
                 rounded.store(exact.load().to(memory.element_type))
-            copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(operand, (start, turn)))
-
-    def update(self) -> None:
-        """Load, compute, store. `program.main` is `beta*a + alpha*x*y`, and then any epilogue.
-
-        Every load is issued before the first store: bytes in flight are what fill the memory bus.
-        """
-        v = self.variant
-        assert v.out is not None
-        self.store(v.out, evaluate(v.program.main, v.real, self.coords, self.fetch(v.inputs)))
-
-
-class Single(Patch):
-    """One element, which is what a rim is made of."""
-
-    def __init__(self, variant: Variant, arguments: Sequence[Any], at: Any, inside: Boolean) -> None:
-        super().__init__(variant, arguments)
-        self.at, self.inside = at, inside
-
-    def pointer(self, k: int, coord: Coord) -> cute.Pointer:
-        return cute.domain_offset(self.at, self.arguments[k]).iterator
-
-    def has(self, operand: Slot, coord: Coord) -> Boolean:
-        return self.inside
+            copy(cute.make_tensor(rounded.iterator, memory.layout), memory, self.has(operand, (start, row)))

@@ -1,6 +1,6 @@
 """Multiplying two tiles of factors that lie in shared memory, with a `TiledMma`.
 
-The rows are its M, the columns its N, and k its K. Whatever is indexed by `axis` has the columns first, as in `Tile`.
+The rows are its M, the columns its N, and k its K. An `axis` of 0 means `factor_n`, and 1 means `factor_m`.
 """
 
 from abc import ABC, abstractmethod
@@ -11,40 +11,39 @@ import cutlass
 from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import warp
 
-from geru.toolkit import Variant
+from geru.toolkit import RankKSpec
+from geru_cute._kernel import WARP
 from geru_cute._memory import Coord
 from geru_cute._mma import wide_gemm
 from geru_cute._primitives import PART_TYPES
 from geru_cute._tile import tiling
-from geru_cute._walk import WARP
 
 # Newer versions of the DSL have moved it, and deprecate the old name.
 SmemAllocator = getattr(cutlass, "memory", cutlass.utils).SmemAllocator
 
 #: With at most this many threads on a multiprocessor, each can have as many registers as any thread may.
 THREADS_WITH_ALL_REGISTERS = 256
-#: Gives a part of the product, at a coordinate of the thread's patch.
-Totals = Callable[[Coord, int], Any]
+#: Gives a part of the product, at a coordinate of the thread's fragment of the tile.
+Product = Callable[[Coord, int], Any]
 
 
 class Multiplier(ABC):
-    def __init__(self, v: Variant, thread: Int32) -> None:
-        assert v.product
-        self.v, self.thread, self.depth, self.dtype = v, thread, v.product.depth, PART_TYPES[v.product.dtype]
-        self.factors, self.extents = (v.product.of_columns, v.product.of_rows), tiling(v)[0]
+    def __init__(self, spec: RankKSpec, thread: Int32) -> None:
+        self.spec, self.tile, self.thread, self.dtype = spec, spec.tile, thread, PART_TYPES[spec.mma_dtype]
+        self.factors, self.extents = (spec.factor_n, spec.factor_m), (spec.tile.n, spec.tile.m)
         self.mma, self.memory = self.tiled_mma(), SmemAllocator()
-        self.steps = range(self.depth // self.mma.shape_mnk[2])
-        #: For each factor and each of its parts, a tile `(line, k)`.
+        self.steps = range(spec.tile_k // self.mma.shape_mnk[2])
+        #: For each factor and each of its parts, a tile `(row, k)`.
         self.shared = [
             [
                 self.memory.allocate_tensor(self.dtype, self.layout(axis), byte_alignment=16)
-                for _ in range(v.slots[factor.position].parts)
+                for _ in range(spec.tensors[factor.position].parts)
             ]
             for axis, factor in enumerate(self.factors)
         ]
         shape = self.mma.partition_shape_C(self.extents[::-1])
         #: The thread's share of each part of the product.
-        self.sums = [cute.make_rmem_tensor(shape, PART_TYPES[v.real]) for _ in range(v.slots[0].parts)]
+        self.sums = [cute.make_rmem_tensor(shape, PART_TYPES[spec.real]) for _ in range(spec.tensors[0].parts)]
         self.kept: list[list[cute.Tensor]] = []
 
     @abstractmethod
@@ -55,7 +54,7 @@ class Multiplier(ABC):
         """The layout of a factor's tile in shared memory."""
 
     @abstractmethod
-    def totals(self) -> Totals:
+    def totals(self) -> Product:
         """What reads the sums, once they are complete. After this the block may put other factors."""
 
     def destination(self, axis: int) -> list[cute.Tensor]:
@@ -63,7 +62,7 @@ class Multiplier(ABC):
         return self.shared[axis]
 
     def partition(self, axis: int, tile: cute.Tensor) -> cute.Tensor:
-        """The thread's `(values, instructions down the lines, steps along k)`."""
+        """The thread's `(values, instructions down the rows, steps along k)`."""
         mine = self.mma.get_slice(self.thread)
         return mine.partition_A(tile) if axis else mine.partition_B(tile)
 
@@ -80,9 +79,9 @@ class Multiplier(ABC):
     def gemm(self, sums: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
         cute.gemm(self.mma, sums, a, b, sums)
 
-    def keep_columns(self) -> None:
-        """Hold the factor of the columns in registers from now on, if so few threads run that there is room."""
-        if self.v.threads * self.v.resident_blocks <= THREADS_WITH_ALL_REGISTERS:
+    def keep_factor_n(self) -> None:
+        """Hold `factor_n` in registers from now on, if so few threads run that there is room."""
+        if self.spec.threads * self.spec.min_blocks_per_sm <= THREADS_WITH_ALL_REGISTERS:
             cute.arch.sync_threads()
             self.kept = [self.fragments(0, step) for step in self.steps]
 
@@ -93,42 +92,42 @@ class Multiplier(ABC):
     def accumulate(self) -> None:
         """Add the product of what shared memory holds to the sums."""
         for step in self.steps:
-            of_columns, of_rows = self.kept[step] if self.kept else self.fragments(0, step), self.fragments(1, step)
-            for p, a in enumerate(of_rows):
-                for q, b in enumerate(of_columns):
+            factor_n, factor_m = self.kept[step] if self.kept else self.fragments(0, step), self.fragments(1, step)
+            for p, a in enumerate(factor_m):
+                for q, b in enumerate(factor_n):
                     if p and q:  # two imaginary parts give a real one, negated
                         a.store(-a.load())
                     self.gemm(self.sums[p ^ q], a, b)
 
 
 class ByFmas(Multiplier):
-    """Each thread makes its own patch, as an outer product for each k.
+    """Each thread computes its own fragment of the tile, as an outer product for each k.
 
-    The lines that it needs are made neighbours in shared memory, so that it loads them as vectors.
+    The rows of a factor that it needs are made neighbours in shared memory, so that it loads them as vectors.
     """
 
     def by_thread(self, axis: int) -> cute.Layout:
-        threads, values = (self.v.down, self.v.unroll) if axis else (self.v.across, self.v.vector)
+        tile = self.tile
+        threads, values = (tile.threads_m, tile.rows_per_thread) if axis else (tile.threads_n, tile.vector)
         return cute.make_layout((threads, values), stride=(values, 1))
 
     def tiled_mma(self) -> cute.TiledMma:
-        threads = cute.make_layout((self.v.down, self.v.across, 1), stride=(self.v.across, 1, 0))
+        threads = cute.make_layout((self.tile.threads_m, self.tile.threads_n, 1), stride=(self.tile.threads_n, 1, 0))
         permutation = self.by_thread(1), self.by_thread(0), None
         return cute.make_tiled_mma(cute.nvgpu.MmaUniversalOp(self.dtype), threads, permutation)
 
     def layout(self, axis: int) -> cute.Layout:
-        lines = self.extents[axis]
-        return cute.make_layout((lines, self.depth), stride=(1, lines + 128 // self.dtype.width))
+        rows = self.extents[axis]
+        return cute.make_layout((rows, self.spec.tile_k), stride=(1, rows + 128 // self.dtype.width))
 
     def destination(self, axis: int) -> list[cute.Tensor]:
-        if axis == 0 and self.v.packed:  # those are neighbours already
+        if axis == 0 and self.tile.vectorized:  # those are neighbours already
             return self.shared[axis]
-        tiler = self.by_thread(axis), cute.make_layout(self.depth)
+        tiler = self.by_thread(axis), cute.make_layout(self.spec.tile_k)
         return [cute.composition(tile, tiler) for tile in self.shared[axis]]
 
-    def totals(self) -> Totals:
-        assert self.v.product
-        if self.v.product.streamed:
+    def totals(self) -> Product:
+        if self.spec.streamed:
             cute.arch.sync_threads()
         return lambda coord, part: self.sums[part][0, coord[1], coord[0]]
 
@@ -136,30 +135,31 @@ class ByFmas(Multiplier):
 class OnTensorCores(Multiplier):
     """A warp makes 16×8 results with one instruction, and each of its threads gets 2×2 of them.
 
-    That is no shape for 16-byte accesses, so the results cross through shared memory into the patches of `Tile`.
+    That shape allows no 16-byte accesses, so the results go through shared memory into the layout of `TileFragment`.
     """
 
     def tiled_mma(self) -> cute.TiledMma:
-        (width, height), warps, is_narrow = self.extents, self.v.threads // WARP, self.dtype.width == 16
+        (width, height), warps, is_narrow = self.extents, self.spec.threads // WARP, self.dtype.width == 16
         # Of the ways to arrange the warps, the one with the squarest shares reads least from shared memory.
         ways = [(warps >> n, 1 << n) for n in range(warps.bit_length())]
-        ways = [(down, across) for down, across in ways if min(height // down, width // across) >= 16]
-        down, across = min(ways, key=lambda way: height // way[0] + width // way[1])
+        ways = [(warps_m, warps_n) for warps_m, warps_n in ways if min(height // warps_m, width // warps_n) >= 16]
+        warps_m, warps_n = min(ways, key=lambda way: height // way[0] + width // way[1])
         if is_narrow:  # one ldmatrix serves two instructions along the columns
             op = warp.MmaF16BF16Op(self.dtype, Float32, (16, 8, 16))
-            return cute.make_tiled_mma(op, (down, across, 1), (16 * down, 16 * across, 16))
-        return cute.make_tiled_mma(warp.MmaF16BF16Op(Float16, Float32, (16, 8, 8)), (down, across, 1))  # see `_mma`
+            return cute.make_tiled_mma(op, (warps_m, warps_n, 1), (16 * warps_m, 16 * warps_n, 16))
+        op = warp.MmaF16BF16Op(Float16, Float32, (16, 8, 8))  # it only partitions the operands: see `_mma.py`
+        return cute.make_tiled_mma(op, (warps_m, warps_n, 1))
 
     def layout(self, axis: int) -> cute.Layout:
-        """It runs the way that the factor does. The padding spreads a warp's reads over all the banks."""
-        lines = self.extents[axis]
-        strides = (self.depth + 8, 1) if self.factors[axis].along_depth else (1, lines + 128 // self.dtype.width)
-        return cute.make_layout((lines, self.depth), stride=strides)
+        """It keeps the order of global memory. The padding spreads a warp's reads over all the banks."""
+        rows = self.extents[axis]
+        strides = (self.spec.tile_k + 8, 1) if self.factors[axis].k_major else (1, rows + 128 // self.dtype.width)
+        return cute.make_layout((rows, self.spec.tile_k), stride=strides)
 
     def fragment(self, axis: int, tile: cute.Tensor, step: int) -> cute.Tensor:
         if self.dtype.width > 16:
             return super().fragment(axis, tile, step)
-        atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(not self.factors[axis].along_depth, 4), self.dtype)
+        atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(not self.factors[axis].k_major, 4), self.dtype)
         copy = (cute.make_tiled_copy_A if axis else cute.make_tiled_copy_B)(atom, self.mma)
         mine, this_step = copy.get_slice(self.thread), cute.local_tile(tile, (self.extents[axis], 16), (0, step))
         registers = cute.make_rmem_tensor(self.partition(axis, this_step).shape, self.dtype)
@@ -169,22 +169,23 @@ class OnTensorCores(Multiplier):
     def gemm(self, sums: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
         (super().gemm if self.dtype.width == 16 else wide_gemm)(sums, a, b)
 
-    def board(self) -> cute.Tensor:
+    def result_buffer(self) -> cute.Tensor:
         """Shared memory for one part of the tile, `(column, row)`. It is laid out to avoid bank conflicts."""
         width, height = self.extents
         layout = cute.make_layout((width, height), stride=(1, width + 8))
-        if self.v.packed and self.v.vector == 8:  # the halves of a vector lie apart, so a warp reads each as one run
+        if self.tile.vectorized and self.tile.vector == 8:
+            # The two halves of a vector lie apart, so that a warp's read of either is contiguous.
             layout = cute.make_layout(((4, 2, width // 8), height), stride=((1, width // 2 + 4, 4), width + 8))
-        return self.memory.allocate_tensor(PART_TYPES[self.v.real], layout, byte_alignment=16)
+        return self.memory.allocate_tensor(PART_TYPES[self.spec.real], layout, byte_alignment=16)
 
-    def totals(self) -> Totals:
-        boards, patches = [self.board() for _ in self.sums], []
-        for sums, board in zip(self.sums, boards, strict=True):
-            by_rows = cute.make_tensor(board.iterator, cute.select(board.layout, mode=[1, 0]))
+    def totals(self) -> Product:
+        buffers, results = [self.result_buffer() for _ in self.sums], []
+        for sums, buffer in zip(self.sums, buffers, strict=True):
+            by_rows = cute.make_tensor(buffer.iterator, cute.select(buffer.layout, mode=[1, 0]))
             cute.autovec_copy(sums, self.mma.get_slice(self.thread).partition_C(by_rows))
         cute.arch.sync_threads()
-        for board in boards:
-            mine = cute.composition(board, tiling(self.v)[1])[self.thread, (None, None)]
-            patches.append(cute.make_rmem_tensor(mine.shape, board.element_type))
-            cute.autovec_copy(mine, patches[-1])
-        return lambda coord, part: patches[part][coord]
+        for buffer in buffers:
+            mine = cute.composition(buffer, tiling(self.tile)[1])[self.thread, (None, None)]
+            results.append(cute.make_rmem_tensor(mine.shape, buffer.element_type))
+            cute.autovec_copy(mine, results[-1])
+        return lambda coord, part: results[part][coord]

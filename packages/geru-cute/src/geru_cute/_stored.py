@@ -1,4 +1,4 @@
-"""Keeping compiled variants on disk, which `cute.compile` does not. None of this needs a C compiler.
+"""Keeping compiled kernels on disk, which `cute.compile` does not. None of this needs a C compiler.
 
 | DSL | What is stored | What loads it |
 |---|---|---|
@@ -26,9 +26,9 @@ import tvm_ffi
 from cutlass import cute
 
 from geru.plugin import cached
-from geru.toolkit import Variant
-from geru_cute._compile import compile_variant
-from geru_cute._walk import occupancy_hint
+from geru.toolkit import KernelSpec
+from geru_cute._compile import compile_kernel
+from geru_cute._kernel import occupancy_hint
 
 
 def object_file(compiled: Any, folder: Path) -> Path:
@@ -71,21 +71,21 @@ def load_mlir(path: Path) -> Any:
     return tvm_ffi.Function.__from_mlir_packed_safe_call__(engine.raw_lookup(entry), keep_alive_object=engine)
 
 
-def key_of(variant: Variant, architecture: str, fingerprint: str) -> str:
+def key_of(spec: KernelSpec, architecture: str, fingerprint: str) -> str:
     """All that the binary depends on. Its host code is compiled for the instructions of this very CPU."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     compiler = getattr(cutlass, "CUDA_VERSION", None)  # later DSLs hold two, and pick one by the driver
     cpu = platform.machine(), np.show_config("dicts")["SIMD Extensions"]
-    return f"cute {fingerprint} {compiler} {settings} {cpu} {architecture} {occupancy_hint(variant)} {variant!r}"
+    return f"cute {fingerprint} {compiler} {settings} {cpu} {architecture} {occupancy_hint(spec)} {spec!r}"
 
 
-def stored_function(variant: Variant, architecture: str, fingerprint: str) -> Any:
-    """The function of `compile_variant`, from disk if it is there."""
-    compiled = functools.cache(lambda: compile_variant(variant, architecture))
+def stored_function(spec: KernelSpec, architecture: str, fingerprint: str) -> Any:
+    """The function of `compile_kernel`, from disk if it is there."""
+    compiled = functools.cache(lambda: compile_kernel(spec, architecture))
 
     def through(suffix: str, export: Callable[[Any, Path], Path], load: Callable[[Path], Any]) -> Any:
         with tempfile.TemporaryDirectory() as name:
-            key, path = f"{suffix} {key_of(variant, architecture, fingerprint)}", Path(name, f"stored{suffix}")
+            key, path = f"{suffix} {key_of(spec, architecture, fingerprint)}", Path(name, f"stored{suffix}")
             path.write_bytes(cached(key, lambda: export(compiled(), Path(name)).read_bytes()))
             return load(path)
 

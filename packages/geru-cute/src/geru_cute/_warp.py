@@ -1,4 +1,4 @@
-"""What a warp does together in a window: votes, and products of bfloat16 on tensor cores.
+"""What a warp does together in the chunk kernel: votes, and products of bfloat16 on tensor cores.
 
 A *word* is two bfloat16 values. In an 8×8 matrix, lane `4g + c` has the word at row `g`, columns `2c` and `2c + 1`. A
 16×8 matrix of float32 is two of those, so a lane has four values: two in row `g`, and then two in row `g + 8`.

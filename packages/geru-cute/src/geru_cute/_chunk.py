@@ -1,0 +1,257 @@
+"""The `chunk` family: several tokens of a scan at once, on tensor cores. docs/step.md has the method."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from geru.toolkit import ChunkSpec
+from geru_cute._blocks import Entry, Group
+from geru_cute._chunk_fragments import Partition
+from geru_cute._gram import Gram, SharedArray, dot_products
+from geru_cute._kernel import WARP, BaseKernel, either, repeat, when
+from geru_cute._primitives import TABLE, evaluate
+from geru_cute._warp import add_product, ballot, lowest_bit, split, transposed
+
+fma, where = TABLE["fma"], TABLE["where"]
+#: The bfloat16 parts that hold a value of each type: all of it, or the 16 bits that the error bound needs.
+PARTS = {"bfloat16": 1, "float16": 2, "float32": 2}
+#: Tokens past the end of a chunk are skipped so many at a time.
+TOKENS_PER_BRANCH = 4
+#: A thread's two rows of the state. `Partition` says which they are.
+HALVES = range(2)
+
+
+class ChunkKernel(BaseKernel[ChunkSpec]):
+    @cute.kernel
+    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        self.run(arguments, bounds, divisors, strides)
+
+    def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+        self.wait_for_previous_kernel()
+        spec, block = self.spec, cute.arch.block_idx()[0]
+
+        def entry_of(block: Int32) -> Entry:
+            return Entry(self, spec.tokens, Group(block, divisors, spec.threads), arguments, bounds, divisors, strides)
+
+        entry = entry_of(block)
+        rows = StateRows(spec, entry, bounds)
+
+        def prefetch() -> None:
+            """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
+            if spec.prefetch_distance:
+                exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
+                later = entry_of(block + Int32(exists) * spec.prefetch_distance)
+                partition = Partition(spec, later.tensors(), bounds, later.group.row_tile)
+                partition.state(0, later.slot).prefetch(exists & later.is_used)
+
+        def pad() -> None:
+            repeat((entry.count + spec.chunk_size - 1) // spec.chunk_size, rows.write_zeros)
+
+        either(entry.is_used, lambda: rows.scan(prefetch), pad)
+
+
+class Recurrence:
+    """The scan within a chunk, which works on a few sums in place of the state. Each is indexed `(half, j)`."""
+
+    def __init__(self, partition: Partition, starts: dict[str, Any], grams: dict[str, Gram]) -> None:
+        """By "probe" and "query", `starts` has their products with the state, and `grams` those with the keys."""
+        self._partition, self._grams, self._tokens = partition, grams, range(partition.spec.chunk_size // 4)
+        #: Their products with the state so far. That of a query is final once its own token is taken.
+        self.products = {name: cute.make_rmem_tensor((2, len(self._tokens)), Float32) for name in starts}
+        for name, half, j in itertools.product(starts, HALVES, self._tokens):
+            self.products[name][half, j] = starts[name][j // 2][2 * half + j % 2]
+        #: How much of each key the state has gained.
+        self.weights = cute.make_rmem_tensor((2, len(self._tokens)), Float32)
+        self.weights.fill(0)
+        #: The product of the decays so far, which multiplies the old state.
+        self.total_decay = cute.make_rmem_tensor(1, Float32)
+        self.total_decay.fill(1)
+
+    def take(self, token: int, decay: Float32, weight_of: Callable[[int, int], Float32]) -> None:
+        """Advance by a token. `weight_of(half, j)` may read `products`, and counts only in the lane with this token."""
+        partition, octet, own_j, owner = self._partition, token // 8, token // 8 * 2 + token % 2, token % 8 // 2
+        so_far, coming = self._tokens[: 2 * octet + 2], self._tokens[2 * octet :]
+        self.total_decay[0] *= decay
+        for coord in itertools.product(HALVES, so_far):
+            self.weights[coord] *= decay
+        for coord in itertools.product(HALVES, coming) if "probe" in self.products else ():
+            self.products["probe"][coord] *= decay
+
+        weights = [cute.arch.shuffle_sync(weight_of(half, own_j), partition.lane & ~3 | owner) for half in HALVES]
+        for half in HALVES:
+            self.weights[half, own_j] = where(partition.c == owner, weights[half], self.weights[half, own_j])
+        for name, sums in self.products.items():
+            with_key = {j // 2: self._grams[name].row(token, j // 2) for j in coming[::2]}
+            for half, j in itertools.product(HALVES, coming):
+                old = sums[half, j]
+                new = fma(weights[half], with_key[j // 2][j % 2], old if name == "probe" else decay * old)
+                # A select, and not a factor of 0, keeps this token's NaN from the outputs before it.
+                may_be_earlier = name == "query" and j // 2 == octet
+                sums[half, j] = where(partition.token(j) < token, old, new) if may_be_earlier else new
+
+
+def _nothing() -> None:
+    pass
+
+
+class StateRows:
+    """A block's rows of one state, which stay in registers from chunk to chunk."""
+
+    def __init__(self, spec: ChunkSpec, entry: Entry, bounds: Any) -> None:
+        self.spec, self.tokens, self.entry, self.slots = spec, spec.tokens, entry, Int64(bounds[3])
+        self.tensors = entry.tensors()
+        self.partition = partition = Partition(spec, self.tensors, bounds, entry.group.row_tile)
+        self.state = cute.make_rmem_tensor((2, spec.head_dim // 4), Float32)
+        #: The number of the first token of the next chunk.
+        self.next = cute.make_rmem_tensor(1, Int32)
+        # The keys of dropped tokens are cleared. Their probes do not matter, so the probes may share the keys' memory.
+        # Their queries do matter, so those always have memory of their own.
+        self.keys = SharedArray(partition, spec.key)
+        self.readers: dict[str, SharedArray] = {}
+        if spec.probe is not None:
+            self.readers["probe"] = self.keys if spec.probe == spec.key else SharedArray(partition, spec.probe)
+        if spec.query is not None:
+            self.readers["query"] = SharedArray(partition, spec.query)
+        self.arrays = list(dict.fromkeys([self.keys, *self.readers.values()]))
+        gram, by_position = functools.cache(functools.partial(Gram, partition)), {a.position: a for a in self.arrays}
+        self.grams = {name: gram(self.keys, array) for name, array in self.readers.items()}
+        self.norms = [gram(by_position[k], by_position[k]) for k in spec.normed]
+
+    def scan(self, prefetch: Callable[[], None]) -> None:
+        """The first chunk has code of its own, so that all its loads are in flight along with those of the state."""
+        fragment = self.partition.state(0, self.entry.slot)
+        read = fragment.fetch([0])
+
+        def restore() -> None:
+            for coord in fragment.coords:
+                self.state[self.partition.in_state(*coord)] = read(coord, 0, 0)
+
+        self.one_chunk(Int32(0), PARTS[str(self.spec.tensors[0].dtype)], prefetch, restore)
+
+        second = self.next[0]
+
+        def if_one_starts(number: Int32) -> None:
+            first = second + number
+            when(first == self.next[0], lambda: self.one_chunk(first, PARTS["float32"]))
+
+        repeat(self.entry.count - second, if_one_starts)
+        if self.tokens.store is None:
+            self.save(self.entry.slot)
+
+    def one_chunk(
+        self, first: Int32, parts: int, prefetch: Callable[[], None] = _nothing, restore: Callable[[], None] = _nothing
+    ) -> None:
+        """Take the chunk that starts at token `first`. The state is multiplied as so many bfloat16 parts."""
+        spec, partition = self.spec, self.partition
+        most = Int32(cutlass.min(self.entry.count - first, spec.chunk_size))
+        gates, vectors = partition.gates(first, most), partition.vectors(first, most)
+        values = partition.values(first, most)
+        read_gates = gates.fetch(spec.gate_inputs)
+        read_vectors = vectors.fetch(list({array.position: None for array in self.arrays}))
+        read_values = values.fetch(sorted({*spec.value_inputs, *spec.finish_inputs}))
+        prefetch()
+
+        decay, alpha = evaluate(spec.gates, spec.real, gates.coords, read_gates)[0, 0]
+        count = self.count_of(first, most, decay)
+        decay = where(partition.lane < count, decay, Float32(1))
+        # This has a bit for each token that adds to the state.
+        live = ballot(partition.lane < count) & (ballot(alpha == 0) ^ -1)
+        self.stage(read_vectors, vectors.rows, live)
+        norms = [gram.diagonal() for gram in self.norms]
+        scales = evaluate(spec.scales, spec.real, gates.coords, read_gates, norms=norms)[0, 0]
+
+        restore()
+        when(cute.arch.shuffle_sync(decay, 0) == 0, lambda: self.state.fill(0))
+        starts = dot_products(partition, functools.partial(self.state_words, parts), list(self.readers.values()))
+        recurrence = Recurrence(partition, dict(zip(self.readers, starts, strict=True)), self.grams)
+        products = recurrence.products
+
+        def for_own_tokens(value: Float32) -> list[Float32]:
+            return [cute.arch.shuffle_sync(value, partition.token(j)) for j in range(values.rows)]
+
+        x, rates = evaluate(spec.values, spec.real, values.coords, read_values), for_own_tokens(alpha * scales[0])
+        probe_scales = for_own_tokens(-scales[1]) if spec.probe is not None else []
+
+        def weight_of(half: int, j: int) -> Float32:
+            error = fma(probe_scales[j], products["probe"][half, j], x[half, j][0]) if probe_scales else x[half, j][0]
+            return where(live >> partition.token(j) & 1 != 0, rates[j] * error, Float32(0))
+
+        def take_tokens(start: int) -> None:
+            for token in range(start, start + TOKENS_PER_BRANCH):
+                recurrence.take(token, cute.arch.shuffle_sync(decay, token), weight_of)
+
+        take_tokens(0)
+        for start in range(TOKENS_PER_BRANCH, spec.chunk_size, TOKENS_PER_BRANCH):
+            when(count > start, functools.partial(take_tokens, start))
+
+        if spec.query is not None:
+            query_scales = for_own_tokens(scales[-1])
+            totals = {(half, j): query_scales[j] * products["query"][half, j] for half, j in values.coords}
+            results = evaluate(spec.program.finish, spec.real, values.coords, read_values, lambda at, _: totals[at])
+            partition.values(first, count).store(spec.row_outputs[0], results)
+        self.next[0] = first + count
+        if self.tokens.target is None:
+            when(first + count < self.entry.count, lambda: self.update(recurrence))
+        else:
+            self.update(recurrence)
+        if self.tokens.store is not None:
+            self.save(Int64(self.tensors[self.tokens.store][0, 0, Int64(first + count - 1)]))
+
+    def count_of(self, first: Int32, most: Int32, decay: Float32) -> Int32:
+        """A chunk ends before a zero decay, which must drop even NaN, and after a token whose state is stored."""
+        ends = ballot(decay == 0) & ~1 | Int32(1) << most
+        if self.tokens.store is not None:
+            token = first + Int32(cutlass.min(self.partition.lane, most - 1))
+            slot = Int64(self.tensors[self.tokens.store][0, 0, Int64(token)])
+            ends |= ballot((slot >= 0) & (slot < self.slots)) << 1
+        return lowest_bit(ends)
+
+    def stage(self, read: Callable[..., Any], vectors: int, live: Int32) -> None:
+        """Put the thread's vectors in shared memory, and share out the Gram matrices among the warps."""
+        cute.arch.sync_threads()  # other warps may still be reading the previous chunk
+        for array, vector in itertools.product(self.arrays, range(vectors)):
+            array.put(read, vector, live if array is self.keys else Int32(-1))
+        cute.arch.sync_threads()
+        for number, gram in enumerate(dict.fromkeys([*self.grams.values(), *self.norms])):
+            when(self.partition.warp == number % (self.spec.threads // WARP), gram.fill)
+        cute.arch.sync_threads()
+
+    def state_words(self, parts: int, run: int) -> list[list[list[Int32]]]:
+        """One run of the thread's columns of the state, as `dot_products` takes them."""
+        pairs = range(run * self.partition.run_length, (run + 1) * self.partition.run_length, 2)
+        return [[split(self.state[half, k], self.state[half, k + 1], parts) for k in pairs] for half in HALVES]
+
+    def update(self, recurrence: Recurrence) -> None:
+        """Decay the state, and add each key times its weight."""
+        state, weights, run_length = self.state, recurrence.weights, self.partition.run_length
+        octets = range(self.spec.chunk_size // 8)
+        left = [[split(weights[half, 2 * k], weights[half, 2 * k + 1], 2) for half in HALVES] for k in octets]
+        for run in range(self.spec.head_dim // (4 * run_length)):
+            keys = [self.keys.words(octet, run) for octet in octets]
+            for pair in range(run_length // 2):
+                column = run * run_length + 2 * pair
+                coords = [(half, column + k) for half in HALVES for k in range(2)]
+                four = [recurrence.total_decay[0] * state[coord] for coord in coords]
+                for octet in octets:
+                    four = add_product(four, left[octet][0], left[octet][1], list(map(transposed, keys[octet][pair])))
+                for coord, value in zip(coords, four, strict=True):
+                    state[coord] = value
+
+    def save(self, slot: Int64) -> None:
+        """Write the state to that slot of the pool, if the call writes states and there is such a slot."""
+        target = self.tokens.target
+        if target is not None:
+            fragment = self.partition.state(target, slot)
+            values = {coord: [self.state[self.partition.in_state(*coord)]] for coord in fragment.coords}
+            when((slot >= 0) & (slot < self.slots), lambda: fragment.store(target, values))
+
+    def write_zeros(self, number: Int32) -> None:
+        """Write the outputs of that chunk of a padding entry."""
+        first = number * self.spec.chunk_size
+        outputs = self.partition.values(first, self.entry.count - first)
+        for position in self.spec.row_outputs:
+            outputs.store(position, {coord: [Float32(0)] for coord in outputs.coords})
