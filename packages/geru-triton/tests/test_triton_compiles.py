@@ -1,9 +1,13 @@
 import re
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 import geru
-from geru_triton import _stored
+from geru._base.symbolic import Trace, example
+from geru.toolkit import LaunchArgs
+from geru_triton import _launch, _stored
 from geru_triton._backend import TritonBackend
 from geru_triton._compile import compile_kernel
 from tests.kernels import (
@@ -78,6 +82,21 @@ def test_on_amd_float8_is_clamped_before_it_is_converted():
     code = compile_kernel(specs("e5m2", TritonBackend(), "gfx1201")[0], "gfx1201").asm["ttir"]
     (clamped,) = re.findall(r"(%\w+) = tt\.clampf .* propagateNan = all", code)
     assert f"tt.fp_to_fp {clamped}" in code
+
+
+def test_a_traced_launch_calls_tritons_launcher_directly(monkeypatch):
+    calls = []
+    loaded = SimpleNamespace(run=lambda *arguments: calls.append(arguments), function=7, packed_metadata=(4, 1, 0))
+    monkeypatch.setattr(_launch, "stored_kernel", lambda *what: loaded)
+    kernel = _launch.CompiledKernel(SPEC, "sm_90", "toolchain")
+    with closing(Trace()) as trace:
+        stream, address, n = map(trace.parameter, (5, 4096, 100))
+        kernel.bind(LaunchArgs(n, (n, 2), ((n, 0, 0),), ((1, n),)))(stream, address, 0.5)
+        ((function, arguments),) = trace.effects
+        assert function is loaded.run
+        assert example(arguments[:9]) == (100, 1, 1, 5, 7, (4, 1, 0), None, None, None)
+        assert example(arguments[9:]) == ((4096, 0.5), (100, 2), ((100, 0, 0),), ((1, 100),), None)
+    assert [call[0] for call in calls] == [0], "only the warm-up, which has no blocks, has run"
 
 
 def test_the_second_time_comes_from_disk(monkeypatch):

@@ -10,7 +10,7 @@ import triton.language as tl
 from geru_triton._entries import sequence_of, slot_to_write
 from geru_triton._grid import wait_for_previous_kernel
 from geru_triton._memory import fetch, load_operand, moved, store, tensor_spec
-from geru_triton._primitives import evaluate, formula
+from geru_triton._primitives import as_constexpr, evaluate, formula
 
 #: `tl.dot` takes no fewer tokens, so a shorter chunk is padded to this many.
 TOKENS = tl.constexpr(16)
@@ -50,6 +50,7 @@ def _of_token(values: tl.tensor, token: tl.constexpr, AXIS: tl.constexpr) -> tl.
 def _tile(
     given: tl.tuple, rows: tl.tensor, columns: tl.tensor, tokens: tl.tensor, inside: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
+    """A tile as `_memory` takes it, from the caller's rows and columns. `inside` is its whole mask."""
     entry = given[3]
     return ((rows, columns) if SPEC.reduced_axis else (columns, rows)) + entry[2:] + (tokens,), inside, inside, ()
 
@@ -59,9 +60,8 @@ def _rows(given: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """This program's rows, and which of them exist."""
     rows = given[3][0] * SPEC.rows + tl.arange(0, SPEC.rows)[:, None]
     count = given[1][1 - SPEC.reduced_axis]
-    if (
-        SPEC.reduced_axis and tensor_spec(SPEC, 0).alignment
-    ):  # Triton makes wide accesses only if it sees that the mask allows them
+    if SPEC.reduced_axis and tensor_spec(SPEC, 0).alignment:
+        # Triton makes wide accesses only if it sees that the mask allows them.
         count = count // SPEC.tile.vector * SPEC.tile.vector
     return rows, tl.full((1, 1), True, tl.int1) if SPEC.even else rows < count
 
@@ -116,8 +116,8 @@ def _take_chunk(given: tl.tuple, state: tl.tensor, first: tl.tensor, end: tl.ten
     t, zero = tl.arange(0, TOKENS)[None, :], tl.full((), 0, tl.int64)
     most = tl.minimum(end - first, SPEC.chunk_size).to(tl.int32)
     gates = _tile(given, zero, zero, first + t, t < most, SPEC)
-    of_tokens = fetch(operands, strides, gates, SPEC, False, tl.constexpr(SPEC.gate_inputs))
-    decay, alpha = evaluate(tl.constexpr(SPEC.gates), of_tokens, (), (), SPEC)
+    of_tokens = fetch(operands, strides, gates, SPEC, False, as_constexpr(SPEC.gate_inputs))
+    decay, alpha = evaluate(as_constexpr(SPEC.gates), of_tokens, (), (), SPEC)
 
     # A chunk ends before a zero decay, which must drop even NaN, and after a token whose state is stored.
     ends = tl.where((decay == 0) & (t > 0), t, most)
@@ -132,10 +132,10 @@ def _take_chunk(given: tl.tuple, state: tl.tensor, first: tl.tensor, end: tl.ten
     for k in tl.static_range(len(SPEC.normed)):
         vectors = _vectors(given, first, most, SPEC.normed[k], SPEC)
         norms += (tl.sum(vectors * vectors, 1)[None, :],)
-    scales = evaluate(tl.constexpr(SPEC.scales), of_tokens, norms, (), SPEC)
+    scales = evaluate(as_constexpr(SPEC.scales), of_tokens, norms, (), SPEC)
     cells = _cells(given, first, most, SPEC)
-    of_cells = fetch(operands, strides, cells, SPEC, False, tl.constexpr(SPEC.value_inputs))
-    x = evaluate(tl.constexpr(SPEC.values), of_cells, (), (), SPEC)[0]
+    of_cells = fetch(operands, strides, cells, SPEC, False, as_constexpr(SPEC.value_inputs))
+    x = evaluate(as_constexpr(SPEC.values), of_cells, (), (), SPEC)[0]
 
     parts = _split(state, 2, SPEC)
     keys = _exactly_split(tl.where(is_live.T, _vectors(given, first, most, SPEC.key, SPEC), 0), SPEC.key, SPEC)
@@ -147,8 +147,8 @@ def _take_chunk(given: tl.tuple, state: tl.tensor, first: tl.tensor, end: tl.ten
         outputs, keys_queried = _dot_products(parts, keys, queries)
 
     # The scan itself, on those few sums in place of the state. `weights` says how much of each key the state gains.
-    weights, fade = tl.zeros((tl.constexpr(SPEC.rows), TOKENS), tl.float32), tl.full((1, 1), 1, tl.float32)
-    for s in tl.static_range(tl.constexpr(SPEC.chunk_size)):
+    weights, fade = tl.zeros((as_constexpr(SPEC.rows), TOKENS), tl.float32), tl.full((1, 1), 1, tl.float32)
+    for s in tl.static_range(as_constexpr(SPEC.chunk_size)):
         own_decay, error = _of_token(decay, s, 1), x
         if SPEC.probe is not None:
             probed *= own_decay
@@ -161,7 +161,7 @@ def _take_chunk(given: tl.tuple, state: tl.tensor, first: tl.tensor, end: tl.ten
         weights, fade = tl.where(t == s, weight, own_decay * weights), own_decay * fade
 
     if SPEC.query is not None:
-        inputs = fetch(operands, strides, cells, SPEC, False, tl.constexpr(SPEC.finish_inputs))
+        inputs = fetch(operands, strides, cells, SPEC, False, as_constexpr(SPEC.finish_inputs))
         results = evaluate(formula(SPEC, "finish"), inputs, (), (outputs * scales[len(scales) - 1],), SPEC)
         _write_outputs(given, _cells(given, first, count, SPEC), results, SPEC)
     return _add_product(fade * state, _split(weights, 2, SPEC), keys, False), count
@@ -179,15 +179,15 @@ def _save(given: tl.tuple, state: tl.tensor, slot: tl.tensor, SPEC: tl.constexpr
     operands, bounds, strides, _ = given
     TO: tl.constexpr = SPEC.tokens.target
     if (slot >= 0) & (slot < bounds[3]):
-        target = moved(operands[TO], slot * bounds[4], SPEC)
-        store(target, strides[TO], _state_tile(given, SPEC), (state,), tensor_spec(SPEC, TO), SPEC, True)
+        out = moved(operands[TO], slot * bounds[4], SPEC)
+        store(out, strides[TO], _state_tile(given, SPEC), (state,), tensor_spec(SPEC, TO), SPEC, True)
 
 
 @triton.jit
 def chunk(operands: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr) -> None:
     """One program holds some rows of one state, and takes its entry's tokens chunk by chunk. Padding gets zeros."""
     wait_for_previous_kernel(SPEC)
-    entry, token, end, slot = sequence_of(operands, bounds, divisors, strides, tl.constexpr(SPEC.tokens))
+    entry, token, end, slot = sequence_of(operands, bounds, divisors, strides, as_constexpr(SPEC.tokens))
     given = operands, bounds, strides, entry
     if (slot >= 0) & (token < end):
         at_slot = (moved(operands[0], slot * bounds[4], SPEC),)

@@ -55,8 +55,7 @@ def signature_of(spec: KernelSpec) -> dict[str, Any]:
 class Static:
     """A kernel's `SPEC`: the spec's attributes, and some facts about the compilation.
 
-    Triton keys its cache on the text of a constexpr, and names functions by it, so the text is a short digest. Triton
-    3.6 gives an attribute as a plain value, so a kernel that passes one on wraps all but numbers in `tl.constexpr`.
+    Triton keys its cache on the text of a constexpr, and names functions by it, so the text is a short digest.
     """
 
     def __init__(self, spec: KernelSpec, architecture: str = "", stages: int = 1) -> None:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from geru_triton._memory import fetch, store, tensor_spec
-from geru_triton._primitives import evaluate, formula
+from geru_triton._primitives import as_constexpr, evaluate, formula
 from geru_triton._sums import accumulate, identities, reduce_rows
 
 
@@ -149,7 +149,7 @@ def all_passes(
     totals, main = _one_pass(operands, strides, block, sizes, iterations, held, known, SPEC, "main")
 
     if SPEC.looped:
-        inputs = fetch(operands, strides, first_tile(block, sizes, SPEC), SPEC, True, tl.constexpr(SPEC.finish_inputs))
+        inputs = fetch(operands, strides, first_tile(block, sizes, SPEC), SPEC, True, as_constexpr(SPEC.finish_inputs))
     else:
         inputs = held[1]
     results = evaluate(formula(SPEC, "finish"), inputs, (), totals, SPEC)

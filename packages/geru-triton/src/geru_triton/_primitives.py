@@ -5,6 +5,16 @@ import triton.language as tl
 
 
 @triton.constexpr_function
+def as_constexpr(value: tl.constexpr) -> tl.constexpr:
+    """An attribute of the spec, in a form that can be passed to a function.
+
+    Triton 3.6 gives an attribute as a plain value, and can pass a plain value only if it is a number or the like.
+    `tl.constexpr(value)` would not do, since the interpreter cannot read the attributes of that.
+    """
+    return value
+
+
+@triton.constexpr_function
 def formula(SPEC: tl.constexpr, name: tl.constexpr) -> tl.constexpr:
     """One of the program's formulas: "norms", "probe", "main" or "finish"."""
     return getattr(SPEC.program, name)

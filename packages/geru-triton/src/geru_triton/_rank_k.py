@@ -101,9 +101,8 @@ def _multiply(given: tl.tuple, i: tl.tensor, j: tl.tensor, kept: tl.tuple, SPEC:
     if SPEC.looped:
         for iteration in tl.range(given[1][3], num_stages=SPEC.stages):
             factor_n = _load_factor(given, j, iteration * TILE_K + k_index[:, None], 0, SPEC)
-            totals = _accumulate(
-                totals, _load_factor(given, i, iteration * TILE_K + k_index[None, :], 1, SPEC), factor_n, SPEC
-            )
+            factor_m = _load_factor(given, i, iteration * TILE_K + k_index[None, :], 1, SPEC)
+            totals = _accumulate(totals, factor_m, factor_n, SPEC)
     elif TILE_K >= 16:
         totals = _accumulate(totals, _load_factor(given, i, k_index[None, :], 1, SPEC), kept, SPEC)
     else:  # `tl.dot` needs a k of at least 16, so this is a sum of outer products

@@ -10,6 +10,7 @@ from geru_triton._entries import sequence_of, slot_to_write
 from geru_triton._grid import unravel_int64, wait_for_previous_kernel
 from geru_triton._memory import fetch, load_operand, moved, prefetch, store, tensor_spec
 from geru_triton._passes import all_passes, first_tile, rows_of_all_groups, tile_at, write_row_outputs
+from geru_triton._primitives import as_constexpr
 
 
 @triton.jit
@@ -183,7 +184,7 @@ def recurrent_scan(
 ) -> None:
     """A scan, token by token. It has one group: only a `static_n` config has more, and this backend supports none."""
     wait_for_previous_kernel(SPEC)
-    sequence = sequence_of(operands, bounds, divisors, strides, tl.constexpr(SPEC.tokens))
+    sequence = sequence_of(operands, bounds, divisors, strides, as_constexpr(SPEC.tokens))
     _, first, end, slot = sequence
     if (slot >= 0) & (first < end):
         _scan(operands, bounds, strides, sequence, SPEC)
