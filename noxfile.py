@@ -39,7 +39,7 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source, and check which of core's rooms import which."""
+    """Run ruff on all code and mypy on the source, and check which of core's subpackages import which."""
     provide(session, *PACKAGES, "ruff", "mypy", "import-linter>=2.18", "types-tqdm", "nox", "matplotlib")
     python(session, "-m", "ruff", "check")
     python(session, "-m", "ruff", "format", "--check")
@@ -116,7 +116,7 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """Run the ragged and view cases of the kernel backends under compute-sanitizer."""
+    """Run the edge and view cases of the kernel backends under compute-sanitizer."""
     needs_gpu(session)
     if not shutil.which("compute-sanitizer"):
         session.error("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
@@ -130,6 +130,14 @@ def compare(session: nox.Session) -> None:
     needs_gpu(session)
     provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0", TRANSFORMERS)
     python(session, "-m", "asv_bench.compare", *session.posargs)
+
+
+@nox.session(name="host-time")
+def host_time(session: nox.Session) -> None:
+    """Time what calls cost the host: repeated, at new sizes, in whole jobs, and as a process's first."""
+    needs_gpu(session)
+    provide(session, *PACKAGES, "fla-core==0.6.0")
+    python(session, "-m", "asv_bench.host_time", *session.posargs)
 
 
 @nox.session

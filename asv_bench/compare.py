@@ -1,7 +1,6 @@
 """geru against cuBLAS, torch and fla, and against the card's memory roof, all in one run."""
 
 import argparse
-import importlib.metadata
 import math
 import os
 import sys
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,13 +15,12 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from asv_bench import deferral, generation, jobs, layer_peers, peers, report
-from asv_bench.suite import host, startup
-from asv_bench.suite.cases import Arrays, Case, Update, check_close, on_host
+from asv_bench import deferral, generation, layer_peers, peers, report
+from asv_bench.suite.cases import Arrays, Case, check_close, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
 from asv_bench.suite.layers import Layer
 from asv_bench.suite.table import CASES
-from asv_bench.suite.timing import device_seconds, host_seconds, roof, sets_of
+from asv_bench.suite.timing import device_seconds, roof, sets_of
 from asv_bench.suite.tokens import Tokens
 
 # The warm-up shares the card among processes. torch.compile must not keep what it would tune under that load.
@@ -82,21 +79,6 @@ def measure(case: Case) -> dict[str, Any]:
     }
 
 
-def host_times() -> dict[str, float]:
-    eager = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
-    return {name: median(samples) for name, samples in host_seconds(eager, torch.cuda.synchronize).items()}
-
-
-def first_call_times(backends: list[str]) -> dict[str, dict[str, float]]:
-    return {name: {kind: median(s[kind]) for kind in s} for name, s in startup.first_calls(backends).items()}
-
-
-def versions() -> dict[str, str]:
-    wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
-    found = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
-    return {name: found[name] for name in wanted if name in found}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
@@ -112,16 +94,13 @@ def main() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with ProcessPoolExecutor(min(options.jobs, len(cases)), get_context("spawn")) as pool:
         list(tqdm(pool.map(compile_all, cases), "compiling", len(cases), mininterval=2))
-    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions(), "roof": roof()}
+    results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": report.versions(), "roof": roof()}
     for case in tqdm(cases, "timing", mininterval=2):
         results.setdefault("cases", []).append(measure(case))
         report.write_json(results, options.out / "compare.json")  # after each case and part, in case a later one fails
     parts: dict[str, Callable[[], Any]] = {
-        "host": host_times,
-        "jobs": jobs.all_jobs,
         "deferral": deferral.seconds_a_token,
         "generation": generation.tokens_a_second,
-        "startup": lambda: first_call_times([] if options.only else available()),
     }
     for name, measure_part in parts.items():
         results[name] = measure_part()

@@ -43,14 +43,14 @@ def on_wgpu(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
 
 
 def by_config(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
-    """The seconds of each config of the best guess's walk. The results are not checked, as conformance does that."""
+    """The seconds of each config of the best guess's kernel. The results are not checked, as conformance does that."""
     arrays = webgpu.arrays_of(case)
     op: Callable[..., Any] = geru.step if isinstance(case, Step) else geru.geru
     arguments = arrays | ({"probe": arrays["y"]} if isinstance(case, Step) else {"alpha": ALPHA})
     configs, seconds = geru.plan(op=op, backend="wgpu", **arguments).configs, {}
-    for config in (config for config in configs if config["walk"] == configs[0]["walk"]):
+    for config in (config for config in configs if config.get("kernel") == configs[0].get("kernel")):
         plan = geru.plan(op=op, backend="wgpu", config=config, **arguments)
-        name = "{walk}, {threads} threads, unroll {unroll}".format(**config)
+        name = "{threads} threads, {rows_per_thread} rows each".format(**config)
         seconds[name] = webgpu.device_seconds(functools.partial(plan, **arguments), submits)
     return {"configs": seconds}
 

@@ -12,7 +12,6 @@ from torch import Tensor
 import geru
 from asv_bench.suite.cases import ALPHA, random
 from asv_bench.suite.timing import device_seconds
-from geru._runtime.dispatch import forget_calls
 
 #: `update(A, x, y, alpha)`, in place.
 UPDATES: dict[str, Callable[..., Tensor]] = {
@@ -30,14 +29,9 @@ def _seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def medians(
-    works: dict[str, Callable[[], object]], repeats: int, before_each_round: Callable[[], object] = lambda: None
-) -> dict[str, float]:
+def medians(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """The median seconds of each work, over seven rounds in which they alternate."""
-    rounds = []
-    for _ in range(7):
-        before_each_round()
-        rounds.append({name: _seconds(work, repeats) for name, work in works.items()})
+    rounds = [{name: _seconds(work, repeats) for name, work in works.items()} for _ in range(7)]
     return {name: statistics.median(times[name] for times in rounds) for name in works}
 
 
@@ -56,7 +50,7 @@ def training(dtype: str, in_a_graph: bool, n: int = 8192) -> dict[str, float]:
     return {name: device_seconds(work, [{}]) for name, work in works.items()} if in_a_graph else medians(works, 20)
 
 
-def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, float]:
+def factorisation(dtype: str, n: int = 2048) -> dict[str, float]:
     """Unblocked LU, in which every update has another shape. Pivoting would cost both alike, and is left out."""
     original = random(n, n, dtype=dtype) + n * torch.eye(n, device="cuda")
 
@@ -68,7 +62,7 @@ def factorisation(dtype: str, shapes_seen: bool, n: int = 2048) -> dict[str, flo
 
     torch.testing.assert_close(lu(UPDATES["geru"]), lu(UPDATES["addr_"]), rtol=1e-4, atol=1e-5)
     works: dict[str, Callable[[], object]] = {name: functools.partial(lu, update) for name, update in UPDATES.items()}
-    return medians(works, 1) if shapes_seen else medians(works, 1, forget_calls)  # which leaves the kernels loaded
+    return medians(works, 1)
 
 
 def all_jobs() -> dict[str, dict[str, float]]:
@@ -77,6 +71,5 @@ def all_jobs() -> dict[str, dict[str, float]]:
         found[f"Forward and backward, 8192×8192 {dtype}, device time"] = training(dtype, in_a_graph=True)
         found[f"Forward and backward, 8192×8192 {dtype}, eager"] = training(dtype, in_a_graph=False)
     for dtype in ("float32", "float64"):
-        found[f"LU of 2048×2048 {dtype}, shapes unseen"] = factorisation(dtype, shapes_seen=False)
-        found[f"LU of 2048×2048 {dtype}, repeated"] = factorisation(dtype, shapes_seen=True)
+        found[f"LU of 2048×2048 {dtype}"] = factorisation(dtype)
     return found

@@ -1,5 +1,6 @@
 """The results of `compare` as Markdown tables and a plot."""
 
+import importlib.metadata
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -43,7 +44,7 @@ def _device(results: Results, kind: str) -> str:
 
 
 def _host(results: Results) -> str:
-    times = results["host"]
+    times = results["repeated"]
     names = [name for name in OURS if f"geru {name}" in times]
 
     def cell(key: str) -> str:
@@ -58,24 +59,43 @@ def _host(results: Results) -> str:
     return f"{table}\n\nIn the same loop: {others}. The ratios are to `addr_`."
 
 
+def versions() -> dict[str, str]:
+    wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
+    found = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
+    return {name: found[name] for name in wanted if name in found}
+
+
+def _toolchains(results: Results) -> str:
+    return ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+
+
 def tables(results: Results) -> dict[str, str]:
-    toolchains = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {toolchains}."}
+    found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {_toolchains(results)}."}
     found |= {kind.lower(): _device(results, kind) for kind in dict.fromkeys(c["kind"] for c in results["cases"])}
-    found["host"] = _host(results)
-    rows = (
-        [job, *(f"{t[name] * 1e3:.3g}" for name in ("geru", "addr_")), f"{t['geru'] / t['addr_']:.2f}×"]
-        for job, t in results["jobs"].items()
-    )
-    found["jobs"] = markdown(["Milliseconds", "geru", "`addr_`", "geru ÷ `addr_`"], rows)
     generation = results["generation"]
     rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
     found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)
     rows = ([way, f"{seconds * 1e6:.0f}"] for way, seconds in results["deferral"].items())
     found["deferral"] = markdown(["Decoding", "µs a token"], rows)
-    if first := results["startup"]:
-        rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in ("cold", "from disk"))
-        found["startup"] = markdown(["First call, seconds", *first], rows)
+    return found
+
+
+def host_tables(results: Results) -> dict[str, str]:
+    found = {"machine": f"A host with an {results['card']}; {_toolchains(results)}.", "repeated": _host(results)}
+    for part in ("new sizes", "new sizes on the CPU"):
+        rows = (
+            [job, *(f"{own * 1e6:.1f}" + f" ({own / t['addr_']:.2f}×)" * (name != "addr_") for name, own in t.items())]
+            for job, t in results[part].items()
+        )
+        found[part] = markdown(["µs per call", *next(iter(results[part].values()))], rows)
+    rows = (
+        [job, *(f"{t[name] * 1e3:.3g}" for name in ("geru", "addr_")), f"{t['geru'] / t['addr_']:.2f}×"]
+        for job, t in results["jobs"].items()
+    )
+    found["jobs"] = markdown(["Milliseconds", "geru", "`addr_`", "geru ÷ `addr_`"], rows)
+    first = results["startup"]
+    rows = ([kind, *(f"{times[kind]:.2f}" for times in first.values())] for kind in next(iter(first.values())))
+    found["startup"] = markdown(["Seconds", *first], rows)
     return found
 
 

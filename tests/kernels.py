@@ -20,11 +20,16 @@ def array(*shape, dtype="float32"):
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 16)
 
 
-def launches(op, *args, on=None, **kwargs):
-    """The launches of the default config. `on` is a backend and an architecture; the default is cute on sm_90."""
+def schedule_of(op, *args, on=None, device=None, **kwargs):
+    """`on` is a backend and an architecture; the default is cute on sm_90. `device` takes the place of its own."""
     backend, architecture = on or (CuteBackend(), "sm_90")
-    device = replace(backend.device_info(architecture, "a card"), processors=132)
-    schedule = Schedule(Request(op, args, kwargs).problem, device, partial(backend.supports, architecture=architecture))
+    device = device or replace(backend.device_info(architecture, "a card"), processors=132)
+    return Schedule(Request(op, args, kwargs).problem, device, partial(backend.supports, architecture=architecture))
+
+
+def launches(op, *args, **kwargs):
+    """Those of the default config."""
+    schedule = schedule_of(op, *args, **kwargs)
     return schedule.launches(schedule.configs[0])[0]
 
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 
 import pytest
 
-from geru.toolkit import overlaps_launches
+from geru.toolkit import supports_pdl
 
-#: The kernels of `tests/variants.py` that stand for the rest on cards whose launches do not overlap.
+#: The kernels of `tests/kernels.py` that stand for the rest on cards whose launches do not overlap.
 ON_OLDER_CARDS = ("odd", "view", "step", "packed scan", "every step", "e4m3", "e5m2")
 
 
@@ -31,7 +31,7 @@ def sample(cases, seed, features_of=enumerate):
 def features_of_kernel(case):
     """Each kernel is compiled for a card that overlaps launches, since more is checked there."""
     name, architecture = case
-    if overlaps_launches(architecture):
+    if supports_pdl(architecture):
         return [architecture, name]
     return [architecture, (name, "older")] if name in ON_OLDER_CARDS else [architecture]
 
@@ -42,6 +42,7 @@ def features_of_test(item):
     if item.originalname == "test_every_pair_of_features":
         return [(values["kind"], *choice) for choice in item.module.COVERING[values["kind"]][values["number"]].items()]
     axes = [mark.args[0] for mark in item.iter_markers("parametrize")]
+    axes += ["config_number"] * ("config_number" in values)
     axes = [names.replace(",", " ").split() if isinstance(names, str) else names for names in axes]
     rows = [repr([(name, values[name]) for name in names]) for names in axes]
     # A case that is refused for its type exercises none of its other rows.

@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytest import mark
 
-from asv_bench.atlas import report
+from asv_bench.atlas import eager, report
 from asv_bench.atlas.check import WrongResult, check
 from asv_bench.atlas.draw import EPILOGUES, OPERATIONS, draw
 from asv_bench.atlas.measure import Bench
@@ -43,6 +43,19 @@ def test_the_calls_are_large_and_of_every_kind():
 def test_every_call_passes_the_check():
     for call in TINY:
         check(call, functools.partial(call.run, "torch"), call.arrays("cpu"))
+
+
+def test_eager_torch_does_the_same_work():
+    for call in TINY:
+        ours = call.arrays("cpu")
+        theirs = {name: array.clone() for name, array in ours.items()}
+        call.run("torch", **ours)
+        eager.run(call, **theirs)
+        for name, array in ours.items():
+            expected, got = (
+                own.float().cdouble() if own.itemsize == 1 else own.cdouble() for own in (array, theirs[name])
+            )
+            assert (got - expected).norm() <= 0.1 * expected.norm(), (call.name, name)
 
 
 @mark.parametrize("error", [0.25, math.nan])

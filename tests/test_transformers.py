@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import math
 import pickle
 import sys
 
@@ -33,12 +34,12 @@ def without_fla(monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """The recipes of the calls that geru really makes."""
-    from geru._api import views
+    from geru._api import calls, views
 
-    seen, call = [], views.call
-    monkeypatch.setattr(views, "call", lambda recipe, *rest: (seen.append(recipe), call(recipe, *rest)))
-    monkeypatch.setattr(views, "_shortcut_from", lambda *what: None)  # which would hide the repeats
-    views.shared_calls.clear()
+    seen, call = [], calls.call
+    monkeypatch.setattr(calls, "call", lambda recipe, *rest: seen.append(recipe) or call(recipe, *rest))
+    monkeypatch.setattr(views, "CALLS_BEFORE_AN_ENTRY", math.inf)  # an entry would hide the repeats
+    views.direct_calls.clear()
     return seen
 
 

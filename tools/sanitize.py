@@ -1,4 +1,4 @@
-"""The ragged and view cases of the conformance suite, under compute-sanitizer: `nox -s sanitize`."""
+"""The edge and view cases of the conformance suite, under compute-sanitizer: `nox -s sanitize`."""
 
 import itertools
 import os
@@ -45,7 +45,7 @@ def catches_a_fault(tool: str) -> bool:
 def passes(tool: str | None, backend: str, places: Sequence[str], jobs: int = 1) -> bool:
     name, start = " ".join([tool or "plain", backend, *places]), time.perf_counter()
     options = ["--tight", f"--cache={KERNELS}", f"--jobs={jobs}", *(f"--on={place}" for place in places)]
-    for_pytest = ["-m", "ragged", "-o", "faulthandler_timeout=60"]  # a test that stalls logs where
+    for_pytest = ["-m", "edges", "-o", "faulthandler_timeout=60"]  # a test that stalls logs where
     status, output = python(name, tool, "-m", "geru_conformance", backend, *options, *for_pytest)
     summary = [line for line in output.splitlines() if "SUMMARY" in line or line.startswith("total")]
     print(

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from asv_bench.atlas import peer, report
+from asv_bench.atlas import eager, peer, report
 from asv_bench.atlas.draw import draw
 from asv_bench.atlas.measure import Bench
 from asv_bench.atlas.warm import compile_all
@@ -55,7 +55,7 @@ def main() -> None:
     for call in tqdm(calls, "timing", mininterval=10):
         if options.seconds is not None and time.monotonic() - start > options.seconds:
             break
-        results["cases"].append(bench.measure(call, backends + [peer.NAME] * (call in sample)))
+        results["cases"].append(bench.measure(call, [*backends, eager.NAME] + [peer.NAME] * (call in sample)))
         write_json(results, options.out / "atlas.json")
     if not results["cases"]:
         sys.exit("nothing was measured: compiling used up --seconds")

@@ -67,22 +67,26 @@ _LAZY = {
 }
 
 
-def _steps(call: StepCall, inputs: Arrays) -> Arrays:
-    """With an index, the states are in the order of its entries, and not of the pool."""
-    state, index = inputs.pop("S"), inputs.pop("index", None)
-    state = state if index is None else state[index]
+def token_inputs(call: StepCall, inputs: Arrays) -> list[Arrays]:
+    """The vectors and gates of each token, with any lazy arithmetic done."""
     if call.is_lazy:
         inputs = {name: _LAZY[name](array) if name in _LAZY else array for name, array in inputs.items()}
     if call.op == "step":
-        state, output = _step(call, state, inputs)
-        return {"S": state} if output is None else {"S": state, "out": output}
-    shared, outputs = ["y"] * call.shares_y + ["decay"] * (call.decay == "element"), []
-    for token in range(call.tokens):
-        own = {name: array if name in shared else array[token] for name, array in inputs.items()}
+        return [inputs]
+    shared = ["y"] * call.shares_y + ["decay"] * (call.decay == "element")
+    return [{name: array if name in shared else array[t] for name, array in inputs.items()} for t in range(call.tokens)]
+
+
+def _steps(call: StepCall, inputs: Arrays) -> Arrays:
+    """With an index, the states are in the order of its entries, and not of the pool."""
+    state, index = inputs.pop("S"), inputs.pop("index", None)
+    state, outputs = state if index is None else state[index], []
+    for own in token_inputs(call, inputs):
         state, output = _step(call, state, own)
-        if output is not None:
-            outputs.append(output)
-    return {"S": state, "out": torch.stack(outputs)} if outputs else {"S": state}
+        outputs += [] if output is None else [output]
+    if not outputs:
+        return {"S": state}
+    return {"S": state, "out": outputs[0] if call.op == "step" else torch.stack(outputs)}
 
 
 def _step(call: StepCall, state: Tensor, inputs: Arrays) -> tuple[Tensor, Tensor | None]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import geru
-from asv_bench.atlas import peer
+from asv_bench.atlas import eager, peer
 from asv_bench.atlas.check import check
 from asv_bench.atlas.traffic import traffic
 from asv_bench.suite.cases import Arrays
@@ -26,12 +26,14 @@ class Bench:
     timer: Callable[[Callable[..., Any], Sequence[Arrays]], float]
 
     def measure(self, call: Call, contestants: list[str]) -> Record:
-        """Each contestant is "auto", a backend or the peer."""
+        """Each contestant is "auto", a backend, eager torch or the peer."""
         runs: dict[str, Record] = {name: {} for name in contestants}
         for name, run in runs.items():
             try:
                 if name == peer.NAME:
                     run |= max((self._time(call, form) for form in peer.forms(call)), key=lambda timed: timed["share"])
+                elif name == eager.NAME:
+                    run |= self._time(call, functools.partial(eager.run, call), is_checked=False)
                 else:
                     backend = None if name == "auto" else name
                     plan = call.plan(backend, call.empty_arrays(self.device))
@@ -41,10 +43,11 @@ class Bench:
                 run["failure"] = f"{type(error).__name__}: {error}"
         return {"case": call.name, "bytes": traffic(call), "runs": runs}
 
-    def _time(self, call: Call, run: Callable[..., Any]) -> Record:
+    def _time(self, call: Call, run: Callable[..., Any], is_checked: bool = True) -> Record:
         torch.manual_seed(0)
         sets = [call.arrays(self.device) for _ in range(2)]  # so that L2 holds nothing of one when its turn comes
-        check(call, run, sets[0])
+        if is_checked:
+            check(call, run, sets[0])
         seconds = self.timer(run, sets)
         return {"seconds": seconds, "share": traffic(call) / self.roof / seconds}
 

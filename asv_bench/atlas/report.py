@@ -3,7 +3,7 @@
 from pathlib import Path
 from statistics import median
 
-from asv_bench.atlas import peer
+from asv_bench.atlas import eager, peer
 from asv_bench.atlas.measure import Record
 from asv_bench.report import Results, markdown, save
 from asv_bench.suite.table import EXAMPLES
@@ -17,7 +17,7 @@ def _timed(results: Results, name: str) -> list[Record]:
 
 def _spreads(results: Results) -> dict[str, list[Record]]:
     """The runs of each contestant. The peer has only a sample, so automatic choice is given on that sample too."""
-    found = {name: _timed(results, name) for name in results["backends"]}
+    found = {name: _timed(results, name) for name in (*results["backends"], eager.NAME)}
     of_peer = _timed(results, peer.NAME)
     sample = {run["case"] for run in of_peer}
     found["auto, on the sample"] = [run for run in _timed(results, "auto") if run["case"] in sample]
@@ -39,7 +39,7 @@ def text(results: Results, worst: int) -> str:
             lines += [f"{run['share']:.2f}  {run['case']}", f"{'':6}{run['kernel']}"]
         lines.append("")
     found = tables(results)
-    return "\n".join([*lines, found["spread"], "", found["machine"]])
+    return "\n".join([*lines, found["spread"], "", found["eager"], found["machine"]])
 
 
 def tables(results: Results) -> dict[str, str]:
@@ -48,11 +48,21 @@ def tables(results: Results) -> dict[str, str]:
         return [name, str(len(runs)), f"{median(shares):.2f}", f"{min(shares):.2f}"]
 
     def of_cases(names: list[str]) -> str:
-        runs, backends = {case["case"]: case["runs"] for case in results["cases"]}, results["backends"]
+        runs, backends = {case["case"]: case["runs"] for case in results["cases"]}, [*results["backends"], eager.NAME]
         shares = (
-            [f"{runs[n][b]['share']:.2f}" if "share" in runs[n][b] else "failed" for b in backends] for n in names
+            [f"{run['share']:.2f}" if "share" in (run := runs[n].get(b, {})) else "failed" for b in backends]
+            for n in names
         )
         return markdown(["Case", *backends], ([name, *row] for name, row in zip(names, shares, strict=True)))
+
+    def against_eager() -> str:
+        of_eager = {run["case"]: run["share"] for run in _timed(results, eager.NAME)}
+        ours = _timed(results, results["backends"][0])
+        leads = sorted(run["share"] / of_eager[run["case"]] for run in ours if run["case"] in of_eager)
+        if not leads:
+            return ""
+        behind = sum(lead < 1 for lead in leads)
+        return f"Over {eager.NAME}, the median speed is {median(leads):.1f}× and the least {leads[0]:.2f}×. Slower: {behind}."
 
     header = ["Share of the roof", "Cases", "Median", "Minimum"]
     examples = {call.name for call in EXAMPLES}
@@ -60,6 +70,7 @@ def tables(results: Results) -> dict[str, str]:
         "machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s. "
         f"Seed {results['seed']}: {len(results['cases'])} of {results['count']} cases were run.",
         "spread": markdown(header, (spread(name, runs) for name, runs in _spreads(results).items())),
+        "eager": against_eager(),
         "examples": of_cases([case["case"] for case in results["cases"] if case["case"] in examples]),
         "slowest": of_cases([run["case"] for run in _timed(results, results["backends"][0])[:8]]),
     }

@@ -11,7 +11,7 @@ from typing import Any
 
 import geru
 
-from . import host, startup
+from . import host, new_sizes, startup
 from .cases import Case
 from .measured import Figures, Measured, sampled
 from .ordinary import Call
@@ -84,6 +84,25 @@ class Host(Measured):
 
     def track_call(self, figures: Figures, call: str, backend: str) -> Figures:
         return sampled(figures[f"{call} {backend}"])
+
+
+class NewSizes(Measured):
+    params = (list(new_sizes.JOBS), ["auto"])
+    param_names = ("job", "backend")
+
+    def setup_cache(self) -> Figures:
+        if not available():
+            return {}
+        import torch
+
+        updates = new_sizes.updates_of(["auto"])
+        return {
+            f"{job} auto": new_sizes.seconds_a_call(views, updates, torch.cuda.synchronize)["auto"]
+            for job, views in new_sizes.JOBS.items()
+        }
+
+    def track_call(self, figures: Figures, job: str, backend: str) -> Figures:
+        return sampled(figures[f"{job} {backend}"])
 
 
 class Startup(Measured):

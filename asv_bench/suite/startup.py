@@ -1,6 +1,6 @@
-"""The first call of a process, after imports: with empty caches, and with the kernels on disk.
+"""A process's first work, after imports: a call with empty caches or with its kernel on disk, and an LU with neither.
 
-Run as a script, it prints samples of those two times for one backend.
+Run as a script, it prints samples of those times for one backend.
 """
 
 import gc
@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 REPEATS = 3
-KINDS = ("cold", "from disk")
+KINDS = ("cold", "from disk", "a cold LU")
 _TOOLCHAINS = {"cute": ("cutlass.cute", "tvm_ffi"), "triton": ("triton",), "cupy": ("cupy",)}
 _CACHES = ("GERU_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -31,7 +31,7 @@ def first_calls(backends: list[str]) -> dict[str, dict[str, list[float]]]:
         return dict(zip(backends, pool.map(measure, backends), strict=True))
 
 
-def _first_call(backend: str) -> float:
+def _first_call(backend: str, kind: str) -> float:
     import torch
 
     import geru
@@ -39,10 +39,12 @@ def _first_call(backend: str) -> float:
     for module in _TOOLCHAINS.get(backend, ()):  # not before the fork: importing the CuTe DSL starts CUDA
         importlib.import_module(module)
     A, x = torch.zeros(2048, 2048, device="cuda"), torch.ones(2048, device="cuda")
+    views = [(A[k:, k:], A[k:, k - 1], A[k - 1, k:]) for k in range(1, len(A))] if "LU" in kind else [(A, x, x)]
     torch.cuda.synchronize()
     gc.collect()  # the imports have made a full collection due, which would fall on whatever runs next
     start = time.perf_counter()
-    geru.geru(A, x, x, backend=backend)
+    for operands in views:
+        geru.geru(*operands, backend=backend)
     torch.cuda.synchronize()
     return time.perf_counter() - start
 
@@ -54,13 +56,13 @@ def _main(backend: str) -> None:
         importlib.import_module("torch")
         samples: dict[str, list[float]] = {kind: [] for kind in KINDS}
         for _ in range(REPEATS):
-            for cache in caches:
-                shutil.rmtree(cache, ignore_errors=True)
-                os.mkdir(cache)
             for kind in KINDS:
+                for cache in caches if "cold" in kind else ():
+                    shutil.rmtree(cache, ignore_errors=True)
+                    os.mkdir(cache)
                 # Each fork is a process that has imported torch and done nothing else.
                 with ProcessPoolExecutor(1, get_context("fork")) as process:
-                    samples[kind].append(process.submit(_first_call, backend).result())
+                    samples[kind].append(process.submit(_first_call, backend, kind).result())
     print(json.dumps(samples))
 
 

@@ -1,5 +1,6 @@
 """The numpy backend, broken on purpose in one way at a time. FAULT picks the way."""
 
+import functools
 import os
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import geru
 from geru._numpy.backend import NumpyBackend
-from geru.plugin import Compiled
+from geru.plugin import Compiled, example, perform
 
 #: Each fault, and the clause that must catch it.
 FAULTS = {}
@@ -122,6 +123,8 @@ def does_not_saturate(launch, problem, a, x, y, alpha, beta, out, *rest):
 
 
 class Broken(NumpyBackend):
+    symbolic_sizes = os.environ.get("FAULT") == "keeps_its_first_size"
+
     def configs(self, problem):
         if os.environ["FAULT"] == "refuses_everything":
             raise geru.Unsupported("not today")
@@ -136,10 +139,10 @@ class Broken(NumpyBackend):
             with np.errstate(all="ignore"):
                 fault(lambda *changed: good.launch(stream, *changed), problem, *operands)
 
+        m = example(problem.shape[-2])
+
         def launch_at_most_the_first_size(stream, a, x, y, alpha, beta, out, *extras):
-            m = problem.shape[-2]
             launch(stream, a[..., :m, :], x[..., :m], y, alpha, beta, out[..., :m, :], *extras)
 
-        if os.environ["FAULT"] == "keeps_its_first_size" and problem.recipe == "geru":
-            return Compiled(launch, good.source, resize=lambda *sizes: (launch_at_most_the_first_size, 0))
-        return Compiled(launch, good.source)
+        is_faulty = self.symbolic_sizes and problem.recipe == "geru"
+        return Compiled(functools.partial(perform, launch_at_most_the_first_size if is_faulty else launch), good.source)

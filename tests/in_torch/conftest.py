@@ -37,18 +37,22 @@ def cold():
 @pytest.fixture
 def launches(monkeypatch):
     """The problems of the launches that the test makes, each with the name of its backend."""
+    from geru._ops.problem import with_each_size
     from geru._runtime import choice, dispatch
+    from geru.plugin import perform
 
     seen, build = [], choice.build
 
     def counting(installed, problem, config=None):
         choice = build(installed, problem, config)
 
-        def launch(*arguments):
-            seen.append((installed.name, problem))
-            choice.compiled.launch(*arguments)
+        noted = installed.name, with_each_size(problem, int)
 
-        return replace(choice, compiled=replace(choice.compiled, launch=launch, resize=None))
+        def launch(stream, matrix, *arguments):
+            perform(lambda _: seen.append(noted), matrix)
+            choice.compiled.launch(stream, matrix, *arguments)
+
+        return replace(choice, compiled=replace(choice.compiled, launch=launch))
 
     monkeypatch.setattr(choice, "build", counting)
     dispatch.forget_calls()

@@ -23,7 +23,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "required: no backend may refuse it")
     config.addinivalue_line("markers", "refusable: even a strict run lets a backend refuse it")
     config.addinivalue_line("markers", "slow: it needs gigabytes, a new process or a compiler, and --quick skips it")
-    config.addinivalue_line("markers", "ragged: edges and views, worth running under a sanitizer")
+    config.addinivalue_line("markers", "edges: edges and views, worth running under a sanitizer")
+    config.addinivalue_line("markers", "layouts: small updates, which also run with the configs that large ones get")
     config.addinivalue_line("markers", "xdist_group(name): tests that must not run at the same time")
     # On a GPU every example may compile a kernel, and shrinking would compile hundreds.
     on_host = all(name in ("numpy", "torch-cpu") for name in _settings()["places"]) and not _settings()["quick"]
@@ -40,19 +41,26 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("rig", _settings()["places"], indirect=True)
+    if metafunc.definition.get_closest_marker("layouts"):
+        metafunc.parametrize("config_number", range(3), ids=["default", "second config", "third config"], indirect=True)
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(*_settings()["seeds"]))
 
 
 @pytest.fixture
-def rig(request: pytest.FixtureRequest) -> Rig:
+def config_number(request: pytest.FixtureRequest) -> int:
+    return getattr(request, "param", 0)
+
+
+@pytest.fixture
+def rig(request: pytest.FixtureRequest, config_number: int) -> Rig:
     marked, chosen = request.node.get_closest_marker, _settings()
     may_refuse = bool(marked("refusable")) or not (marked("required") or chosen["strict"])
     place = place_named(request.param)
     if not chosen["tight"]:
-        return Rig(chosen["backend"], place, may_refuse)
+        return Rig(chosen["backend"], place, may_refuse, config_number)
     place.stop_caching()
-    return Rig(chosen["backend"], place, may_refuse, guard_bytes=0)
+    return Rig(chosen["backend"], place, may_refuse, config_number, guard_bytes=0)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -35,8 +35,11 @@ def chain(steps: Steps) -> geru.Epilogue:
 
 
 class Rig:
-    def __init__(self, backend: str, place: Place, may_refuse: bool, guard_bytes: int = 256) -> None:
-        self.guard_bytes = guard_bytes
+    def __init__(
+        self, backend: str, place: Place, may_refuse: bool, config_number: int = 0, guard_bytes: int = 256
+    ) -> None:
+        """`update` takes that one of the backend's configs, of which the first is the default."""
+        self.config_number, self.guard_bytes = config_number, guard_bytes
         self.backend, self.place, self.may_refuse = backend, place, may_refuse
         self.generator = np.random.default_rng(0)
         self.refusals: list[str] = []
@@ -138,6 +141,13 @@ class Rig:
         if op not in SYMMETRIC:
             args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
+            if self.config_number and not via:
+                plan = functools.partial(
+                    geru.plan, *map(native, args), **kwargs, op=getattr(geru, op), backend=self.backend
+                )
+                configs = plan().configs
+                self.only(self.config_number < len(configs), "more configs")
+                via = plan(config=configs[self.config_number])
             run = via or self._on_backend(op)
             assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
 

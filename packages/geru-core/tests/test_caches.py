@@ -76,7 +76,7 @@ def test_a_damaged_file_is_ignored(damage):
     assert geru.plan(*operands()).config == {"block": 16384}
 
 
-def test_tuning_reaches_calls_that_were_already_warm(monkeypatch):
+def test_tuning_reaches_calls_that_were_already_warm(monkeypatch, caplog):
     from geru._api import tune
 
     for _ in range(3):
@@ -85,8 +85,9 @@ def test_tuning_reaches_calls_that_were_already_warm(monkeypatch):
     rigged = lambda *a: [(choice, choice.config["block"]) for choice, _ in race(*a)]  # noqa: E731
     monkeypatch.setattr(tune, "_race", rigged)
     assert geru.tune(*operands(), progress=False).config == {"block": 16384}
+    caplog.set_level(logging.DEBUG, "geru")
     geru.geru(*operands())
-    assert [p.kind.choice.config for p in dispatch.shared_calls.prepared.values()] == [{"block": 16384}]
+    assert "chose numpy {'block': 16384}" in caplog.text
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
@@ -114,12 +115,14 @@ def test_a_kernel_is_made_once_and_again_if_damaged(caplog):
 
 
 def test_the_cache_of_calls_is_bounded(monkeypatch):
-    calls, memory = dispatch.Calls(100), np.zeros((2, 300))
-    monkeypatch.setattr(dispatch, "shared_calls", calls)
-    for n in range(1, 300):
-        for dtype in ("float32", "float64"):
-            geru.geru(memory[:, :n], np.zeros(2, dtype), np.zeros(n))
-    assert len(calls.prepared) == len(calls.shortcuts) == 100
+    monkeypatch.setattr(dispatch, "_KEYS", 10)
+    monkeypatch.setattr(dispatch, "_ENTRIES", 3)
+    monkeypatch.setattr(dispatch, "direct_calls", calls := dispatch.Dispatcher(dispatch.choose))
+    monkeypatch.setattr(registry.named("numpy").backend, "symbolic_sizes", False)
+    for n in range(1, 30):
+        for dtype in ("float16", "float32", "float64", "complex64"):
+            geru.geru(np.zeros((2, n), complex), np.zeros(2, dtype), np.zeros(n), backend="numpy")
+    assert [len(entries) for entries in calls._entries.values()] == [3] * 10
 
 
 @pytest.mark.parametrize(
@@ -157,7 +160,7 @@ def test_the_fingerprint_covers_a_backends_subfolders(tmp_path):
     source = """
 from geru.toolkit import KernelBackend
 class Mine(KernelBackend):
-    walks, kernel, toolchain = (), None, lambda self: "mine"
+    families, kernel, toolchain = (), None, lambda self: "mine"
 """
     (tmp_path / "mine" / "kernels").mkdir(parents=True)
     (tmp_path / "mine" / "__init__.py").write_text(source)

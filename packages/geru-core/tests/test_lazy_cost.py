@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import geru
-from geru._runtime import dispatch, registry
+from geru._api import views
+from geru._runtime import dispatch, entry, registry
 from geru.plugin import call_on_views
+from tests.kernels import array
 from tests.recorder import Recorder
-from tests.variants import array
 
 L = geru.lazy
 
@@ -32,7 +33,7 @@ def test_a_layer_is_one_launch_on_the_callers_arrays_and_a_new_number_compiles_n
         key = L(k).l2norm(number)
         geru.step(S, v, key, decay=(L(a) * number).exp()[..., None, None], probe=key, query=key, out=out)
     assert len(launches) == 4
-    assert len({variant for variant, _, _ in launches}) == 1
+    assert len({spec for spec, _, _ in launches}) == 1
     addresses = {value for _, _, operands in launches for value in operands if isinstance(value, int)}
     assert addresses == {operand.ctypes.data for operand in (S, v, k, a, out)}
 
@@ -41,11 +42,11 @@ def test_equal_values_are_worked_out_once_on_the_axes_that_they_have(launches):
     S, v, k, dt = array(2, 8, 16), array(2, 8), array(2, 16), array(2)
     key = L(k).l2norm()
     geru.step(S, v, key, L(dt).exp(), decay=L(dt)[..., None, None].exp(), probe=key, query=key)
-    ((variant, _, operands),) = launches
-    assert (count(variant.program.main, "exp2"), len(variant.program.norm_reductions)) == (1, 1)
-    slot = variant.slots[operands.index(dt.ctypes.data)]
-    assert not slot.by_lane
-    assert not slot.by_turn
+    ((spec, _, operands),) = launches
+    assert (count(spec.program.main, "exp2"), len(spec.program.norm_reductions)) == (1, 1)
+    tensor = spec.tensors[operands.index(dt.ctypes.data)]
+    assert not tensor.per_element
+    assert not tensor.per_row
 
 
 def test_a_value_that_is_used_twice_at_each_level_stays_small():
@@ -64,9 +65,15 @@ def test_a_very_long_chain_is_a_value_error():
         geru.step(np.zeros((1, 1)), value, np.ones(1))
 
 
+def dict_of_views(S, x, y):
+    return {"S": S[None], "x": x[None], "y": y[None]}
+
+
 class TestCallsOnViews:
     @pytest.fixture
-    def call(self, launches):
+    def call(self, launches, monkeypatch):
+        monkeypatch.setattr(views, "CALLS_BEFORE_AN_ENTRY", 1)
+
         def arguments(S, v, k, scale, as_a_copy):
             self.made += 1
             return {"S": S.mT, "x": v.clone() if as_a_copy else v[:, 0], "y": L(k).l2norm() * scale}
@@ -94,7 +101,7 @@ class TestCallsOnViews:
         call(S, v, k)
         call(S, v, k, scale=2.0)
         call(S, v, k.double())
-        call(S, v, torch.zeros(33)[1:].view(2, 16))
+        call(S, v, torch.zeros(2, 17)[:, :16])
         monkeypatch.setenv("GERU_BACKEND", "recorder")
         call(S, v, k)
         assert self.made == len(launches) == 5
@@ -107,15 +114,32 @@ class TestCallsOnViews:
         call(S, v, inside)
         assert inside.data_ptr() not in launches[1][2]
 
-    def test_a_new_size_that_can_have_no_shortcut_is_not_validated_on_every_call(self, call, monkeypatch):
-        S, v, k = torch.zeros(3, 16, 8), torch.zeros(3, 8), torch.zeros(3, 16)
-        call(S, v, k, as_a_copy=True)
-        monkeypatch.setattr(dispatch, "validate", lambda *what: pytest.fail("it validated again"))
-        for _ in range(2):
-            call(S[:2], v[:2], k[:2], as_a_copy=True)
+    def test_sizes_that_come_seldom_are_not_traced(self, call, launches, monkeypatch):
+        monkeypatch.setattr(views, "CALLS_BEFORE_AN_ENTRY", 3)
+        call(*self.arrays())
+        monkeypatch.setattr(entry.Tracer, "call", lambda *what: pytest.fail("it traced again"))
+        for batch in range(3, 30):
+            call(torch.zeros(batch, 16, 8), torch.zeros(batch, 1, 8), torch.zeros(batch, 16))
+        assert len(launches) == 28
+
+    def test_one_array_may_be_given_twice(self, launches, monkeypatch):
+        monkeypatch.setattr(views, "CALLS_BEFORE_AN_ENTRY", 1)
+        S, v, k = torch.zeros(8, 8), torch.zeros(8), torch.zeros(8)
+        for x, y in [(v, v), (k, k), (v, k), (k, v), (v, v)]:
+            call_on_views(geru.step, dict_of_views, (S, x, y), ())
+            assert launches[-1][2][1:3] == (x.data_ptr(), y.data_ptr())
+
+    def test_a_freed_storage_is_noticed(self, call):
+        call(*self.arrays())
+        S, v, k = self.arrays()
+        k.untyped_storage().resize_(k.nbytes - 4)
+        with pytest.raises(ValueError, match="has no memory"):
+            call(S, v, k)
 
     def test_a_copy_is_never_taken_for_a_view(self, call):
         S, _, k = self.arrays()
+        call(S, torch.zeros(2, 8), k, as_a_copy=True)
+        self.made = 0
         for _ in range(3):
             call(S, torch.zeros(2, 8), k, as_a_copy=True)
         assert self.made == 3

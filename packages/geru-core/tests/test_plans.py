@@ -8,8 +8,8 @@ import torch
 
 import geru
 from geru._runtime import registry
+from tests.kernels import array
 from tests.recorder import Recorder
-from tests.variants import array
 
 
 class Layer(torch.nn.Module):
@@ -98,9 +98,8 @@ def test_a_plan_prints_its_formula_and_choices(monkeypatch):
         "  alpha    0.5\n"
         "  beta     1.0\n"
         "  backend  recorder, as it has the highest priority of those that take the call\n"
-        "  config   walk=flat, threads=128, unroll=2 (its best guess)\n"
-        "  kernel   28 blocks of flat on float32, ragged, 128×1 threads, 2×4 elements each\n"
-        "           rows are ragged, but the matrix is one run of memory"
+        "  config   family=ger, kernel=scalar, threads=128, rows_per_thread=2 (its best guess)\n"
+        "  kernel   56 blocks of ger, flat, on float32, 128×1 threads, 4×1 elements each"
     )
 
 

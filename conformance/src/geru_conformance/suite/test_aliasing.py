@@ -27,8 +27,9 @@ def test_scalars_and_vectors_inside_out(rig):
     rig.update(A, out[0, :, 0], out[:, 0], out[0, 0, :3], beta=out[:, 1, 1], out=out)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["float32", "complex64"])
+@mark.layouts
 def test_interleaved_views_of_one_matrix(rig, dtype):
     A = rig.random((40, 40), dtype)
     for k in (0, 1, 2, 38):
@@ -36,6 +37,7 @@ def test_interleaved_views_of_one_matrix(rig, dtype):
     rig.update(A[:, ::2], A[:, 1], A[0, 1::2], out=A[:, 1::2])
 
 
+@mark.layouts
 def test_out_may_be_exactly_a(rig):
     A, x, y = rig.operands((33, 40))
     rig.update(A, x, y, beta=2.0, out=A)

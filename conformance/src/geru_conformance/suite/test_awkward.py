@@ -10,7 +10,7 @@ from geru_conformance._lazy import Lazy as L
 pytestmark = mark.clause("layouts")
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize(
     ("shape", "dtype"),
     [
@@ -24,12 +24,14 @@ pytestmark = mark.clause("layouts")
     ],
     ids=str,
 )
+@mark.layouts
 def test_out_lies_the_other_way(rig, shape, dtype):
     rig.update(*rig.operands(shape, dtype, "column"), 0.5, out=rig.output(shape, dtype))
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["batch first", Layout(order=(-2, -1), steps=(-2, 1))], ids=["batch first", "backwards"])
+@mark.layouts
 def test_a_lies_along_another_axis_than_out(rig, layout):
     shape = (40, 35, 37)
     A, x, y = rig.operands(shape, layout=layout)
@@ -38,9 +40,10 @@ def test_a_lies_along_another_axis_than_out(rig, layout):
 
 
 @mark.clause("epilogue")
-@mark.ragged
+@mark.edges
 @mark.parametrize("reduces", [False, True], ids=["alone", "summed"])
 @mark.parametrize(("own", "other"), [("row", "column"), ("column", "row")])
+@mark.layouts
 def test_three_operands_lie_the_other_way(rig, own, other, reduces):
     shape = (76, 1300) if reduces else (76, 130)
     steps = [("residual", rig.random(shape, "float64", other)), ("scale", rig.random(shape, "float16", other))]
@@ -48,18 +51,20 @@ def test_three_operands_lie_the_other_way(rig, own, other, reduces):
     rig.update(*rig.operands(shape, layout=other), out=rig.output(shape, layout=own), steps=steps)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["float16", "float32"])
 @mark.parametrize(("columns", "padding"), [(96, 4), (95, 6), (50, 2), (13, 2), (6, 4), (300, 3)])
+@mark.layouts
 def test_narrow_views(rig, columns, padding, dtype):
     A, x, y = rig.operands((250, columns), dtype, Layout(padding=padding))
     rig.update(A, x, y, 0.5)
     rig.update(A, x, y, 0.5, steps=[("reduce", "max", rig.output(250))])
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
 @mark.parametrize("shape", [(70, 1021), (2, 19, 4093)], ids=str)
+@mark.layouts
 def test_long_rows_that_start_anywhere_in_a_cache_line(rig, shape, dtype):
     rig.update(*rig.operands(shape, dtype, Layout(padding=2, offset=3)), 0.5)
 
@@ -97,7 +102,7 @@ def arrays_of_a_layer(rig, entries, m, n):
 
 
 @mark.clause("step")
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column"])
 @mark.parametrize(
     ("matrix", "dtype"),
@@ -110,7 +115,7 @@ def test_steps_on_many_small_matrices(rig, matrix, dtype, layout):
 
 
 @mark.clause("step")
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column"])
 @mark.parametrize(
     ("shape", "dtype"), [((2, 5, 17_001), "float32"), ((36, 5000), "float16"), ((3, 9001), "complex128")], ids=str
@@ -156,14 +161,14 @@ def test_two_terms_on_a_large_matrix_of_odd_width(rig):
 
 
 @mark.clause("step")
-@mark.ragged
+@mark.edges
 @mark.parametrize("shape", [(2, 51, 301), (2, 131, 1000)], ids=str)
 def test_steps_down_the_columns_of_an_odd_16_bit_state(rig, shape):
     rig.step(rig.random(shape, "bfloat16", "column"), **plain(rig, shape, "bfloat16"))
 
 
 @mark.clause("step")
-@mark.ragged
+@mark.edges
 @mark.parametrize(
     ("shape", "dtype"), [((2, 19, 601), "float64"), ((2, 21, 333), "complex128"), ((2, 21, 555), "complex128")], ids=str
 )
@@ -174,7 +179,7 @@ def test_steps_down_long_columns_of_wide_elements(rig, shape, dtype):
 
 
 @mark.clause("lazy")
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column"])
 @mark.parametrize(("entries", "m", "n"), [(70, 4, 8), (4, 4, 20_000)])
 def test_small_or_long_matrices_in_a_pool(rig, entries, m, n, layout):

@@ -40,9 +40,10 @@ def test_gates_give_zero_at_minus_infinity(rig, step):
     assert A.read().tolist() == [[0, 0, 1e4, np.inf]]
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column", "view", "reversed"])
 @mark.parametrize("shape", [(2, 24, 256), (2, 37, 531), (2, 50, 7)], ids=str)
+@mark.layouts
 def test_operands_broadcast(rig, shape, layout):
     _, m, n = shape
     steps = [
@@ -68,7 +69,7 @@ def test_the_longest_chain(rig):
 
 
 @mark.clause("reduce")
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize(
     "shape",
@@ -188,10 +189,11 @@ def test_a_zero_scale_keeps_zeros_and_saturates_the_rest(rig, target, dtype):
 
 
 @mark.clause("quantize")
-@mark.ragged
+@mark.edges
 @mark.parametrize(("dtype", "target"), [("float32", "int8"), ("bfloat16", "float8_e4m3fn"), ("float32", "float16")])
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize("reduces", [False, True], ids=["alone", "after a max"])
+@mark.layouts
 def test_scales_and_layouts(rig, reduces, layout, dtype, target):
     for (m, n), of_scale in [((24, 1280), (24, 1)), ((35, 13), (1, 13))]:
         scale = rig.array(rig.generator.uniform(0.005, 0.05, of_scale))

@@ -49,7 +49,7 @@ def test_a_known_lazy_result(rig):
     np.testing.assert_allclose(rig.place.download(o), [30.5, 62.5], rtol=1e-6)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize("matrix", [(1, 1), (4, 0), (5, 3), (128, 128), (40, 200), (9, 1025)], ids=str)
 def test_the_delta_rule_from_raw_projections(rig, matrix, layout):
@@ -58,7 +58,7 @@ def test_the_delta_rule_from_raw_projections(rig, matrix, layout):
         rig.step(rig.random((4, 2, *matrix), layout=layout), **arguments, index=rig.array([3, -1, 0], "int32"))
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column"])
 def test_mamba_from_raw_projections(rig, layout):
     index = rig.array([1, 7, 0], "int64")

@@ -42,6 +42,7 @@ def test_beta_as_a_number(rig, dtype):
     ],
 )
 @mark.parametrize("matrix", [(3, 5), (8, 256)], ids=str)
+@mark.layouts
 def test_scalars_as_arrays(rig, matrix, dtype, of_scalars):
     for of_alpha, of_beta in [((), (2, 3)), ((2, 1), (3,))]:
         alpha, beta = rig.random(of_alpha, of_scalars), rig.random(of_beta, of_scalars, "stepped")
@@ -90,6 +91,7 @@ def test_a_zero_in_y_skips_nothing(rig, dtype):
 @mark.clause("zeros")
 @mark.parametrize("in_memory", [False, True], ids=["numbers", "arrays"])
 @mark.parametrize("dtype", TYPES)
+@mark.layouts
 def test_a_zero_scalar_drops_its_term(rig, dtype, in_memory):
     specials = [nan, inf, -inf, 1, 0, -2]
     for alpha, beta in itertools.product([0.0, -0.0, 2.0], [0.0, 1.0]):

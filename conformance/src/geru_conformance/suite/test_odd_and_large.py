@@ -29,14 +29,14 @@ def delta_rule(rig, batch, m, n, dtype):
 
 
 STATES = [
-    param((7, 9), "float32", "offset", marks=mark.ragged, id="tiny"),
-    param((45, 83), "float16", "row", marks=mark.ragged, id="odd"),
+    param((7, 9), "float32", "offset", marks=mark.edges, id="tiny"),
+    param((45, 83), "float16", "row", marks=mark.edges, id="odd"),
     param((43, 37), "bfloat16", COLUMN, id="column-major"),
     param((21, 601), "float32", "view", id="view"),
     param((5, 3), "complex128", "column", id="complex"),
-    param((9, 16), "float16", "offset", marks=mark.ragged, id="whole vectors, misaligned"),
+    param((9, 16), "float16", "offset", marks=mark.edges, id="whole vectors, misaligned"),
     param((3, 3001), "float32", "view", id="long"),
-    param((9, 39), "float32", BATCH_INNERMOST, marks=mark.ragged, id="batch innermost"),
+    param((9, 39), "float32", BATCH_INNERMOST, marks=mark.edges, id="batch innermost"),
 ]
 
 
@@ -110,7 +110,7 @@ def test_a_scan_has_the_same_bits_in_a_batch_that_fills_the_card(rig):
 @mark.parametrize(
     ("matrix", "dtype", "layout", "other"),
     [
-        param((23, 137), "float16", "offset", "row", marks=mark.ragged),
+        param((23, 137), "float16", "offset", "row", marks=mark.edges),
         ((39, 21), "bfloat16", "column", "offset"),
         ((53, 17), "float32", "view", "column view"),
         ((1031, 1100), "complex64", "column view", "view"),

@@ -25,7 +25,7 @@ def test_known_products(rig, layout):
         assert (A.read() == 1 + 2 * np.array(expected)).all()
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", TYPES)
 @mark.parametrize("depths", [(0, 1, 2, 3), (9, 16), (56, 64), (264,)], ids=str)
 def test_every_depth_and_type_over_several_tiles(rig, dtype, depths):
@@ -33,7 +33,7 @@ def test_every_depth_and_type_over_several_tiles(rig, dtype, depths):
         check(rig, (136, 264), k, dtype, beta=-0.5)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layouts", list(itertools.product(["row", "column"], repeat=2)), ids=" and ".join)
 @mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_row_and_column_major_factors(rig, dtype, layouts):
@@ -47,7 +47,7 @@ def test_narrow_factors_lose_nothing_in_a_wide_matrix(rig, factors, k):
     check(rig, (80, 144), k, "float32", factors=factors)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("shape", [(300, 7, 9), (300, 24, 32), (33_000, 8), (3, 33_001)], ids=str)
 @mark.parametrize(("dtype", "k"), [("float16", 8), ("float32", 3), ("float64", 8)])
 def test_many_tiny_narrow_and_flat_matrices(rig, shape, dtype, k):
@@ -55,7 +55,7 @@ def test_many_tiny_narrow_and_flat_matrices(rig, shape, dtype, k):
 
 
 @mark.slow
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_a_matrix_so_large_that_a_block_takes_several_tiles(rig, dtype):
     shape, period = (4200, 4104), 35  # repeated rows keep the reference cheap, and no tile is a multiple of them

@@ -47,7 +47,7 @@ def test_the_state_is_not_rounded_between_tokens(rig, dtype):
     assert S.read().tolist() == [[2080]]
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize(
     ("layout", "matrix"), [*LAYOUTS_AND_SIZES, ("view", (7, 45)), ("row", (4, 0)), ("row", (2, 8301))], ids=str
 )
@@ -57,7 +57,7 @@ def test_layouts_and_counts_of_tokens(rig, layout, matrix):
         rig.scan(S, **tokens(rig, (count, 2, 3), matrix))
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("matrix", [(37, 128), (21, 32), (11, 256), (19, 90)], ids=str)
 def test_each_row_gets_its_own_skip_and_gate(rig, matrix):
     """A backend may share out the rows among the threads that summed them. The second entry is padding."""
@@ -118,7 +118,7 @@ def test_a_layer_from_raw_projections(rig, layout, is_packed):
     )
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize(("layout", "matrix"), LAYOUTS_AND_SIZES, ids=str)
 def test_packed_sequences_with_empty_ones(rig, layout, matrix):
     arguments, index = tokens(rig, (PACKED, 2), matrix), rig.array([0, 3, -1, 1, 2], "int64")
@@ -134,7 +134,7 @@ def test_no_entries_and_no_tokens(rig):
     rig.scan(rig.random((2, 4, 8)), **tokens(rig, (0,), (4, 8)), offsets=rig.array([0, 0, 0], "int32"))
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["float16", "float32"])
 @mark.parametrize(("bounds", "integer"), WILD_OFFSETS, ids=str)
 def test_wild_offsets_touch_nothing_outside_the_arrays(rig, bounds, integer, dtype):
@@ -163,7 +163,7 @@ def test_every_pattern_of_store(rig, is_packed):
     rig.scan(S, **arguments, **rest, store=False)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize(("layout", "matrix"), LAYOUTS_AND_SIZES, ids=str)
 def test_snapshots_with_padding_and_a_shared_start(rig, layout, matrix):
     index, store = rig.array([0, -1, 0], "int32"), rig.array([[1, 2, 3], [4, 5, 2**32]], "int64", "column")
@@ -207,7 +207,7 @@ def test_one_key_repeated_with_alpha_near_two(rig, layout, dtype):
     assert (np.linalg.norm(out.read() - outputs, axis=2) <= allowed * np.linalg.norm(wide(query), axis=2)).all()
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize(("dtype", "matrix"), [("float32", (21, 40)), ("bfloat16", (70, 256)), ("float16", (16, 32))], ids=str)
 def test_16_bit_vectors_at_sizes_that_suit_tensor_cores(rig, dtype, matrix, layout):
@@ -216,7 +216,7 @@ def test_16_bit_vectors_at_sizes_that_suit_tensor_cores(rig, dtype, matrix, layo
         rig.scan(S, **tokens(rig, (count, 2), matrix, narrow))
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("part", ["no probe", "no query", "neither", "its own probe", "the key as query", "stepped vectors"])
 def test_each_part_with_16_bit_vectors(rig, part):
     arguments, other = tokens(rig, (6, 2), (10, 32), "float16"), rig.random((6, 2, 32), "float16", "stepped", scale=0.2)
@@ -231,7 +231,7 @@ def test_each_part_with_16_bit_vectors(rig, part):
     rig.scan(rig.random((2, 10, 32)), **arguments | changes[part])
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column"])
 def test_stores_and_padding_among_many_16_bit_tokens(rig, layout):
     offsets, index, store = rig.array([2, 2, 23, 26, 28], "int32"), rig.array([0, 1, 9, 2], "int32"), np.full(47, -1)

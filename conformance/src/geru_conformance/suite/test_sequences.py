@@ -21,7 +21,7 @@ def test_fuzz_a_sequence(rig, seed):
     Sequence(rig, OPERATIONS[seed % len(OPERATIONS)], seed).run(16)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("is_lazy", [False, True], ids=["plain", "lazy"])
 def test_a_new_result_at_each_new_size(rig, is_lazy):
     S, v, k = rig.operands((4, 3, 8, 16))

@@ -41,7 +41,7 @@ def test_each_part_is_optional(rig, parts):
     rig.step(rig.random((3, 16, 32)), **arguments | absent)
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize("layout", ["row", "column", "view"])
 @mark.parametrize(
     "matrix",
@@ -126,7 +126,7 @@ def test_every_config_of_a_step(rig, n, layout, share):
 
 
 @mark.clause("index")
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["int32", "int64"])
 @mark.parametrize("layout", ["row", "column", "view"])
 def test_slots_and_padding(rig, layout, dtype):
@@ -149,7 +149,7 @@ def test_padding_where_tiles_fit_exactly(rig, layout):
 
 
 @mark.clause("index")
-@mark.ragged
+@mark.edges
 @mark.slow
 def test_enough_entries_for_a_kernel_to_read_ahead(rig):
     slots = rig.generator.permutation(300) - 20  # some are padding, at either end

@@ -25,7 +25,7 @@ def test_a_known_skip_and_gate(rig):
     assert S.read().tolist() == [[2, 3], [4, 5]]
 
 
-@mark.ragged
+@mark.edges
 @mark.parametrize(("layout", "matrix"), [*LAYOUTS_AND_SIZES, ("row", (4, 0))], ids=str)
 def test_each_shape_of_skip_and_gate(rig, layout, matrix):
     m, S, arguments = matrix[0], rig.random((2, *matrix), layout=layout), vectors(rig, (2, *matrix))
@@ -53,7 +53,7 @@ def test_padding_outputs_zeros_whatever_skip_and_gate_hold(rig, layout, matrix):
 
 
 @mark.clause("step")
-@mark.ragged
+@mark.edges
 @mark.parametrize(("layout", "matrix"), LAYOUTS_AND_SIZES, ids=str)
 def test_a_decay_for_each_element(rig, layout, matrix):
     S, arguments = rig.random((2, *matrix), layout=layout), vectors(rig, (2, *matrix))
@@ -62,7 +62,7 @@ def test_a_decay_for_each_element(rig, layout, matrix):
 
 
 @mark.clause("store")
-@mark.ragged
+@mark.edges
 @mark.parametrize(("layout", "matrix"), LAYOUTS_AND_SIZES, ids=str)
 def test_storing_in_other_slots(rig, layout, matrix):
     # Two entries read one slot. Then come one that stays, two that are not stored, and padding that names a slot.
@@ -79,7 +79,7 @@ def test_a_known_store_in_each_type(rig, dtype):
 
 
 @mark.clause("store")
-@mark.ragged
+@mark.edges
 @mark.parametrize(("layout", "matrix"), LAYOUTS_AND_SIZES, ids=str)
 def test_storing_nowhere(rig, layout, matrix):
     S, arguments = rig.random((3, *matrix), layout=layout), vectors(rig, (3, *matrix))

@@ -60,11 +60,12 @@ def test_grid_of_the_reference_blas_tester(rig, dtype, steps):
 
 
 @mark.clause("out")
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
 @mark.parametrize(
     "layouts", [("row", "row"), ("row", "column"), ("view", "view"), ("offset", "row"), ("column", "stepped")], ids=str
 )
+@mark.layouts
 def test_out_is_written_and_a_is_only_read(rig, layouts, dtype):
     for shape in [(40, 520), (2, 67, 5)]:
         A, x, y = rig.operands(shape, dtype, layouts[0])
@@ -72,15 +73,17 @@ def test_out_is_written_and_a_is_only_read(rig, layouts, dtype):
 
 
 @mark.clause("out")
+@mark.layouts
 def test_a_may_be_broadcast_when_it_is_only_read(rig):
     row, x, y = rig.random(36), rig.random(9), rig.random(36)
     rig.update(row.view(lambda v: np.broadcast_to(v, (9, 36))), x, y, out=rig.output((9, 36)))
 
 
 @mark.clause("shapes")
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["float16", "float32", "complex128"])
 @mark.parametrize("m", [0, 1, 2, 7, 33, 130])
+@mark.layouts
 def test_sizes_around_every_edge(rig, m, dtype):
     for n in (0, 1, 3, 8, 31, 127, 128, 129, 511, 1024, 1031):
         rig.update(*rig.operands((m, n), dtype), 0.5)
@@ -94,7 +97,7 @@ def test_any_axis_over_65535(rig, shape):
 
 
 @mark.clause("batches")
-@mark.ragged
+@mark.edges
 @mark.parametrize("matrix", [(8, 8), (5, 7), (12, 256)], ids=str)
 @mark.parametrize(
     ("batch", "of_x", "of_y"),
@@ -108,23 +111,26 @@ def test_any_axis_over_65535(rig, shape):
     ],
     ids=str,
 )
+@mark.layouts
 def test_batch_axes_broadcast(rig, batch, of_x, of_y, matrix):
     rig.update(rig.random(batch + matrix), rig.random((*of_x, matrix[0])), rig.random((*of_y, matrix[1])), 0.5)
 
 
 @mark.clause("layouts")
-@mark.ragged
+@mark.edges
 @mark.parametrize("dtype", ["float16", "float32", "complex64", "complex128"])
 @mark.parametrize("layout", LAYOUTS)
+@mark.layouts
 def test_layouts_of_the_matrix(rig, layout, dtype):
     for shape in [(24, 1024), (45, 533), (301, 6), (3, 16, 40)]:
         rig.update(*rig.operands(shape, dtype, layout), 0.5)
 
 
 @mark.clause("layouts")
-@mark.ragged
+@mark.edges
 @mark.parametrize("of_matrix", ["row", "column"])
 @mark.parametrize("layout", ["offset", "stepped", "reversed", "broadcast"])
+@mark.layouts
 def test_layouts_of_the_vectors(rig, layout, of_matrix):
     def vector(size):
         if layout == "broadcast":
@@ -136,8 +142,9 @@ def test_layouts_of_the_vectors(rig, layout, of_matrix):
 
 
 @mark.clause("layouts")
-@mark.ragged
+@mark.edges
 @mark.parametrize("offset", range(1, 8))
+@mark.layouts
 def test_every_offset_and_row_pitch(rig, offset):
     for padding, n in itertools.product([0, 1, 2, 4], [5, 16, 300, 1100]):
         rig.update(*rig.operands((19, n), "float16", Layout(padding=padding, offset=offset)))
@@ -145,6 +152,7 @@ def test_every_offset_and_row_pitch(rig, offset):
 
 @mark.clause("types")
 @mark.parametrize("dtype", TYPES)
+@mark.layouts
 def test_each_type(rig, dtype):
     for layout, op in [("row", "geru"), ("column", "gerc")]:
         rig.update(*rig.operands((136, 264), dtype, layout), 0.3, op=op)
@@ -155,6 +163,7 @@ def test_each_type(rig, dtype):
     ("of_a", "of_vector"),
     [(a, v) for a, v in itertools.permutations(TYPES, 2) if a.startswith("complex") or not v.startswith("complex")],
 )
+@mark.layouts
 def test_vectors_of_another_type(rig, of_a, of_vector):
     rig.update(rig.random((20, 256), of_a), rig.random(20, of_vector), rig.random(256, of_vector), 0.3, op="gerc")
     rig.update(rig.random((9, 7), of_a), rig.random(9, of_a), rig.random(7, of_vector), 0.3)

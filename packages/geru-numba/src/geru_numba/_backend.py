@@ -13,6 +13,7 @@ class NumbaBackend(Backend):
     priority = 15
     devices = frozenset({"cpu"})
     takes = "addresses"
+    symbolic_sizes = True
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "step", "programs"}
         | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}

@@ -1,6 +1,6 @@
 """How a call is cut into blocks. Their shape never depends on the batch or on the threads."""
 
-from geru.plugin import Problem
+from geru.plugin import Problem, maximum, minimum
 from geru_numba import _words as w
 from geru_numba._layout import Layout
 from geru_numba._passes import BUFFER_LENGTH
@@ -25,7 +25,7 @@ class Blocks:
     def shape(self, call_shape: tuple[int, ...]) -> tuple[int, int]:
         """The rows of a block, and the columns of a chunk."""
         layout, depth = self._layout, self._layout.depth or 0
-        sizes = [max(1, call_shape[layout.axes[coordinate]]) for coordinate in (w.ROW, w.COLUMN)]
+        sizes = [maximum(1, call_shape[layout.axes[coordinate]]) for coordinate in (w.ROW, w.COLUMN)]
         if self._deep:
             outer, inner = PRODUCT_BLOCK
         elif depth > 1:
@@ -33,11 +33,13 @@ class Blocks:
         elif self._is_crossed:  # an operand lies across the matrix, so both must stay in the cache
             outer, inner = 256, 64
         elif self._rereads and layout.inner == COLUMNS:
-            outer, inner = max(1, self.elements // sizes[COLUMNS]), BUFFER_LENGTH
+            outer, inner = maximum(1, self.elements // sizes[COLUMNS]), BUFFER_LENGTH
         elif self._rereads:
-            outer, inner = BUFFER_LENGTH, max(64, self.elements // sizes[COLUMNS] // 32 * 32)
+            outer, inner = BUFFER_LENGTH, maximum(64, self.elements // sizes[COLUMNS] // 32 * 32)
         else:
             inner = BUFFER_LENGTH
-            outer = max(16, self.elements // min(inner, sizes[layout.inner]))
+            outer = maximum(16, self.elements // minimum(inner, sizes[layout.inner]))
         rows, columns = (inner, outer) if layout.inner == ROWS else (outer, inner)
-        return min(rows, sizes[ROWS], BUFFER_LENGTH), min(columns, sizes[COLUMNS], BUFFER_LENGTH)
+        return minimum(minimum(rows, BUFFER_LENGTH), sizes[ROWS]), minimum(
+            minimum(columns, BUFFER_LENGTH), sizes[COLUMNS]
+        )

@@ -34,8 +34,9 @@ def greatest(p: int, q: int) -> int:
 
 
 @jitable
-def run(frame: Any, table: int, stage: int) -> None:
+def run(frame: Any, stage: int) -> None:
     """Each pass of a stage, at the coordinates in hand."""
+    table = frame[w.TABLE]
     at = words_at(table, 0)[stage]
     while words_at(table, at)[w.CODE]:
         head = words_at(table, at)
@@ -59,15 +60,15 @@ def run_stages(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
     end = least(first + job[w.LENGTHS + w.COLUMN], job[w.COLUMNS])
     for stage in range(first_stage, last_stage + 1):
         if stage == w.START or stage >= w.FINISH:
-            run(frame, job[w.TABLE], stage)
+            run(frame, stage)
             continue
         while frame[w.COLUMN] < end:
             frame[w.COLUMN_COUNT] = least(job[w.CHUNK], end - frame[w.COLUMN])
             frame[w.DEPTH] = 0
             while stage == w.MAIN and frame[w.DEPTH] < job[w.DEEP]:
-                run(frame, job[w.TABLE], w.PRODUCT if frame[w.DEPTH] else w.FIRST_PRODUCT)
+                run(frame, w.PRODUCT if frame[w.DEPTH] else w.FIRST_PRODUCT)
                 frame[w.DEPTH] += w.TERMS
-            run(frame, job[w.TABLE], w.UNSTORED if stage == w.MAIN and frame[w.WRITE_SLOT] < 0 else stage)
+            run(frame, w.UNSTORED if stage == w.MAIN and frame[w.WRITE_SLOT] < 0 else stage)
             frame[w.COLUMN] += job[w.CHUNK]
         frame[w.COLUMN] = first
 
@@ -75,7 +76,7 @@ def run_stages(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
 @jitable
 def integer(job: Any, frame: Any, which: int, entry: int, otherwise: int) -> int:
     """An entry's value in the index, the store or the offsets; or `otherwise`, if the call lacks that array."""
-    array = words_at(job[w.TABLE], which)
+    array = words_at(frame[w.TABLE], which)
     if array[0] == 0:
         return otherwise
     return integer_at(frame[array[0]] + entry * array[2] + frame[w.TOKEN] * array[3], array[1])
@@ -105,7 +106,7 @@ def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
     for token in range(first, end):
         frame[w.TOKEN] = token
         if slot < 0:
-            run(frame, job[w.TABLE], w.ZEROS)
+            run(frame, w.ZEROS)
             continue
         frame[w.WRITE_SLOT] = slot_in(job, frame, w.STORE, entry, slot if token == end - 1 else -1)
         run_stages(job, frame, w.LOAD_STATE if token == first else first_stage, last_stage)
@@ -126,8 +127,9 @@ def go_to_block(job: Any, frame: Any, block: int) -> None:
 def compile_driver(has_entries: bool) -> Any:
     run_block = run_tokens if has_entries else run_stages
 
-    def driver(job: Any, frame: Any) -> None:
+    def driver(job_address: int, frame: Any) -> None:
         """Each thread does its own share, which its cache may still hold, and then helps those that are late."""
+        job, frame[w.TABLE] = words_at(job_address, 0), job_address + 8 * w.JOB_WORDS
         frame[w.ONE], frame[w.WRITE_SLOT], owner = 1, 0, frame[w.SELF]
         own_mode = exchange_mode(DEFAULT_MODE)
         while True:
@@ -141,4 +143,4 @@ def compile_driver(has_entries: bool) -> Any:
                     break
         exchange_mode(own_mode)
 
-    return numba.cfunc(numba.void(WORDS, WORDS), **OPTIONS)(driver)
+    return numba.cfunc(numba.void(numba.int64, WORDS), **OPTIONS)(driver)

@@ -10,8 +10,6 @@ _INTEGERS = {"index": w.INDEX, "store": w.STORE, "offsets": w.OFFSETS}
 
 
 class Layout:
-    """One layout serves every size of a kind of call."""
-
     def __init__(self, problem: Problem) -> None:
         self._problem, self._recipe, shape = problem, Recipe(problem.recipe), problem.shape
         rank, roles = len(shape), problem.roles
@@ -19,7 +17,7 @@ class Layout:
         self.integers = {_INTEGERS[role.name]: k for k, role in enumerate(roles) if role.name in _INTEGERS}
         self.has_tokens, self.is_packed = self._recipe.has_tokens, w.OFFSETS in self.integers
         self.has_entries = self.has_tokens or bool(self.integers)
-        self.depth = problem.x.shape[-1] if roles[X].spans == "row factor" else None
+        self.depth = int(problem.x.shape[-1]) if roles[X].spans == "row factor" else None
         #: The word of the frame for each operand. In complex arithmetic a number takes two.
         self.words, word = [], w.OPERANDS
         for operand in problem.operands:

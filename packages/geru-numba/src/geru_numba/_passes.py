@@ -90,12 +90,14 @@ class Passes:
     ) -> Pass:
         results = [value for write in writes for value in write.values]
         numbers: dict[Value, int] = {}
-        arrays: dict[Array, int] = {}
+        arrays: list[Array] = []
         instructions: list[tuple[Any, ...]] = []
         for value in in_order(results, buffered):
             numbers[value], own = len(instructions), buffered.get(value, value)
             if own.name == "input":
-                instructions.append(("input", arrays.setdefault(own.data[0], len(arrays)), own.data[1]))
+                array, part = own.data
+                arrays += [array] * (array not in arrays)
+                instructions.append(("input", arrays.index(array), part))
             else:
                 instructions.append((own.name, *own.data, *(numbers[used] for used in own.uses)))
         outputs = tuple(Output(k, write.how) for k, write in enumerate(writes, len(arrays)))

@@ -42,7 +42,7 @@ def team_code() -> Callable[[int, int, int, int, int], None]:
         function = compile_team()
         return function.inspect_llvm(), function.native_name
 
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(load("team", write, has_helpers=True))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(load("team", write, has_helpers=True))
 
 
 def _address_of_yield() -> int:
@@ -64,7 +64,7 @@ class _Team:
         #: The helpers that are awake, or soon will be.
         self._helpers: set[Future[None]] = set()
 
-    def run(self, threads: int, driver: int, job: int, frame: int) -> None:
+    def run(self, threads: int, driver: int, job: bytes, frame: int) -> None:
         """`frame` is the caller's, in a ring that has one for each thread."""
         address = self._board.buffer_info()[0]
         if len(self._helpers) < threads - 1 and not self._board[w.TAKEN]:

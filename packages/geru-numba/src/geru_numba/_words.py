@@ -4,8 +4,8 @@
 # The first six number the blocks: a column, a row and four batch axes, of which ENTRY is the caller's first.
 COLUMN, ROW, ENTRY, BLOCK_AXES = 0, 1, 5, 6
 DEPTH, TOKEN, READ_SLOT, WRITE_SLOT, COORDINATES = range(BLOCK_AXES, BLOCK_AXES + 5)
-# How far the loops of a pass may run.
-ROW_COUNT, COLUMN_COUNT, ONE = range(COORDINATES, COORDINATES + 3)
+# The address of the table, and how far the loops of a pass may run.
+TABLE, ROW_COUNT, COLUMN_COUNT, ONE = range(COORDINATES, COORDINATES + 4)
 # What a launch writes. First come the frame's own address, and that of the next one in a ring of the call's frames.
 # Then its share of the blocks: the first that is not yet taken, and their end. Then the length of a row, and the
 # operands. An array is its address, and a number one or two float64.
@@ -17,10 +17,10 @@ BUFFERS = 8192
 
 # A job holds the sizes of one call. For each of the axes of the blocks it has their count, and then their length.
 COUNTS, LENGTHS = 0, BLOCK_AXES
-BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, DEEP, TOKENS, ENTRIES, SLOTS, TABLE = range(2 * BLOCK_AXES, 2 * BLOCK_AXES + 10)
-FIRST_STAGE, LAST_STAGE, JOB_WORDS = range(TABLE + 1, TABLE + 4)
+BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, DEEP, TOKENS, ENTRIES, SLOTS = range(2 * BLOCK_AXES, 2 * BLOCK_AXES + 9)
+FIRST_STAGE, LAST_STAGE, JOB_WORDS = range(SLOTS + 1, SLOTS + 4)
 
-# A table holds what all the sizes of a call share. It begins with the position in it of each stage's passes.
+# The table follows the job, and holds the code and the strides. It begins with the position in it of each stage's passes.
 # UNSTORED takes the place of MAIN where the new state goes to no slot.
 SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, UNSTORED, FIRST_PRODUCT, PRODUCT, STAGES = range(12)
 # Then come the three arrays of integers. Each has the word of the frame with its address, or 0 if the call lacks it;

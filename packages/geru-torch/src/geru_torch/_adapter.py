@@ -51,10 +51,9 @@ def _matcher(tensors: Sequence[torch.Tensor], any_size: bool) -> Callable[..., b
     check, is_intercepted, is_recording = _private.guard(tensors, any_size), _intercepts(tensors), is_grad_enabled()
 
     def matches(*others: Any) -> bool:
-        if not check(*others):
-            return False
-        is_suspect = is_intercepted or dual_levels._current_level >= 0 or may_have_function_mode()
-        return not is_suspect or _intercepts(others) == is_intercepted
+        if is_intercepted or dual_levels._current_level >= 0 or may_have_function_mode():
+            return check(*others) and _intercepts(others) == is_intercepted
+        return check(*others)
 
     if is_inference_mode_enabled():  # outside that mode, an inference tensor has the keys that any tensor has inside
         return lambda *others: matches(*others) and is_inference_mode_enabled()
@@ -109,7 +108,12 @@ class TorchAdapter(Adapter):
         return _matcher(arrays, any_size=True) if _private.guard else None
 
     def layout(self, array: Any) -> tuple[Any, Any, int]:
-        return computed(torch.Tensor.size, array), computed(torch.Tensor.stride, array), example(array).itemsize
+        """The guard holds strides of 1 to that, so they need no reading."""
+        shape = (
+            computed(torch.Tensor.size, array) if example(array).ndim != 1 else [computed(torch.Tensor.numel, array)]
+        )
+        strides = [1 if example(stride) == 1 else stride for stride in computed(torch.Tensor.stride, array)]
+        return shape, strides, example(array).itemsize
 
     def describe(self, array: Any) -> ArrayInfo:
         if not _is_dense(array):
@@ -152,10 +156,10 @@ class TorchAdapter(Adapter):
         return array.clone()
 
     def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
-        return like.new_empty(shape)
+        return like.new_empty(size=shape)  # torch parses that faster as a keyword
 
     def empty_of_type(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
+        return like.new_empty(size=shape, dtype=getattr(torch, dtype))
 
     def is_complex(self, array: Any) -> bool:
         return array.is_complex()

@@ -52,15 +52,17 @@ def _bumps_versions(function: Callable[[Sequence[Tensor]], None]) -> bool:
 
 
 def _guard(tensors: Sequence[Tensor], any_size: bool) -> Callable[..., bool]:
-    free = [[None] * tensor.ndim for tensor in tensors] if any_size else None
-    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+    """For any size, only strides of 1 must stay as they are."""
+    sizes = [[None] * tensor.ndim for tensor in tensors] if any_size else None
+    strides = [[1 if stride == 1 else None for stride in tensor.stride()] for tensor in tensors] if any_size else None
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def _tells_tensors_apart(guard: Any) -> bool:
     tensor = torch.zeros(2, 2, dtype=torch.complex64)
-    others = tensor, tensor[:1], tensor.T, tensor[0], tensor.conj(), tensor.real, None
+    others = tensor, tensor[:1], tensor.T, tensor[0], tensor.conj(), tensor.real, None, tensor[:, :1].clone()
     verdicts = [[k for k, other in enumerate(others) if guard([tensor], any_size)(other)] for any_size in (False, True)]
-    return verdicts == [[0], [0, 1, 2]]
+    return verdicts == [[0], [0, 1, 7]]
 
 
 def _dispatch_state() -> Hashable:

@@ -15,7 +15,7 @@ from geru._ops import symmetric
 from geru._ops.operation import OPERATIONS, Call, Operation
 from geru._ops.rank_k import RANK_K, rank_k_arguments
 from geru._ops.scan import SCAN, scan_arguments
-from geru._ops.step import STEP, step_arguments
+from geru._ops.step import STEP, flattened, plain_operands
 from geru._ops.update import GER, GERC, GERU, Update
 from geru._runtime.dispatch import call
 
@@ -177,10 +177,8 @@ def step(
         out: `(..., m)`, for the result. By default that is new, of the type of `x`, or of `S` if complex. A lazy `x`
             has the arithmetic type.
     """
-    recipe, _, operands = step_arguments(
-        S, x, y, alpha, decay=decay, probe=probe, query=query, skip=skip, gate=gate, index=index, store=store, out=out
-    )
-    result = call(recipe, backend, operands)
+    recipe, operands = plain_operands("step", S, x, y, alpha, decay, probe, query, skip, gate, index, store, out)
+    result = call(flattened(recipe, operands), backend, operands)
     return None if query is None else result
 
 

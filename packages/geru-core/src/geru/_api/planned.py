@@ -103,7 +103,9 @@ class PlannedCalls:
         if is_traced or adapter.intercepts(operands):
             return trace(adapter, recipe, list(operands), self._route, self._misfit(adapter, recipe, operands))
         with closing(Trace()) as own:
-            tracer = Tracer(trace=own, adapter=adapter, recipe=recipe, choose=self._choose, is_exact=True, check=self._check)
+            tracer = Tracer(
+                trace=own, adapter=adapter, recipe=recipe, choose=self._choose, is_exact=True, check=self._check
+            )
             entry = tracer.entry(operands)
         return add_and_run(self.entries.setdefault(recipe, []), entry, operands)
 

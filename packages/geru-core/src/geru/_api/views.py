@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from geru._api.calls import OPERATION_OF
+from geru._base.bounded import Bounded
 from geru._base.symbolic import Symbol, Trace, computed
 from geru._ops.operation import Call
 from geru._protocol.adapter import Adapter
@@ -17,6 +18,10 @@ from geru._runtime.entry import Entry, Tracer
 from geru._runtime.registry import adapters, library_of
 from geru._runtime.validate import as_number, describe
 
+#: Such an entry serves one size, and tracing it takes as long as some dozens of calls that make their views.
+CALLS_BEFORE_AN_ENTRY = 16
+_calls: Bounded[Hashable, int] = Bounded(1024)
+
 
 def call_on_views(
     op: Callable[..., Any],
@@ -24,7 +29,7 @@ def call_on_views(
     arrays: Sequence[Any],
     settings: tuple[Hashable, ...],
 ) -> None:
-    """Do `op(**arguments(*arrays, *settings))`. A repeat on arrays of the same layouts skips `arguments`.
+    """Do `op(**arguments(*arrays, *settings))`. Once the same layouts have come often, it skips `arguments`.
 
     So what that returns may depend only on the settings and the layouts. Each array in it must be one of `arrays`, or
     a view that starts at the same address; that includes the outputs. The first array is never None, but others may be.
@@ -36,12 +41,12 @@ def call_on_views(
         return
     backend = ambient_backend()
     try:
-        entries = direct_calls.entries((arguments, settings, backend, arrays[0].shape))
+        entries = direct_calls.entries(key := (arguments, settings, backend, arrays[0].shape))
     except TypeError:  # a size or a setting is a compiler's symbol
         entries = None
     if entries and run_first(entries, arrays) is not None:
         return
-    if entries is None or adapter.intercepts(arrays):
+    if entries is None or adapter.intercepts(arrays) or _calls.put(key, _calls.get(key, 0) + 1) < CALLS_BEFORE_AN_ENTRY:
         op(**arguments(*arrays, *settings))
         return
 
@@ -58,20 +63,15 @@ def _entry(adapter: Adapter, on_views: Callable[..., Call], arrays: Sequence[Any
         call = computed(on_views, *parameters)
         recipe, _, values = call.value
         infos = describe(recipe, values)[1]
-        for parameter in parameters:
-            if parameter.value is None:
-                trace.guard("{} is None", True, parameter)
-        present = [parameter for parameter in parameters if parameter.value is not None]
         tracer = Tracer(
             trace=trace, adapter=adapter, recipe=recipe, choose=lambda problem: choose(problem, backend), is_exact=True
         )
-        tracer.guard_arrays(present)
+        present = list({id(own): own for own in tracer.guarded(parameters) if own is not None}.values())
 
         operands, owners = list(values), list(values)
         for k, value in enumerate(values):
             if k in infos:
-                operands[k] = next((own for own in present if own.value is value), None)
-                operands[k] = call[2][k] if operands[k] is None else operands[k]
+                operands[k] = next((own for own in present if own.value is value), call[2][k])
                 owners[k] = _owner_of(adapter, operands[k], present)
             elif (number := as_number("a setting", value)) is not None:
                 operands[k] = owners[k] = number

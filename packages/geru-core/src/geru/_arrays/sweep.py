@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from geru._arrays.blocks import Blocks, Cuts, is_array
+from geru._arrays.memory import check_memory
+from geru._arrays.token_sweep import TokenSweep
 from geru._base.positions import OUT, A, X, Y
 from geru._base.types import name_of
 from geru._ir.arrays import Table, array_functions
 from geru._ir.lowering import Stored
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
-from geru._arrays.blocks import Blocks, Cuts, is_array
-from geru._arrays.memory import check_memory
-from geru._arrays.token_sweep import TokenSweep
 
 
 class _Sweep:

@@ -7,9 +7,9 @@ a device to read them.
 from collections.abc import Sequence
 from typing import Any
 
+from geru._arrays.blocks import Blocks, Cuts, is_array
 from geru._base.positions import OUT, A
 from geru._ir.arrays import Function, Table
-from geru._arrays.blocks import Blocks, Cuts, is_array
 
 
 class TokenSweep:

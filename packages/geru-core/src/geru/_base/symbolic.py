@@ -16,6 +16,7 @@ call must pass as well. `torch.compile` treats dynamic shapes in the same way.
 import math
 import operator
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -251,7 +252,7 @@ class Trace:
         self._parameters: list[str] = []
         self._lines: dict[str, None] = {}
         self._assigned: set[str] = set()
-        self._constants: dict[int, tuple[str, Any]] = {}
+        self._constants: dict[object, tuple[str, Any]] = {}
 
     def parameter(self, value: Any) -> Symbol:
         """The function's next parameter, with its value in the call in hand."""
@@ -323,10 +324,11 @@ class Trace:
             return repr(value)
         if type(value) is tuple:
             return f"({''.join(f'{self._name_of(item)}, ' for item in value)})"
-        if id(value) not in self._constants:
+        key = value if isinstance(value, MethodType) else id(value)  # each access to a method makes a new object
+        if key not in self._constants:
             name = str(getattr(value, "__name__", ""))
-            self._constants[id(value)] = f"{name if name.isidentifier() else 'constant'}_{len(self._constants)}", value
-        return self._constants[id(value)][0]
+            self._constants[key] = f"{name if name.isidentifier() else 'constant'}_{len(self._constants)}", value
+        return self._constants[key][0]
 
 
 def _call_with(arguments: tuple[Any, ...]) -> str:

@@ -157,7 +157,9 @@ def _flat(job: Job, config: GerConfig) -> KernelLaunch:
     vector, unaligned = 1, False
     if config.kernel == "flat":
         # Unaligned vectors are longer, but each of their elements needs coordinates of its own.
-        unaligned = _is_one_run(space) and not _has_whole_vectors(space, min(space.full_vector, 4))
+        # On one matrix of wide elements that costs nothing, and then one kernel serves every width.
+        is_cheap = space.itemsize in (4, 8) and len(space.shape) == 2 and space.shape[0] >= 256
+        unaligned = _is_one_run(space) and (is_cheap or not _has_whole_vectors(space, min(space.full_vector, 4)))
         vector = space.full_vector if unaligned else _row_vector(space)
 
     def spec(position: int, tensor: Tensor) -> TensorSpec:
@@ -214,13 +216,15 @@ def _tiled(job: Job, config: GerConfig) -> KernelLaunch:
         min_blocks_per_sm=blocks_that_fit(tile.threads, 85) if transposed else 0,
         **job.spec_fields(tensors),
     )
-    # After this many rows their misalignment repeats.
-    period = space.full_vector // computed(math.gcd, space.full_vector, strides[1]) if unaligned else 1
+    period = 1
+    if unaligned:  # after this many rows their misalignment repeats, and in 16 bits it pays to find the fewest
+        period = space.full_vector // (computed(math.gcd, space.full_vector, strides[1]) if space.itemsize == 2 else 1)
     column_tiles = ceil_div(_in_tiles(columns, tile), tile.n)
     panels = 1 if columns <= panel else ceil_div(column_tiles * tile.n, panel)
     grid = ceil_div(column_tiles, panels), period, ceil_div(rows, period * tile.m), panels, *batch
-    args = LaunchArgs(math.prod(grid), (columns, rows), divisors(grid), space.strides)
-    return KernelLaunch(spec, args, space.tensors)
+    # With one panel of one matrix, nothing is left over after the row tile, and so that needs no division.
+    by_grid = divisors(grid) if batch or columns > panel else (*divisors(grid[:3]), (1, 0, 0))
+    return KernelLaunch(spec, LaunchArgs(math.prod(grid), (columns, rows), by_grid, space.strides), space.tensors)
 
 
 def _tile(job: Job, config: GerConfig, unaligned: bool) -> Tile:

@@ -56,14 +56,26 @@ ON_TENSOR_CORES: Table = {
     (2, 4): _FLOAT32,
     (4, 4): _FLOAT32,
     (8, 4): {32: RankKConfig(128, 32, 32, 8)},
-    (8, 8): {16: RankKConfig(128, 64, 32, 1), 32: RankKConfig(128, 64, 16, 4), 64: RankKConfig(256, 64, 32, 32, prefetch=False)},
+    (8, 8): {
+        16: RankKConfig(128, 64, 32, 1),
+        32: RankKConfig(128, 64, 16, 4),
+        64: RankKConfig(256, 64, 32, 32, prefetch=False),
+    },
     (16, 8): {16: RankKConfig(128, 32, 32, 1)},
 }
 
-_FLOAT32_BY_64 = {16: RankKConfig(128, 64, 64, 1), 64: RankKConfig(128, 64, 64, 32, 256), 65: RankKConfig(128, 64, 64, 1)}
+_FLOAT32_BY_64 = {
+    16: RankKConfig(128, 64, 64, 1),
+    64: RankKConfig(128, 64, 64, 32, 256),
+    65: RankKConfig(128, 64, 64, 1),
+}
 #: For a backend whose largest instruction makes 64 rows.
 BY_64_ROWS: Table = {
-    (2, 2): {64: RankKConfig(128, 128, 32, 4), 128: RankKConfig(256, 128, 64, 32, 256), 129: RankKConfig(256, 128, 64, 1)},
+    (2, 2): {
+        64: RankKConfig(128, 128, 32, 4),
+        128: RankKConfig(256, 128, 64, 32, 256),
+        129: RankKConfig(256, 128, 64, 1),
+    },
     (4, 2): {
         32: RankKConfig(128, 64, 32, 1),
         64: RankKConfig(128, 128, 32, 4),
@@ -73,7 +85,11 @@ BY_64_ROWS: Table = {
     (2, 4): _FLOAT32_BY_64,
     (4, 4): _FLOAT32_BY_64,
     (8, 4): {32: RankKConfig(128, 64, 32, 32, 256)},
-    (8, 8): {16: RankKConfig(128, 64, 32, 1), 32: RankKConfig(128, 64, 32, 4, 168, False), 64: RankKConfig(128, 64, 32, 32, 256)},
+    (8, 8): {
+        16: RankKConfig(128, 64, 32, 1),
+        32: RankKConfig(128, 64, 32, 4, 168, False),
+        64: RankKConfig(128, 64, 32, 32, 256),
+    },
     (16, 8): {16: RankKConfig(128, 32, 64, 1, 256)},
 }
 

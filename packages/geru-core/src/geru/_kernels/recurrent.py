@@ -171,8 +171,13 @@ def _splits(job: Job, config: RecurrentConfig) -> int:
     space, block = job.space, RowTiles(job, reduced).block(config)
     if not block.looped:
         return 1
-    counts, is_step = _tile_counts(space, (block.tile.n, block.tile.m)), parse(job.problem.recipe).operation.batch_invariant
-    least = ceil_div(LEAST_BYTES_OF_A_STEP, block.tile.n * block.tile.m * space.itemsize) if is_step else LEAST_ITERATIONS
+    counts, is_step = (
+        _tile_counts(space, (block.tile.n, block.tile.m)),
+        parse(job.problem.recipe).operation.batch_invariant,
+    )
+    least = (
+        ceil_div(LEAST_BYTES_OF_A_STEP, block.tile.n * block.tile.m * space.itemsize) if is_step else LEAST_ITERATIONS
+    )
     wanted = ceil_div(ENOUGH_BLOCKS, counts[1 - reduced] * (1 if is_step else math.prod(space.shape[2:])))
     splits = ceil_div(counts[reduced], maximum(least, ceil_div(counts[reduced], wanted)))
     return 1 if splits < (LEAST_SPLITS_OF_A_STEP if is_step else 2) else splits

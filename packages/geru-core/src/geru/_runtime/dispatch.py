@@ -1,7 +1,9 @@
 """From a call to its entry, which `entry.py` makes. Entries are kept, and a call takes the first whose guards pass."""
 
+import itertools
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -20,16 +22,16 @@ from geru._runtime.validate import describe
 
 #: How many keys a cache has, and how many entries a key.
 _KEYS, _ENTRIES = 8192, 64
-#: A shape that comes this often gets an exact entry. By then, reading its sizes has cost about as much as tracing does.
-_CALLS_BEFORE_AN_EXACT_ENTRY = 256
+#: An entry for any size must read the sizes, which an exact one need not. So one call in 61 is sampled, and a shape that
+#: recurs within this many samples gets an exact entry. A prime period meets every shape of a short loop.
+_SAMPLES = 32
+_is_sampled = itertools.cycle([False] * 60 + [True]).__next__
 
 
-def run_first(entries: list[Entry], operands: Sequence[Any]) -> Any:
-    """The result of the first entry that takes the call, or None. That entry moves to the front."""
+def run_first(entries: Sequence[Entry], operands: Sequence[Any]) -> Any:
+    """The result of the first entry that takes the call, or None."""
     for entry in entries:
         if (result := entry(*operands)) is not None:
-            if entry is not entries[0]:
-                entries[:] = entry, *(other for other in entries if other is not entry)
             return result
     return None
 
@@ -47,32 +49,38 @@ class Dispatcher:
     def __init__(self, choose: Callable[[Problem, str | None], Choice], check_only: bool = False) -> None:
         self._choose, self._check_only = choose, check_only
         self._entries: Bounded[Hashable, list[Entry]] = Bounded(_KEYS)
-        self._counts: dict[Hashable, int] = {}
+        #: By recipe and backend, the entry that took the last call. It is tried before any shape is read.
+        self._latest: Bounded[Hashable, Entry] = Bounded(_KEYS)
+        self._sampled: deque[Hashable] = deque(maxlen=_SAMPLES)
 
     def clear(self) -> None:
-        self._entries.clear()
-        self._counts.clear()
+        for cache in (self._entries, self._latest, self._sampled):
+            cache.clear()
 
     def entries(self, key: Hashable) -> list[Entry]:
         return self._entries.get(key) or self._entries.put(key, [])
 
     def run_cached(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
-        """As an entry. It also returns None if the time has come for an exact one."""
+        """As an entry. It also returns None if the shape has come so often that it should have an exact one."""
+        is_sampled = _is_sampled()
+        latest = None if is_sampled else self._latest.get((recipe, backend))
+        if latest is not None and (result := latest(*operands)) is not None:
+            return result
         try:
-            shape = operands[0].shape
-            exact = self._entries.get((recipe, backend, shape), ())
-        except (AttributeError, TypeError):  # the shape is a compiler's symbol, or an argument is of the wrong kind
+            exact = self._entries.get(key := (recipe, backend, operands[A].shape), [])
+        except (AttributeError, TypeError):  # the matrix is no array, or its shape is a compiler's symbol
             return None
-        for entry in exact:
-            if (result := entry(*operands)) is not None:
+        for entry in itertools.chain(exact, self._for_any_size(key, is_sampled)):
+            if entry is not latest and (result := entry(*operands)) is not None:
+                self._latest[recipe, backend] = entry
                 return result
-        counts = self._counts
-        count = counts[shape] = counts.get(shape, 0) + 1
-        if len(counts) > _KEYS:
-            counts.clear()
-        if count > _CALLS_BEFORE_AN_EXACT_ENTRY:
-            return None
-        return run_first(self._entries.get((recipe, backend, None), []), operands)
+        return None
+
+    def _for_any_size(self, key: tuple[str, str | None, Any], is_sampled: bool) -> Iterator[Entry]:
+        if is_sampled:
+            self._sampled.append(key)
+        if not (is_sampled and self._sampled.count(key) > 1):
+            yield from self._entries.get((*key[:2], None), [])
 
     def run_cold(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         shape = operands[A].shape
@@ -81,12 +89,11 @@ class Dispatcher:
             adapter=adapter,
             recipe=recipe,
             choose=lambda problem: self._choose(problem, backend),
-            is_exact=self._counts.get(shape, 0) > _CALLS_BEFORE_AN_EXACT_ENTRY,
+            is_exact=self._sampled.count((recipe, backend, shape)) > 1,
             check_only=self._check_only,
         )
         with closing(tracer.trace):
-            entry = tracer.entry(operands)
-        self._counts.pop(shape, None)
+            entry = self._latest.put((recipe, backend), tracer.entry(operands))
         return add_and_run(self.entries((recipe, backend, shape if tracer.is_exact else None)), entry, operands)
 
 
@@ -119,15 +126,16 @@ def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
     if adapter.tracing():
         return trace(adapter, recipe, list(operands), backend)
     name = backend
-    if name is None and (used.get() is not False or VARIABLE in environment):  # asking first spares most calls a frame
-        name = ambient_backend()
+    if name is None:
+        if used.get() is not False or VARIABLE in environment:  # asking first spares most calls a frame
+            name = ambient_backend()
+    elif not isinstance(name, str):
+        named(name)  # which raises
     if (result := direct_calls.run_cached(recipe, name, operands)) is not None:
         return result
-    if not adapter.intercepts(operands):
-        return direct_calls.run_cold(adapter, recipe, name, operands)
-    if not isinstance(backend, str | None):
-        named(backend)  # which raises
-    return trace(adapter, recipe, list(operands), backend)
+    if adapter.intercepts(operands):
+        return trace(adapter, recipe, list(operands), backend)
+    return direct_calls.run_cold(adapter, recipe, name, operands)
 
 
 def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_only: bool = False) -> None:

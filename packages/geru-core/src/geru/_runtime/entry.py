@@ -43,32 +43,34 @@ class Tracer:
     check_only: bool = False
 
     def entry(self, operands: Sequence[Any]) -> Entry:
-        symbols = self._guarded(operands, [self.trace.parameter(value) for value in operands])
-        return self.trace.function(self.call(symbols, symbols))
-
-    def _guarded(self, operands: Sequence[Any], parameters: Sequence[Symbol]) -> list[Any]:
-        """The operands, which later calls must match in all but their sizes, addresses and the values of numbers."""
-        trace, symbols, infos = self.trace, list(parameters), describe(self.recipe, operands)[1]
-        arrays: dict[int, Symbol] = {}
-        for k, value in enumerate(operands):
-            if k in infos or value is None or value is FRESH:
-                symbols[k] = arrays.setdefault(id(value), parameters[k]) if k in infos else value
-                if symbols[k] is not parameters[k]:
-                    trace.guard("{} is {}", True, parameters[k], symbols[k])
-        self.guard_arrays(list(arrays.values()))
+        """Later calls must match these operands in all but their sizes, their addresses and the values of numbers."""
+        trace, infos = self.trace, describe(self.recipe, operands)[1]
+        symbols: list[Any] = [trace.parameter(value) for value in operands]
+        numbers = [k for k, role in enumerate(parse(self.recipe).roles) if role.may_be_number and k not in infos]
+        others = [k for k in range(len(operands)) if k not in numbers]
+        for k, symbol in zip(others, self.guarded([symbols[k] for k in others]), strict=True):
+            symbols[k] = symbol
         # Numbers come last. One may be a 0-d array, which must not be read while some tracer of its library is active.
-        for k, role in enumerate(parse(self.recipe).roles):
-            if k not in infos and role.may_be_number:
-                if type(operands[k]) is not float:
-                    symbols[k] = computed(as_number, role.name, parameters[k])
-                trace.guard("type({}) is {}", True, symbols[k], type(example(symbols[k])))
-        return symbols
+        for k in numbers:
+            if type(operands[k]) is not float:
+                symbols[k] = computed(as_number, parse(self.recipe).roles[k].name, symbols[k])
+            trace.guard("type({}) is {}", True, symbols[k], type(example(symbols[k])))
+        return trace.function(self.call(symbols, symbols))
 
-    def guard_arrays(self, arrays: Sequence[Symbol]) -> None:
-        examples = [array.value for array in arrays]
+    def guarded(self, symbols: Sequence[Symbol]) -> list[Any]:
+        """For arrays, None and `FRESH`. The last two become constants, and an array that comes twice one symbol."""
+        arrays: dict[int, Symbol] = {}
+        found: list[Any] = []
+        for symbol in symbols:
+            value = symbol.value
+            found.append(value if value is None or value is FRESH else arrays.setdefault(id(value), symbol))
+            if found[-1] is not symbol:
+                self.trace.guard("{} is {}", True, symbol, found[-1])
+        examples = [array.value for array in arrays.values()]
         matches = None if self.is_exact else self.adapter.any_size_matcher(examples)
         self.is_exact = matches is None
-        self.trace.guard_call(matches or self.adapter.matcher(examples), *arrays)
+        self.trace.guard_call(matches or self.adapter.matcher(examples), *arrays.values())
+        return found
 
     def call(self, operands: Sequence[Any], owners: Sequence[Any]) -> Any:
         """Trace a call on guarded operands. An operand's owner is itself, or an array that starts at the same address."""
@@ -77,7 +79,7 @@ class Tracer:
         self._check_slots(problem, operands)
         if (clashing := inputs_to_copy(problem, addresses)) and not self.check_only:
             copies = {k: computed(self.adapter.copy, operands[k]) for k in sorted(clashing)}
-            self.guard_arrays(list(copies.values()))
+            self.guarded(list(copies.values()))
             operands, owners = ([copies.get(k, v) for k, v in enumerate(values)] for values in (operands, owners))
             problem, _ = self._validated(operands, owners)
         choice = self.choose(problem)
@@ -92,7 +94,12 @@ class Tracer:
         problem = problem_of(self.recipe, values, library, infos)
         for k in infos:
             operand, capacity = problem.operands[k], self.adapter.capacity(owners[k])
-            if operand and capacity is not None and 0 not in operand.shape and operand.span[1] * operand.itemsize > capacity:
+            if (
+                operand
+                and capacity is not None
+                and 0 not in operand.shape
+                and operand.span[1] * operand.itemsize > capacity
+            ):
                 name = problem.roles[k].name
                 raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
         addresses = {k: info.address for k, info in infos.items()}
@@ -136,7 +143,9 @@ class Tracer:
 
         by_address, on_gpu = backend.takes == "addresses", device.kind in GPU_KINDS
         if by_address:
-            operands = [computed(adapter.address, v) if is_array else v for v, is_array in zip(owners, arrays, strict=True)]
+            operands = [
+                computed(adapter.address, v) if is_array else v for v, is_array in zip(owners, arrays, strict=True)
+            ]
         stream = trace.call(adapter.stream, device.ordinal) if on_gpu else 0
         if backend.symbolic_sizes:
             choice.compiled.launch(stream, *operands)

@@ -124,7 +124,7 @@ def _run(
         sequences, _, _, _, HV, K, V = _sizes(k, v, cu_seqlens)
         state_v_first = options[3]
         state = v.new_zeros((sequences, HV, V, K) if state_v_first else (sequences, HV, K, V), dtype=torch.float32)
-    out, scale = v.new_empty(v.shape), None if scale is None else float(scale)
+    out, scale = v.new_empty(size=v.shape), None if scale is None else float(scale)
     op = geru.step if cu_seqlens is None and v.shape[1] == 1 else geru.scan
     call_on_views(op, arguments, (out, state, q, k, v, beta, cu_seqlens, *gates), ((scale, *options),))
     return out, state

@@ -46,7 +46,7 @@ def selective_state_update_(
             counts the tokens of all of them.
     """
     check_tensor("x", x)
-    out = x.new_empty(x.shape)
+    out = x.new_empty(size=x.shape)
     tensors = out, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, cu_seqlens
     call_on_views(geru.step if cu_seqlens is None else geru.scan, _arguments, tensors, (dt_softplus,))
     if state.ndim == x.ndim + 1:

@@ -1,4 +1,4 @@
-"""What must hold of the kernels for rows that are not whole vectors, whichever tiles the scheduler picks."""
+"""What must hold of the kernels for rows that are not whole vectors, whichever tiles core picks."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import geru
-from tests.variants import CUTE, TRITON, array, launches, scan
+from geru_cute._backend import CuteBackend
+from geru_triton._backend import TritonBackend
+from tests.kernels import array, of_call, scan
 
 ORDERS = {"row": (0, 1, 2), "column": (0, 2, 1), "batch": (1, 2, 0)}
 
@@ -17,19 +19,20 @@ def states(entries, m, n, dtype="float32", order="row", padding=0):
     return array(*outer, finest + padding, dtype=dtype)[..., :finest].transpose(np.argsort(axes))
 
 
-def step_of(S, target=CUTE):
+def step_of(S, backend=CuteBackend):
     entries, m, n = S.shape
     x, y = array(entries, m, dtype=S.dtype), array(entries, n, dtype=S.dtype)
-    found = launches(geru.step, S, x, y, probe=y, query=y, target=target)
-    (writing,) = (variant for variant, _ in found if variant.out is not None)
+    found = of_call(geru.step, S, x, y, probe=y, query=y, on=(backend(), "sm_90"))
+    (writing,) = (spec for spec in found if spec.out is not None)
     return writing
 
 
-def order_of_sums(v):
-    return v.reduced, v.down if v.reduced else v.across, v.packed and v.vector
+def order_of_sums(spec):
+    tile = spec.tile
+    return spec.reduced_axis, tile.threads_m if spec.reduced_axis else tile.threads_n, tile.vectorized and tile.vector
 
 
-@pytest.mark.parametrize("target", [CUTE, TRITON], ids=["cute", "triton"])
+@pytest.mark.parametrize("backend", [CuteBackend, TritonBackend])
 @settings(derandomize=True, deadline=None)
 @given(
     st.integers(2, 1024),
@@ -38,16 +41,17 @@ def order_of_sums(v):
     st.sampled_from(list(ORDERS)),
     st.sampled_from([0, 3]),
 )
-def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(target, m, n, dtype, order, padding):
+def test_a_large_batch_sums_as_one_entry_does_and_fits_a_card(backend, m, n, dtype, order, padding):
     S = states(2 + (8 << 20) // (m * n), m, n, dtype, order, padding)
-    many, one = step_of(S, target), step_of(S[:1], target)
+    many, one = step_of(S, backend), step_of(S[:1], backend)
     assert order_of_sums(many) == order_of_sums(one)
-    sharers, along = (many.down, many.unroll) if many.reduced else (many.across, many.vector)
-    assert many.looped or sharers * along >= n
-    assert not many.snug or sharers * (along - 1) < n
+    tile = many.tile
+    threads, elements = (tile.threads_m, tile.rows_per_thread) if many.reduced_axis else (tile.threads_n, tile.vector)
+    assert many.looped or threads * elements >= n
+    assert not many.static_n or threads * (elements - 1) < n
     assert many.threads % 32 == 0
-    assert many.threads <= target.max_threads
-    assert target.fits_tiles or (many.unroll * many.vector).bit_count() == 1
+    assert many.threads <= 512
+    assert backend is CuteBackend or (tile.n * tile.m).bit_count() == 1
 
 
 def test_small_calls_share_their_kernels():
@@ -60,13 +64,13 @@ def test_a_misaligned_state_sums_as_an_aligned_one_does():
 
 
 def test_a_scan_that_cannot_fill_the_card_takes_more_blocks_and_sums_in_the_same_order():
-    (few,), (many,) = (scan(array(entries, 32, 128, 128), dtype="float32", target=CUTE) for entries in (1, 16))
-    assert few.unroll < many.unroll
+    (few,), (many,) = (scan(array(entries, 32, 128, 128), dtype="float32") for entries in (1, 16))
+    assert few.tile.rows_per_thread < many.tile.rows_per_thread
     assert order_of_sums(few) == order_of_sums(many)
 
 
-def test_scans_are_stacked_unless_their_tokens_are_packed():
+def test_scans_share_a_block_unless_their_tokens_are_packed():
     """Packed entries differ in their counts of tokens, and so cannot keep in step."""
     for matrix in [(3, 5), (4, 4)]:
-        stacks = [scan(array(999, *matrix), is_packed, "float32", target=CUTE)[0].stack for is_packed in (0, 1)]
-        assert stacks[0] > stacks[1] == 1
+        groups = [scan(array(999, *matrix), is_packed, "float32")[0].groups_per_block for is_packed in (0, 1)]
+        assert groups[0] > groups[1] == 1
