@@ -4,7 +4,6 @@ import importlib
 import itertools
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from asv_bench import report
+from geru.toolkit import Tile
 from geru_cute._tile import tiling
-from tests.variants import CUTE, WIDE
 
 #: The `(thread, value)` of each element of a tile.
 Owners = NDArray[np.int_]
@@ -62,11 +61,11 @@ def draw(path: Path, panels: dict[str, Owners], shows_values: bool) -> None:
 
 def draw_gerus_tiles(path: Path) -> None:
     panels = {}
-    for name, packed in [("Packed", True), ("Interleaved", False)]:
-        variant = replace(WIDE["float32"](target=CUTE)[0], across=4, down=2, packed=packed)
-        (width, height), layout = tiling(variant)
+    for name, vectorized in [("Vectorized", True), ("Scalar", False)]:
+        tile = Tile(threads_n=4, threads_m=2, rows_per_thread=2, vector=4, vectorized=vectorized)
+        (width, height), layout = tiling(tile)
         panel = panels[f"{name}:  {layout}"] = np.zeros((height, width, 2), int)
-        for thread, value in np.ndindex(variant.threads, variant.vector * variant.unroll):
+        for thread, value in np.ndindex(tile.threads, tile.vector * tile.rows_per_thread):
             panel[divmod(int(layout((thread, value))), width)] = thread, value
     draw(path, panels, shows_values=True)
 

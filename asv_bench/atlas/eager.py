@@ -1,5 +1,7 @@
 """The calls as one would write them for speed in eager torch: in place, in the matrix's own type, with fused calls."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,7 +25,7 @@ def _update(call: UpdateCall, arrays: Arrays) -> None:
     A, x, y = arrays["A"], arrays["x"], arrays["x" if call.is_symmetric else "y"]
     x, y = x.to(A.dtype), (y.conj() if call.op in ("gerc", "her") else y).to(A.dtype)
     x = x * (arrays["alpha"][(..., *[None] * (1 + (call.op == "rank_k")))] if "alpha" in arrays else ALPHA)
-    v = torch.empty_like(A) if "quantize" in call.epilogue else arrays.get("out", A)
+    v: Any = torch.empty_like(A) if "quantize" in call.epilogue else arrays.get("out", A)
     old = A if call.beta == 1 else torch.mul(A, call.beta, out=v)
     if call.op == "rank_k":
         torch.add(old, x.to(A.dtype) @ y.mT, out=v)

@@ -61,8 +61,8 @@ def tables(results: Results) -> dict[str, str]:
         leads = sorted(run["share"] / of_eager[run["case"]] for run in ours if run["case"] in of_eager)
         if not leads:
             return ""
-        behind = sum(lead < 1 for lead in leads)
-        return f"Over {eager.NAME}, the median speed is {median(leads):.1f}× and the least {leads[0]:.2f}×. Slower: {behind}."
+        speeds = f"geru is {median(leads):.1f} times as fast as {eager.NAME} at the median, and {leads[0]:.2f} at worst"
+        return f"{speeds}. It is slower in {sum(lead < 1 for lead in leads)} of {len(leads)} cases."
 
     header = ["Share of the roof", "Cases", "Median", "Minimum"]
     examples = {call.name for call in EXAMPLES}

@@ -27,7 +27,7 @@ CASES: list[Case] = [
     Update((8191, 8191), layout="view"),
     Update((1 << 23, 7)),
 ]
-HOST_CALLS = ("geru", "geru, ragged", "plan", "step")
+HOST_CALLS = ("geru", "geru, odd width", "plan", "step")
 #: The calls in each submit of a round. The first is short, as the card idles while the host prepares it.
 SUBMITS = (2, 6, 24, 96, 128)
 
@@ -91,8 +91,8 @@ def host_seconds(count: int = 2000) -> dict[str, list[float]]:
     """Five samples of the time per call of a loop, with all of its submits. Each update has a new alpha."""
     from geru_wgpu import flush
 
-    even, ragged, step = map(arrays_of, [Update((64, 64)), Update((63, 63)), Step((1, 4, 64, 64))])
-    (A, x, y), (B, u, v), (S, value, key, query, beta, decay) = even.values(), ragged.values(), step.values()
+    even, odd, step = map(arrays_of, [Update((64, 64)), Update((63, 63)), Step((1, 4, 64, 64))])
+    (A, x, y), (B, u, v), (S, value, key, query, beta, decay) = even.values(), odd.values(), step.values()
     plan, alphas = geru.plan(A, x, y, ALPHA), itertools.count(ALPHA)
     calls: list[Callable[[], object]] = [
         lambda: geru.geru(A, x, y, next(alphas)),

@@ -108,6 +108,15 @@ class Rig:
     def _on_backend(self, op: str) -> Callable[..., Any]:
         return functools.partial(getattr(geru, op), backend=self.backend)
 
+    def _in_another_config(self, op: str) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            plan = functools.partial(geru.plan, *args, **kwargs, op=getattr(geru, op), backend=self.backend)
+            configs = plan().configs
+            self.only(self.config_number < len(configs), "more configs")
+            return plan(config=configs[self.config_number])(*args, **kwargs)
+
+        return run
+
     def update(
         self,
         A: Array,
@@ -141,14 +150,7 @@ class Rig:
         if op not in SYMMETRIC:
             args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
-            if self.config_number and not via:
-                plan = functools.partial(
-                    geru.plan, *map(native, args), **kwargs, op=getattr(geru, op), backend=self.backend
-                )
-                configs = plan().configs
-                self.only(self.config_number < len(configs), "more configs")
-                via = plan(config=configs[self.config_number])
-            run = via or self._on_backend(op)
+            run = via or (self._in_another_config(op) if self.config_number else self._on_backend(op))
             assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
 
     def step(

@@ -85,7 +85,7 @@ def test_the_launches_are_those_of_an_exact_entry(backend, traces, monkeypatch, 
     for _ in range(12):
         first = generator.choice([1, 2, 4]), *generator.choices([1, 7, 64, 120, 1000, 1536, 2031], k=2)
         for growth in (0, 1, 8, 16):  # near sizes often pass the same guards
-            b, m, n = sizes = tuple(size + growth * (size > 4) for size in first)
+            _, m, n = sizes = tuple(size + growth * (size > 4) for size in first)
             A = memory.reshape(-1)[: 5 * m * n].reshape(5, m, n) if layout == "contiguous" else A
             for call in calls(dtype, (A, *vectors), sizes):
                 general = launches_of(call)

@@ -6,7 +6,7 @@ from geru._base.interrupts import uninterrupted
 from geru._base.symbolic import computed, example, is_symbolic, maximum, minimum, perform
 from geru._ops.operation import Role
 from geru._ops.problem import Device, Operand, Problem
-from geru._protocol.adapter import Adapter, ArrayInfo, matcher_of
+from geru._protocol.adapter import Adapter, ArrayInfo, Guard, guards_on
 from geru._protocol.backend import Backend, Compiled, Config, Launch
 from geru._runtime.dispatch import replay
 from geru._runtime.remedies import install_command
@@ -19,6 +19,7 @@ __all__ = [
     "Compiled",
     "Config",
     "Device",
+    "Guard",
     "Launch",
     "Operand",
     "Problem",
@@ -28,9 +29,9 @@ __all__ = [
     "call_on_views",
     "computed",
     "example",
+    "guards_on",
     "install_command",
     "is_symbolic",
-    "matcher_of",
     "maximum",
     "minimum",
     "perform",

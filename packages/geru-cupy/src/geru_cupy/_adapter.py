@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand, matcher_of
+from geru.plugin import Adapter, ArrayInfo, Device, Guard, Operand, guards_on
 
 _GPU = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 
@@ -22,11 +22,8 @@ class CupyAdapter(Adapter):
         address = memory.ptr
         return (type(array), array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return matcher_of(arrays, "dtype", "data.device_id", "shape", "strides")
-
-    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return matcher_of(arrays, "dtype", "data.device_id", "ndim")
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard]:
+        return guards_on(arrays, "dtype", "data.device_id", *(["ndim"] if any_size else ["shape", "strides"]))
 
     def describe(self, array: Any) -> ArrayInfo:
         return ArrayInfo(

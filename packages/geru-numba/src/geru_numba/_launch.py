@@ -66,7 +66,8 @@ def _table(layout: Layout, stages: dict[int, list[Pass]], is_narrow: bool) -> li
 
 def _packed(words: list[int]) -> bytes:
     """The runs of constants among the words are packed now, which leaves little for each call."""
-    codes, values = "", []
+    codes = ""
+    values: list[int | bytes] = []
     for varies, group in itertools.groupby(words, is_symbolic):
         run = list(group)
         codes += f"{len(run)}q" if varies else f"{8 * len(run)}s"

@@ -35,7 +35,7 @@ def _threads_by_environment() -> int:
 
 
 @functools.cache
-def team_code() -> Callable[[int, int, int, int, int], None]:
+def team_code() -> Callable[..., None]:
     def write() -> tuple[str, str]:
         from geru_numba._team import compile_team
 

@@ -20,7 +20,7 @@ COUNTS, LENGTHS = 0, BLOCK_AXES
 BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, DEEP, TOKENS, ENTRIES, SLOTS = range(2 * BLOCK_AXES, 2 * BLOCK_AXES + 9)
 FIRST_STAGE, LAST_STAGE, JOB_WORDS = range(SLOTS + 1, SLOTS + 4)
 
-# The table follows the job, and holds the code and the strides. It begins with the position in it of each stage's passes.
+# The table follows the job. It has the code and the strides, and begins with the position in it of each stage's passes.
 # UNSTORED takes the place of MAIN where the new state goes to no slot.
 SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, UNSTORED, FIRST_PRODUCT, PRODUCT, STAGES = range(12)
 # Then come the three arrays of integers. Each has the word of the frame with its address, or 0 if the call lacks it;

@@ -1,9 +1,9 @@
 """torch tensors."""
 
 import numbers
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe, computed, example
+from geru.plugin import Adapter, ArrayInfo, Device, Guard, Operand, Recipe, computed, example
 from geru_torch import _private
 from geru_torch._private import dual_levels, may_have_function_mode
 from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 _GPU = "hip" if torch.version.hip else "cuda"
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def torch_device(device: Device) -> torch.device:
@@ -43,23 +42,7 @@ def _intercepts(operands: Sequence[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and is_tracked(value) for value in operands)
 
 
-def _matcher(tensors: Sequence[torch.Tensor], any_size: bool) -> Callable[..., bool]:
-    """A wrapper of Dynamo's guard, which is C++, and takes a fifth of the time of `signature`.
-
-    That compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
-    """
-    check, is_intercepted, is_recording = _private.guard(tensors, any_size), _intercepts(tensors), is_grad_enabled()
-
-    def matches(*others: Any) -> bool:
-        if is_intercepted or dual_levels._current_level >= 0 or may_have_function_mode():
-            return check(*others) and _intercepts(others) == is_intercepted
-        return check(*others)
-
-    if is_inference_mode_enabled():  # outside that mode, an inference tensor has the keys that any tensor has inside
-        return lambda *others: matches(*others) and is_inference_mode_enabled()
-    if any(map(_requires_grad, tensors)):
-        return lambda *others: matches(*others) and is_grad_enabled() == is_recording
-    return matches
+_dual_level = partial(getattr, dual_levels, "_current_level")
 
 
 class TorchAdapter(Adapter):
@@ -96,22 +79,26 @@ class TorchAdapter(Adapter):
             address & 15,
         ), address
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        if _private.guard is not None:
-            return _matcher(arrays, any_size=False)
-        by_signature, is_intercepted = super().matcher(arrays), _intercepts(arrays)
-        return lambda *others: (
-            _intercepts(others) == is_intercepted and all(map(_is_dense, others)) and by_signature(*others)
-        )
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard] | None:
+        """Dynamo's guard is C++, and takes a fifth of the time of `signature`.
 
-    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        return _matcher(arrays, any_size=True) if _private.guard else None
+        It compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
+        """
+        check = _private.guard and _private.guard(arrays, any_size)
+        if not (check and check(*arrays)):
+            by_signature = super().guards(arrays, any_size)
+            return by_signature and [*(partial(_is_dense, array) for array in arrays), *by_signature]
+        guards: list[Guard] = [partial(check, *arrays), _dual_level, may_have_function_mode]
+        if _dual_level() >= 0 or may_have_function_mode() or _intercepts(arrays):
+            guards.append(partial(lambda *others: _intercepts(others), *arrays))
+        if is_inference_mode_enabled():  # outside that mode, an inference tensor has the keys that any has inside
+            guards.append(is_inference_mode_enabled)
+        return guards + [is_grad_enabled] * any(array.requires_grad for array in arrays)
 
     def layout(self, array: Any) -> tuple[Any, Any, int]:
         """The guard holds strides of 1 to that, so they need no reading."""
-        shape = (
-            computed(torch.Tensor.size, array) if example(array).ndim != 1 else [computed(torch.Tensor.numel, array)]
-        )
+        is_vector = example(array).ndim == 1
+        shape = [computed(torch.Tensor.numel, array)] if is_vector else computed(torch.Tensor.size, array)
         strides = [1 if example(stride) == 1 else stride for stride in computed(torch.Tensor.stride, array)]
         return shape, strides, example(array).itemsize
 
@@ -143,7 +130,9 @@ class TorchAdapter(Adapter):
     def capacity(self, array: Any) -> int:
         """Sharded training frees or shrinks a storage between its uses."""
         nbytes = computed(torch.UntypedStorage.nbytes, computed(torch.Tensor.untyped_storage, array))
-        return nbytes - computed(torch.Tensor.storage_offset, array) * example(array).itemsize
+        offset = computed(torch.Tensor.storage_offset, array)
+        # For the usual offset of 0, a guard costs less than the arithmetic.
+        return nbytes - (offset * example(array).itemsize if example(offset) else int(offset))
 
     def to_numpy(self, array: Any) -> Any:
         return array.numpy(force=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand, matcher_of
+from geru.plugin import Adapter, ArrayInfo, Device, Guard, Operand, guards_on
 from geru_wgpu._array import Array, Layout, asarray, copied, empty, strided
 from geru_wgpu._device import current, gpu_of, gpus
 from geru_wgpu._drivers import name_of
@@ -28,8 +28,8 @@ class WgpuAdapter(Adapter):
     def signature(self, array: Any) -> tuple[Any, int]:
         return (type(array), array._layout.key, array._address & 15), array._address
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return matcher_of(arrays, "_layout.key")
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard] | None:
+        return None if any_size else guards_on(arrays, "_layout.key")
 
     def describe(self, array: Any) -> ArrayInfo:
         layout = array._layout

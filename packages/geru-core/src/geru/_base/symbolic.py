@@ -6,21 +6,23 @@ call must pass as well. `torch.compile` treats dynamic shapes in the same way.
 
     def blocks(n):                     def traced(v0):
         if n > 1024:                       if not v0 > 1024: return None
-            return (n + 255) // 256        v2 = v0 + 255
-        return 1                           v3 = v2 // 256
-                                           return v3
+            return (n + 255) // 256        return (v0 + 255) // 256
+        return 1
 
 `int(symbol)`, `range(symbol)` and printing all need the value itself, and so guard on that exact value.
 """
 
 import math
 import operator
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_NAME = re.compile(r"\bv\d+\b")
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -127,7 +129,7 @@ def is_symbolic(value: Any) -> bool:
 def example(value: T) -> T:
     """What the value, or a tuple of them, is in the call in hand. No guard holds later calls to that."""
     if type(value) is tuple:
-        return tuple(map(example, value))  # type: ignore[return-value]
+        return tuple(map(example, value))  # type: ignore[call-overload, return-value]
     return value.value if isinstance(value, Symbol) else value
 
 
@@ -234,7 +236,7 @@ def computed(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def perform(function: Callable[..., object], *arguments: Any) -> None:
-    """Call `function`; or, if any argument is symbolic, have the traced function call it once all guards have passed."""
+    """Call `function`; or, if any argument is symbolic, have the traced function call it after all its guards."""
     if is_symbolic(arguments):
         _trace_of(arguments).effects.append((function, arguments))
     else:
@@ -279,10 +281,6 @@ class Trace:
         self._add(f"if {'not ' * holds}({template}): return None", arguments)
         return holds
 
-    def guard_call(self, test: Callable[..., bool], *arguments: Any) -> None:
-        """Later calls must pass the test."""
-        self.guard(_call_with(arguments), True, test, *arguments)
-
     def statement(self, function: Callable[..., object], *arguments: Any) -> None:
         """A call that the function makes at this point. It is not made now."""
         self._add(_call_with(arguments), (function, *arguments))
@@ -297,7 +295,7 @@ class Trace:
     def function(self, result: Any) -> Callable[..., Any]:
         """End the trace. The function's `__doc__` is its source."""
         self._add("return {}", (result,))
-        source = "\n    ".join([f"def traced({', '.join(self._parameters)}):", *self._lines])
+        source = "\n    ".join([f"def traced({', '.join(self._parameters)}):", *self._with_arithmetic_inlined()])
         names = dict(self._constants.values())
         exec(compile(source, "<geru trace>", "exec"), names)
         traced = names.pop("traced")
@@ -309,6 +307,19 @@ class Trace:
         for symbol in self.symbols.values():
             vars(symbol).clear()
         vars(self).clear()
+
+    def _with_arithmetic_inlined(self) -> Iterator[str]:
+        """The lines, with each result that is used once moved to that use. A call stays, as it may allocate."""
+        uses = Counter(_NAME.findall(" ".join(self._lines)))
+        calls = {own.name for own in self.symbols.values() if own.template.startswith("{}(")}
+        inlined: dict[str, str] = {}
+        for line in self._lines:
+            line = _NAME.sub(lambda name: inlined.get(name[0], name[0]), line)
+            name, _, text = line.partition(" = ")
+            if uses[name] == 2 and name not in calls:
+                inlined[name] = f"({text})"
+            else:
+                yield line
 
     def _add(self, template: str, arguments: tuple[Any, ...]) -> None:
         self.assign(arguments)

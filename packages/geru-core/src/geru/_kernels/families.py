@@ -80,7 +80,7 @@ class Schedule:
 
 
 def _space_of(problem: Problem, program: Program) -> Space:
-    """With the caller's axes, and the numbers that lowering adds after the operands: imaginary parts, or a row's length."""
+    """With the caller's axes. Lowering may add numbers after the operands: imaginary parts, or a row's length."""
     parameters, rank = parse(problem.recipe).parameters, len(problem.shape)
 
     def number(pick: Callable[[Sequence[Any]], Any]) -> Tensor:

@@ -56,7 +56,7 @@ _TUNED = [(256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8)]
 def candidates(job: Job) -> list[GerConfig]:
     pieces = _pieces(job)
     best = _best(pieces[0]) if pieces else SCALAR
-    others = [GerConfig(kernel, *block) for block in _TUNED for kernel in ("tiled", "flat")]  # type: ignore[arg-type]
+    others = [GerConfig(kernel, *block) for block in _TUNED for kernel in ("tiled", "flat")]
     return list(dict.fromkeys([best, TILED, FLAT, *others, SCALAR]))
 
 
@@ -70,7 +70,7 @@ def _pieces(job: Job) -> list[Job]:
     if 0 in space.shape:
         return []
     reaches = [[(size - 1) * abs(s) for size, s in zip(space.shape, own, strict=True)] for own in space.strides]
-    if all(sum(own) < job.device.max_offset for own in reaches):
+    if all(sum(own) <= job.device.max_offset - 1 for own in reaches):
         return [replace(job, space=_in_memory_order(space))]
     axis = max(range(len(space.shape)), key=lambda axis: max(own[axis] for own in reaches))
     half = aligned_half(space.shape[axis])
@@ -167,7 +167,8 @@ def _flat(job: Job, config: GerConfig) -> KernelLaunch:
             return TensorSpec(tensor.dtype, every_axis, per_element=True, per_row=True)
         axes = tuple(axis for axis in every_axis if position in space.matrices or tensor.strides[axis])
         is_contiguous = axes == every_axis and _is_contiguous(space, position)
-        alignment = space.alignment(position, vector, unaligned) if vector > 1 and is_contiguous >= unaligned else 0
+        may_be_wide = vector > 1 and (is_contiguous or not unaligned)
+        alignment = space.alignment(position, vector, unaligned) if may_be_wide else 0
         per_element, has_unit_stride = bool(axes) if unaligned else 0 in axes, tensor.strides[0] == 1
         return TensorSpec(
             tensor.dtype, axes, per_element, bool(axes), alignment, has_unit_stride, is_contiguous and alignment > 0
@@ -263,7 +264,7 @@ def _square_config(job: Job) -> GerConfig:
 
 
 def _square_tile(job: Job, config: GerConfig) -> Tile | None:
-    """For transposed operands, whose accesses must be long runs in both directions. None without, or on tiny matrices."""
+    """It gives long runs in both directions. None if no operand is transposed, or if the matrices are tiny."""
     space, transposed = job.space, _transposed_operands(job)
     if not transposed:
         return None

@@ -60,7 +60,7 @@ def in_kernel_order(job: Job) -> tuple[Job, int]:
 
 
 def _with_tokens_and_entries(job: Job) -> Space:
-    """A scan's space, with an axis of tokens and then one of entries. The call may have one axis for both, or neither."""
+    """A scan's space, with an axis of tokens and then one of entries. The call may have just the first."""
     space, parsed = job.space, parse(job.problem.recipe)
     if parsed.offsets is None:
         return space.permuted([0, 3, 1, 2]) if len(space.shape) == 3 else space

@@ -96,7 +96,7 @@ class RowTiles:
         return self._capped_for_a_scan(block)
 
     def _best_blocks(self) -> list[tuple[int, int]]:
-        """Threads and rows for each. A loop spreads a thread's set-up over many elements; without one, more rows must."""
+        """Threads, and rows for each. A loop spreads a thread's set-up over many elements, and else its rows must."""
         space, itemsize = self._space, self._space.itemsize
         if self._is_looped:
             return [(128, LEAST_ROWS if self._is_step else 2)]
@@ -225,10 +225,10 @@ class RowTiles:
         if block.groups_per_block > 1 or not (self._is_step if self._across else self._has_gates):
             return block
         may_narrow = self._has_gates and self._across and tile.vectorized and tile.threads > device.warp
-        if may_narrow and tile.threads_n > 1:
-            if ceil_div(space.shape[0], tile.n) * math.prod(space.shape[2:]) <= device.processors:
-                # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
-                return Block(replace(tile, threads_n=tile.threads_n // 2))
+        blocks = ceil_div(space.shape[0], tile.n) * math.prod(space.shape[2:])
+        if may_narrow and tile.threads_n > 1 and blocks <= device.processors:
+            # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
+            return Block(replace(tile, threads_n=tile.threads_n // 2))
         if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.rows_per_thread == 8:
             # Left alone the compilers take up to 170 registers, and too few blocks fit on a multiprocessor.
             block = block._replace(min_blocks_per_sm=blocks_that_fit(tile.threads, 128))
@@ -246,7 +246,7 @@ class RowTiles:
         return may_prefetch and (space.itemsize == 2 or not tile.vectorized)
 
     def _capped_for_a_scan(self, block: Block) -> Block:
-        """Each token waits for its loads and its sums, so many warps must fit. The compilers would take 250 registers."""
+        """Each token waits for its loads and its sums, so many warps must fit. Uncapped, a thread takes 250."""
         tile, itemsize = block.tile, self._space.itemsize
         if block.min_blocks_per_sm or itemsize > 4 or tile.rows_per_thread * tile.vector > 64:
             return block

@@ -2,12 +2,12 @@
 
 import ctypes
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand, matcher_of
+from geru.plugin import Adapter, ArrayInfo, Device, Guard, Operand, guards_on
 
 #: In the C structure of an array, the address of its data comes right after the header that every object has. NumPy's
 #: binary interface fixes that. Reading it there takes a tenth of the time of `__array_interface__`.
@@ -26,11 +26,8 @@ class NumpyAdapter(Adapter):
     def address(self, array: Any) -> int:
         return _pointer_at(id(array) + _HEADER_BYTES).value
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return matcher_of(arrays, "dtype", "flags.writeable", "shape", "strides")
-
-    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return matcher_of(arrays, "dtype", "flags.writeable", "ndim")
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard]:
+        return guards_on(arrays, "dtype", "flags.writeable", *(["ndim"] if any_size else ["shape", "strides"]))
 
     def describe(self, array: Any) -> ArrayInfo:
         if hasattr(array, "mask"):

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -38,11 +39,14 @@ class ArrayInfo:
     tracked: bool = False
 
 
-def matcher_of(arrays: Sequence[Any], *attributes: str) -> Callable[..., bool]:
-    """An `Adapter.matcher` that compares the arrays' classes and those attributes, whose names may have dots."""
-    key = operator.attrgetter(*attributes)
-    classes, keys = list(map(type, arrays)), list(map(key, arrays))
-    return lambda *others: list(map(type, others)) == classes and list(map(key, others)) == keys
+#: A function of no arguments, or a `functools.partial` of one with some of a call's arrays.
+Guard: TypeAlias = Callable[[], object]
+
+
+def guards_on(arrays: Sequence[Any], *attributes: str) -> list[Guard]:
+    """`Adapter.guards` on the arrays' classes and on those attributes, whose names may have dots."""
+    read = operator.attrgetter(*attributes)
+    return [partial(function, array) for array in arrays for function in (type, read)]
 
 
 class Adapter(ABC):
@@ -61,7 +65,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def signature(self, array: Any) -> tuple[Hashable, int]:
-        """A key and the address of the first element. This runs for every array of every call.
+        """A key and the address of the first element. Unless `guards` and `address` are quicker, every call runs it.
 
         Within one `mode`, arrays with equal keys have the same class, the same address modulo 16 and
         otherwise the same `describe`.
@@ -117,25 +121,21 @@ class Adapter(ABC):
         """The global state that `describe` depends on."""
         return ()
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        """A quick test of whether its arguments, which may be anything, have the signatures of these arrays.
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard] | None:
+        """Quick questions, asked in their order. A later call is like this one if it gets the same answers.
 
-        It must hold no array. It must be true of these arrays, and false in another `mode`. It need not look at
-        addresses.
+        That must mean the same `mode`, the same `intercepts`, and but for addresses the same `describe`. What a later
+        call has in the place of an array may be anything. With `any_size`, sizes and strides may differ, though not
+        their count. An adapter that can do that makes new sizes cheap, and any other returns None.
         """
-        mode, classes, keys = (self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays])
-        return lambda *others: (
-            list(map(type, others)) == classes
-            and [self.signature(other)[0] for other in others] == keys
-            and self.mode() == mode
-        )
-
-    def any_size_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """A `matcher` that lets the sizes and strides differ, but not their count. With one, new sizes cost little."""
-        return None
+        if any_size:
+            return None
+        guards: list[Guard] = [partial(type, array) for array in arrays]
+        guards += [self.mode, partial(lambda *others: self.intercepts(others), *arrays)]
+        return guards + [partial(lambda other: self.signature(other)[0], array) for array in arrays]
 
     def layout(self, array: Any) -> tuple[Any, Any, int]:
-        """With `any_size_matcher`: the shape, the strides, and the bytes that a stride of 1 stands for.
+        """With guards for any size: the shape, the strides, and the bytes that a stride of 1 stands for.
 
         The array is a symbol, so read it through `computed`.
         """
@@ -146,7 +146,7 @@ class Adapter(ABC):
         return False
 
     def intercepts(self, operands: Sequence[Any]) -> bool:
-        """Whether the library must see this call, though no compiler is tracing. A `matcher` must tell those apart."""
+        """Whether the library must see this call, though no compiler is tracing."""
         return False
 
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -22,16 +22,18 @@ from geru._runtime.validate import describe
 
 #: How many keys a cache has, and how many entries a key.
 _KEYS, _ENTRIES = 8192, 64
-#: An entry for any size must read the sizes, which an exact one need not. So one call in 61 is sampled, and a shape that
-#: recurs within this many samples gets an exact entry. A prime period meets every shape of a short loop.
+#: An entry for any size must read the sizes, which an exact one need not. So one call in 61 is sampled, and a shape
+#: that recurs within this many samples gets an exact entry. A prime period meets every shape of a short loop.
 _SAMPLES = 32
 _is_sampled = itertools.cycle([False] * 60 + [True]).__next__
 
 
-def run_first(entries: Sequence[Entry], operands: Sequence[Any]) -> Any:
-    """The result of the first entry that takes the call, or None."""
+def run_first(entries: list[Entry], operands: Sequence[Any], tried: Entry | None = None) -> Any:
+    """The result of the first entry that takes the call, or None. That entry moves to the front."""
     for entry in entries:
-        if (result := entry(*operands)) is not None:
+        if entry is not tried and (result := entry(*operands)) is not None:
+            if entry is not entries[0]:
+                entries[:] = entry, *(other for other in entries if other is not entry)
             return result
     return None
 
@@ -39,7 +41,7 @@ def run_first(entries: Sequence[Entry], operands: Sequence[Any]) -> Any:
 def add_and_run(entries: list[Entry], entry: Entry, operands: Sequence[Any]) -> Any:
     entries[:] = entry, *entries[: _ENTRIES - 1]
     if (result := entry(*operands)) is None:
-        raise Error("the arrays changed during the call, or their adapter's matcher does not match them")
+        raise Error("the arrays changed during the call, or their adapter's guards give other answers each time")
     return result
 
 
@@ -49,38 +51,34 @@ class Dispatcher:
     def __init__(self, choose: Callable[[Problem, str | None], Choice], check_only: bool = False) -> None:
         self._choose, self._check_only = choose, check_only
         self._entries: Bounded[Hashable, list[Entry]] = Bounded(_KEYS)
-        #: By recipe and backend, the entry that took the last call. It is tried before any shape is read.
-        self._latest: Bounded[Hashable, Entry] = Bounded(_KEYS)
+        #: By recipe and backend, the entry that took the last call. `call` tries it before it reads any shape.
+        self.latest: Bounded[Hashable, Entry] = Bounded(_KEYS)
         self._sampled: deque[Hashable] = deque(maxlen=_SAMPLES)
 
     def clear(self) -> None:
-        for cache in (self._entries, self._latest, self._sampled):
+        for cache in (self._entries, self.latest, self._sampled):
             cache.clear()
 
     def entries(self, key: Hashable) -> list[Entry]:
         return self._entries.get(key) or self._entries.put(key, [])
 
-    def run_cached(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+    def run_cached(
+        self, recipe: str, backend: str | None, operands: Sequence[Any], is_sampled: bool, tried: Entry | None = None
+    ) -> Any:
         """As an entry. It also returns None if the shape has come so often that it should have an exact one."""
-        is_sampled = _is_sampled()
-        latest = None if is_sampled else self._latest.get((recipe, backend))
-        if latest is not None and (result := latest(*operands)) is not None:
-            return result
         try:
-            exact = self._entries.get(key := (recipe, backend, operands[A].shape), [])
+            entries = self._entries.get(key := (recipe, backend, operands[A].shape), [])
         except (AttributeError, TypeError):  # the matrix is no array, or its shape is a compiler's symbol
             return None
-        for entry in itertools.chain(exact, self._for_any_size(key, is_sampled)):
-            if entry is not latest and (result := entry(*operands)) is not None:
-                self._latest[recipe, backend] = entry
-                return result
-        return None
-
-    def _for_any_size(self, key: tuple[str, str | None, Any], is_sampled: bool) -> Iterator[Entry]:
-        if is_sampled:
-            self._sampled.append(key)
-        if not (is_sampled and self._sampled.count(key) > 1):
-            yield from self._entries.get((*key[:2], None), [])
+        if (result := run_first(entries, operands, tried)) is None:
+            if is_sampled:
+                self._sampled.append(key)
+                if self._sampled.count(key) > 1:
+                    return None
+            result = run_first(entries := self._entries.get((recipe, backend, None), []), operands, tried)
+        if result is not None:
+            self.latest[recipe, backend] = entries[0]
+        return result
 
     def run_cold(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         shape = operands[A].shape
@@ -93,7 +91,7 @@ class Dispatcher:
             check_only=self._check_only,
         )
         with closing(tracer.trace):
-            entry = self._latest.put((recipe, backend), tracer.entry(operands))
+            entry = self.latest.put((recipe, backend), tracer.entry(operands))
         return add_and_run(self.entries((recipe, backend, shape if tracer.is_exact else None)), entry, operands)
 
 
@@ -131,7 +129,11 @@ def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
             name = ambient_backend()
     elif not isinstance(name, str):
         named(name)  # which raises
-    if (result := direct_calls.run_cached(recipe, name, operands)) is not None:
+    is_sampled = _is_sampled()
+    latest = None if is_sampled else direct_calls.latest.get((recipe, name))
+    if latest is not None and (result := latest(*operands)) is not None:
+        return result
+    if (result := direct_calls.run_cached(recipe, name, operands, is_sampled, tried=latest)) is not None:
         return result
     if adapter.intercepts(operands):
         return trace(adapter, recipe, list(operands), backend)
@@ -143,7 +145,7 @@ def replay(recipe: str, operands: Sequence[Any], backend: str | None, *, check_o
     if len(operands) != len(parse(recipe).roles):
         raise ValueError(f"{recipe!r} takes {len(parse(recipe).roles)} operands, not {len(operands)}")
     route, dispatcher = ambient_backend() if backend is None else backend, replayed_calls[check_only]
-    if dispatcher.run_cached(recipe, route, operands) is not None:
+    if dispatcher.run_cached(recipe, route, operands, _is_sampled()) is not None:
         return
     for error in (TypeError, ValueError):  # `trace` sends an error that a compiled graph must raise as the route
         if isinstance(route, str) and route.startswith(prefix := f"{error.__name__}: "):

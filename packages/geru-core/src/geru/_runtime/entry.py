@@ -8,6 +8,7 @@ returns the call's last output, or its matrix if it has none. If a guard fails, 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from geru._base.interrupts import uninterrupted
@@ -67,17 +68,26 @@ class Tracer:
             if found[-1] is not symbol:
                 self.trace.guard("{} is {}", True, symbol, found[-1])
         examples = [array.value for array in arrays.values()]
-        matches = None if self.is_exact else self.adapter.any_size_matcher(examples)
-        self.is_exact = matches is None
-        self.trace.guard_call(matches or self.adapter.matcher(examples), *arrays.values())
+        guards = None if self.is_exact else self.adapter.guards(examples, any_size=True)
+        self.is_exact = guards is None
+        for guard in guards or self.adapter.guards(examples, any_size=False) or ():
+            function, given = (guard.func, guard.args) if isinstance(guard, partial) else (guard, ())
+            answer = self.trace.call(function, *(arrays.get(id(value), value) for value in given))
+            sign = "is" if isinstance(example(answer), bool | type) else "=="
+            self.trace.guard(f"{{}} {sign} {{}}", True, answer, example(answer))
         return found
 
     def call(self, operands: Sequence[Any], owners: Sequence[Any]) -> Any:
-        """Trace a call on guarded operands. An operand's owner is itself, or an array that starts at the same address."""
+        """Trace a call on guarded operands. An operand's owner is itself, or an array at the same address."""
         problem, addresses = self._validated(operands, owners)
         self.check(problem)
         self._check_slots(problem, operands)
-        if (clashing := inputs_to_copy(problem, addresses)) and not self.check_only:
+        try:
+            clashing = inputs_to_copy(problem, addresses)
+        except ValueError:
+            self.choose(problem)  # a backend's refusal comes first, as it does for a plan
+            raise
+        if clashing and not self.check_only:
             copies = {k: computed(self.adapter.copy, operands[k]) for k in sorted(clashing)}
             self.guarded(list(copies.values()))
             operands, owners = ([copies.get(k, v) for k, v in enumerate(values)] for values in (operands, owners))

@@ -61,12 +61,15 @@ def may_overlap(operand: Operand, output: Operand, distance: int) -> bool:
 def _bytes(operand: Operand, period: int = 0) -> tuple[int, int]:
     """`Operand.span` in bytes. With a period, the axes whose strides are multiples of it are left out."""
     if period:
-        steps = [abs(stride) * operand.itemsize for stride in operand.strides]
-        kept = [step < period or step % period != 0 for step in steps]
-        strides = tuple(stride * is_kept for stride, is_kept in zip(operand.strides, kept, strict=True))
+        size = operand.itemsize
+        strides = tuple(0 if _is_multiple(abs(stride) * size, period) else stride for stride in operand.strides)
         operand = Operand(shape=operand.shape, strides=strides, dtype=operand.dtype)
     low, high = operand.span
     return low * operand.itemsize, high * operand.itemsize
+
+
+def _is_multiple(step: int, period: int) -> bool:
+    return step == period or (step > period and step % period == 0)
 
 
 def _needs_a_copy(problem: Problem, k: int, output: int, distance: int) -> bool:
