@@ -3,21 +3,21 @@
 
 // rung: vectors
 template <class T> constexpr int VECTOR = 16 / sizeof(T);
-template <class T> struct alignas(16) Pack { T items[VECTOR<T>]; };  // moves with one 16-byte instruction
+template <class T> struct alignas(16) Vec { T items[VECTOR<T>]; };  // moves with one 16-byte instruction
 
-template <class T> __global__ void vectors(Pack<T>* a, const T* x, const Pack<T>* y, float alpha, int m, int packs) {
+template <class T> __global__ void vectors(Vec<T>* a, const T* x, const Vec<T>* y, float alpha, int m, int n_vectors) {
     constexpr int ROWS = 2;
     const int j = blockIdx.x * 256 + threadIdx.x, i = blockIdx.y * ROWS;
-    if (j >= packs) return;
-    const Pack<T> ys = y[j];
-    Pack<T> held[ROWS];
+    if (j >= n_vectors) return;
+    const Vec<T> ys = y[j];
+    Vec<T> held[ROWS];
     for (int r = 0; r < ROWS; ++r)  // every load before any store
-        if (i + r < m) held[r] = a[(i + r) * packs + j];
+        if (i + r < m) held[r] = a[(i + r) * n_vectors + j];
     for (int r = 0; r < ROWS; ++r) {
         if (i + r >= m) break;
         const float scale = alpha * float(x[i + r]);
         for (int k = 0; k < VECTOR<T>; ++k) held[r].items[k] = float(held[r].items[k]) + scale * float(ys.items[k]);
-        a[(i + r) * packs + j] = held[r];
+        a[(i + r) * n_vectors + j] = held[r];
     }
 }
 
@@ -30,9 +30,9 @@ template <class T> __global__ void peeled(T* a, const T* x, const T* y, float al
 
     const int j = head + (blockIdx.x * 256 + threadIdx.x) * VECTOR<T>;
     if (j < head + body) {
-        Pack<T> held = *reinterpret_cast<Pack<T>*>(row + j);
+        Vec<T> held = *reinterpret_cast<Vec<T>*>(row + j);
         for (int k = 0; k < VECTOR<T>; ++k) held.items[k] = float(held.items[k]) + scale * float(y[j + k]);
-        *reinterpret_cast<Pack<T>*>(row + j) = held;
+        *reinterpret_cast<Vec<T>*>(row + j) = held;
     }
 
     const int edge = threadIdx.x < head ? threadIdx.x : threadIdx.x + body;  // before and after the body
@@ -49,19 +49,19 @@ __device__ float warp_sum(float value) {
 
 // rung: row_sum
 template <class T>
-__global__ void row_sum(Pack<T>* a, const T* x, const Pack<T>* y, float* totals, float alpha, int packs) {
+__global__ void row_sum(Vec<T>* a, const T* x, const Vec<T>* y, float* totals, float alpha, int n_vectors) {
     const int i = blockIdx.x;  // one block owns a whole row
     const float scale = alpha * float(x[i]);
     float partial = 0;
-    for (int j = threadIdx.x; j < packs; j += 256) {
-        Pack<T> held = a[i * packs + j];
-        const Pack<T> ys = y[j];
+    for (int j = threadIdx.x; j < n_vectors; j += 256) {
+        Vec<T> held = a[i * n_vectors + j];
+        const Vec<T> ys = y[j];
         for (int k = 0; k < VECTOR<T>; ++k) {
             const float updated = float(held.items[k]) + scale * float(ys.items[k]);
             held.items[k] = updated;
             partial += updated;  // each thread adds up its own elements
         }
-        a[i * packs + j] = held;
+        a[i * n_vectors + j] = held;
     }
 
     __shared__ float sums[8];  // one for each warp
@@ -76,20 +76,20 @@ __global__ void row_sum(Pack<T>* a, const T* x, const Pack<T>* y, float* totals,
 }
 
 // rung: step
-__device__ float dot(const Pack<float>& u, const Pack<float>& v) {
+__device__ float dot(const Vec<float>& u, const Vec<float>& v) {
     float partial = 0;
     for (int k = 0; k < 4; ++k) partial += u.items[k] * v.items[k];
     return warp_sum(partial);
 }
 
-__global__ void step(Pack<float>* s, const float* x, const Pack<float>* y, const Pack<float>* query,
+__global__ void step(Vec<float>* s, const float* x, const Vec<float>* y, const Vec<float>* query,
                      const float* alpha, const float* decay, float* out, int m) {
-    constexpr int ROWS = 4;  // for each warp, which holds a row of 128 as 32 packs
+    constexpr int ROWS = 4;  // for each warp, which holds a row of 128 as 32 vectors
     const int b = blockIdx.y, lane = threadIdx.x % 32;  // b says which state
     const int first = b * m + (blockIdx.x * 4 + threadIdx.x / 32) * ROWS;
-    const Pack<float> key = y[b * 32 + lane], reader = query[b * 32 + lane];
+    const Vec<float> key = y[b * 32 + lane], reader = query[b * 32 + lane];
     const float strength = alpha[b], keep = decay[b];
-    Pack<float> state[ROWS];
+    Vec<float> state[ROWS];
     float value[ROWS];
     for (int r = 0; r < ROWS; ++r) {  // every load before any store
         state[r] = s[(first + r) * 32 + lane];

@@ -46,17 +46,17 @@ def kernel(name: str) -> cupy.RawKernel:
     return cupy.RawModule(code=SOURCE, options=("--std=c++17",), name_expressions=[name]).get_function(name)
 
 
-def packs_in(vector: cupy.ndarray) -> int:
+def vectors_in(vector: cupy.ndarray) -> int:
     if vector.nbytes % 16:
         raise ValueError("this rung needs rows of whole vectors")
     return vector.nbytes // 16
 
 
 def vectors(A: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, alpha: float) -> None:
-    m, packs = len(x), packs_in(y)
+    m, n_vectors = len(x), vectors_in(y)
     # A RawKernel converts nothing: a Python float would arrive as the bits of a double.
-    scalars = cupy.float32(alpha), cupy.int32(m), cupy.int32(packs)
-    kernel(f"vectors<{C_TYPES[A.dtype.name]}>")((-(-packs // 256), -(-m // 2)), (256,), (A, x, y, *scalars))
+    scalars = cupy.float32(alpha), cupy.int32(m), cupy.int32(n_vectors)
+    kernel(f"vectors<{C_TYPES[A.dtype.name]}>")((-(-n_vectors // 256), -(-m // 2)), (256,), (A, x, y, *scalars))
 
 
 # part: peeled

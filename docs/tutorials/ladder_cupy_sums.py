@@ -2,11 +2,11 @@
 
 import cupy
 from cupy import ndarray
-from ladder_cupy import C_TYPES, kernel, packs_in
+from ladder_cupy import C_TYPES, kernel, vectors_in
 
 
 def row_sum(A: ndarray, x: ndarray, y: ndarray, totals: ndarray, alpha: float) -> None:
-    scalars = cupy.float32(alpha), cupy.int32(packs_in(y))
+    scalars = cupy.float32(alpha), cupy.int32(vectors_in(y))
     kernel(f"row_sum<{C_TYPES[A.dtype.name]}>")((len(x),), (256,), (A, x, y, totals, *scalars))
 
 

@@ -56,10 +56,10 @@ def tiles_kernel(
     layout: cute.Layout,
     shape: cute.Shape,
 ) -> None:
-    thread, (across, down, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+    thread, (block_n, block_m, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
     # Each argument is (tile, tiles). Take this block's tile, then this thread's (vector, rows) of it.
     a, x, y, coords = [
-        cute.composition(t[(None, None), (down, across)], layout)[thread, (None, None)] for t in (a, x, y, coords)
+        cute.composition(t[(None, None), (block_m, block_n)], layout)[thread, (None, None)] for t in (a, x, y, coords)
     ]
     held = cute.make_rmem_tensor(a.shape, a.element_type)
     for row in cutlass.range_constexpr(cute.size(a, mode=[1])):  # every load before any store
@@ -82,8 +82,8 @@ def tiles(a: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, stream
     wide_x = cute.make_tensor(x.iterator, cute.make_layout(a.shape, stride=(1, 0)))
     wide_y = cute.make_tensor(y.iterator, cute.make_layout(a.shape, stride=(0, 1)))
     cut = [cute.zipped_divide(t, tiler) for t in (a, wide_x, wide_y, cute.make_identity_tensor(a.shape))]
-    down, across = cut[0].shape[1]
-    tiles_kernel(*cut, alpha, layout, a.shape).launch(grid=[across, down, 1], block=[THREADS, 1, 1], stream=stream)
+    tiles_m, tiles_n = cut[0].shape[1]
+    tiles_kernel(*cut, alpha, layout, a.shape).launch(grid=[tiles_n, tiles_m, 1], block=[THREADS, 1, 1], stream=stream)
 
 
 # rung: end

@@ -8,10 +8,10 @@ from cutlass import Boolean, Float32, Int32, cute
 
 
 # part: tiled_copy
-def tiled_copy(dtype: Any, down: int, across: int) -> cute.TiledCopy:
-    """`down` × `across` threads, of which each moves 16 bytes of one row."""
+def tiled_copy(dtype: Any, threads_m: int, threads_n: int) -> cute.TiledCopy:
+    """`threads_m` × `threads_n` threads, of which each moves 16 bytes of one row."""
     atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=128)
-    threads = cute.make_ordered_layout((down, across), order=(1, 0))
+    threads = cute.make_ordered_layout((threads_m, threads_n), order=(1, 0))
     values = cute.make_layout((1, 128 // dtype.width))
     return cute.make_tiled_copy_tv(atom, threads, values)
 
@@ -21,9 +21,9 @@ def tiled_copy(dtype: Any, down: int, across: int) -> cute.TiledCopy:
 def predicated_kernel(
     mA: cute.Tensor, mX: cute.Tensor, mY: cute.Tensor, alpha: Float32, copy: cute.TiledCopy, tiler: cutlass.Constexpr
 ) -> None:
-    thread, (across, down, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+    thread, (block_n, block_m, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
     mC = cute.make_identity_tensor(mA.shape)  # holds each element's own coordinates
-    gA, gX, gY, gC = [cute.local_tile(t, tiler, (down, across)) for t in (mA, mX, mY, mC)]  # this block's tile
+    gA, gX, gY, gC = [cute.local_tile(t, tiler, (block_m, block_n)) for t in (mA, mX, mY, mC)]  # this block's tile
 
     mine = copy.get_slice(thread)
     tAgA, tAgX, tAgY, tAgC = [mine.partition_S(t) for t in (gA, gX, gY, gC)]  # ((vector, 1), rows, 1)
@@ -50,14 +50,16 @@ def predicated(mA: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, 
     copy, tiler = tiled_copy(mA.element_type, 1, 256), (2, 256 * vector)
     mX = cute.make_tensor(x.iterator, cute.make_layout(mA.shape, stride=(1, 0)))
     mY = cute.make_tensor(y.iterator, cute.make_layout(mA.shape, stride=(0, 1)))
-    down, across = cute.ceil_div(mA.shape, tiler)
-    predicated_kernel(mA, mX, mY, alpha, copy, tiler).launch(grid=[across, down, 1], block=[256, 1, 1], stream=stream)
+    tiles_m, tiles_n = cute.ceil_div(mA.shape, tiler)
+    predicated_kernel(mA, mX, mY, alpha, copy, tiler).launch(
+        grid=[tiles_n, tiles_m, 1], block=[256, 1, 1], stream=stream
+    )
 
 
 # rung: peeled
 @cute.kernel
 def peeled_kernel(mA: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float32, copy: cute.TiledCopy) -> None:
-    thread, (across, i, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+    thread, (block_n, i, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
     n, dtype, vector = mA.shape[1], mA.element_type, 128 // mA.element_type.width
     row, scale = mA[i, None], alpha * x[i].to(Float32)
     boundary = row.iterator.align(16)  # rounds the pointer up, and records the alignment in its type
@@ -65,19 +67,19 @@ def peeled_kernel(mA: cute.Tensor, x: cute.Tensor, y: cute.Tensor, alpha: Float3
     body = (n - head) // vector * vector
 
     def partition(pointer: cute.Pointer) -> cute.Tensor:
-        tile = cute.local_tile(cute.make_tensor(pointer, cute.make_layout((1, n))), (1, 256 * vector), (0, across))
+        tile = cute.local_tile(cute.make_tensor(pointer, cute.make_layout((1, n))), (1, 256 * vector), (0, block_n))
         return copy.get_slice(thread).partition_S(tile)  # ((vector, 1), 1, 1)
 
     tAgA, tAgY = partition(boundary), partition(y.iterator + head)
     tArA = cute.make_rmem_tensor_like(tAgA)
-    if (across * 256 + thread) * vector < body:
+    if (block_n * 256 + thread) * vector < body:
         cute.copy(copy, tAgA, tArA)
         for k in cutlass.range_constexpr(vector):  # y + head is not aligned, so y comes an element at a time
             tArA[k] = (tArA[k].to(Float32) + scale * tAgY[k].to(Float32)).to(dtype)
         cute.copy(copy, tArA, tAgA)
 
     j = thread if thread < head else thread + body  # the few elements before and after the body
-    if across == 0 and j < n:
+    if block_n == 0 and j < n:
         row[j] = (row[j].to(Float32) + scale * y[j].to(Float32)).to(dtype)
 
 

@@ -17,14 +17,14 @@ def tiled_mma() -> cute.TiledMma:
 
 def product(mX: cute.Tensor, mY: cute.Tensor, mma: cute.TiledMma) -> cute.Tensor:
     """This thread's share of its block's tile of X Yᵀ, in registers."""
-    (across, down, _), k = cute.arch.block_idx(), mX.shape[1]
+    (block_n, block_m, _), k = cute.arch.block_idx(), mX.shape[1]
     mine = mma.get_slice(cute.arch.thread_idx()[0])
-    tCgX = mine.partition_A(cute.local_tile(mX, (HEIGHT, k), (down, 0)))  # (8 values, 2 down, k / 16)
-    tCgY = mine.partition_B(cute.local_tile(mY, (WIDTH, k), (across, 0)))  # (4 values, 8 across, k / 16)
+    tCgX = mine.partition_A(cute.local_tile(mX, (HEIGHT, k), (block_m, 0)))  # (8 values, 2 along m, k / 16)
+    tCgY = mine.partition_B(cute.local_tile(mY, (WIDTH, k), (block_n, 0)))  # (4 values, 8 along n, k / 16)
     tCrX, tCrY = mma.make_fragment_A(tCgX), mma.make_fragment_B(tCgY)
     cute.autovec_copy(tCgX, tCrX)
     cute.autovec_copy(tCgY, tCrY)
-    tCrC = cute.make_rmem_tensor(mma.partition_shape_C((HEIGHT, WIDTH)), Float32)  # (4 values, 2 down, 8 across)
+    tCrC = cute.make_rmem_tensor(mma.partition_shape_C((HEIGHT, WIDTH)), Float32)  # (4 values, 2 along m, 8 along n)
     tCrC.fill(0)
     cute.gemm(mma, tCrC, tCrX, tCrY, tCrC)
     return tCrC
@@ -39,8 +39,8 @@ def grid_of(mA: cute.Tensor, mX: cute.Tensor) -> list[int]:
 # rung: fragments
 @cute.kernel
 def fragments_kernel(mA: cute.Tensor, mX: cute.Tensor, mY: cute.Tensor, alpha: Float32, mma: cute.TiledMma) -> None:
-    thread, (across, down, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
-    tCgA = mma.get_slice(thread).partition_C(cute.local_tile(mA, (HEIGHT, WIDTH), (down, across)))
+    thread, (block_n, block_m, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+    tCgA = mma.get_slice(thread).partition_C(cute.local_tile(mA, (HEIGHT, WIDTH), (block_m, block_n)))
     tCrA = cute.make_rmem_tensor(tCgA.shape, mA.element_type)
     cute.autovec_copy(tCgA, tCrA)  # first, so that it is on its way during the product
     tCrC = product(mX, mY, mma)
@@ -58,9 +58,9 @@ def fragments(mA: cute.Tensor, mX: cute.Tensor, mY: cute.Tensor, alpha: Float32,
 def staged_kernel(
     mA: cute.Tensor, mX: cute.Tensor, mY: cute.Tensor, alpha: Float32, mma: cute.TiledMma, copy: cute.TiledCopy
 ) -> None:
-    thread, (across, down, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+    thread, (block_n, block_m, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
     mine = copy.get_slice(thread)
-    tAgA = mine.partition_S(cute.local_tile(mA, (HEIGHT, WIDTH), (down, across)))  # ((vector, 1), rows, columns)
+    tAgA = mine.partition_S(cute.local_tile(mA, (HEIGHT, WIDTH), (block_m, block_n)))  # ((vector, 1), rows, columns)
     tArA = cute.make_rmem_tensor_like(tAgA)
     cute.copy(copy, tAgA, tArA)
 

@@ -25,18 +25,18 @@ def row_sum_kernel(
     thread, i = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]  # one block owns a whole row
     n, mine, scale = mA.shape[1], copy.get_slice(thread), alpha * x[i].to(Float32)
     gA, gC = cute.local_tile(mA, (1, n), (i, 0)), cute.make_identity_tensor((1, n))
-    tAgA, tAgY, tAgC = [mine.partition_S(t) for t in (gA, mY, gC)]  # ((vector, 1), 1, chunks)
+    tAgA, tAgY, tAgC = [mine.partition_S(t) for t in (gA, mY, gC)]  # ((vector, 1), 1, repeats)
     tArA, tArY = cute.make_rmem_tensor_like(tAgA[None, 0, 0]), cute.make_rmem_tensor_like(tAgY[None, 0, 0])
 
     partial = cute.make_rmem_tensor(tArA.shape, Float32)
     partial.fill(0)
-    for chunk in range(cute.size(tAgA, mode=[2])):
-        if tAgC[0, 0, chunk][1] < n:
-            cute.copy(copy, tAgA[None, 0, chunk], tArA)
-            cute.copy(copy, tAgY[None, 0, chunk], tArY)
+    for repeat in range(cute.size(tAgA, mode=[2])):
+        if tAgC[0, 0, repeat][1] < n:
+            cute.copy(copy, tAgA[None, 0, repeat], tArA)
+            cute.copy(copy, tAgY[None, 0, repeat], tArY)
             new = tArA.load().to(Float32) + tArY.load().to(Float32) * scale
             tArA.store(new.to(mA.element_type))
-            cute.copy(copy, tArA, tAgA[None, 0, chunk])
+            cute.copy(copy, tArA, tAgA[None, 0, repeat])
             partial.store(partial.load() + new)  # each thread adds up its own elements
 
     sums = cute.make_tensor(cute.arch.alloc_smem(Float32, 8), cute.make_layout(8))  # one for each warp
@@ -60,10 +60,10 @@ def row_sum(mA: cute.Tensor, x: cute.Tensor, y: cute.Tensor, totals: cute.Tensor
 @cute.kernel
 def step_kernel(mS: cute.Tensor, operands: tuple[cute.Tensor, ...], copy: cute.TiledCopy) -> None:
     x, y, query, alpha, decay, out = operands
-    thread, (strip, b, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()  # b says which state
+    thread, (block_m, b, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()  # b says which state
     mine = copy.get_slice(thread)
-    gS = cute.local_tile(mS[b, None, None], (16, 128), (strip, 0))
-    gC = cute.local_tile(cute.make_identity_tensor(mS.shape[1:]), (16, 128), (strip, 0))
+    gS = cute.local_tile(mS[b, None, None], (16, 128), (block_m, 0))
+    gC = cute.local_tile(cute.make_identity_tensor(mS.shape[1:]), (16, 128), (block_m, 0))
     tSgS, tSgC = mine.partition_S(gS), mine.partition_S(gC)  # ((4, 1), 4 rows, 1)
     tSrS = cute.make_rmem_tensor_like(tSgS)
     cute.copy(copy, tSgS, tSrS)

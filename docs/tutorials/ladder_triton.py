@@ -25,9 +25,9 @@ def elements(A: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
 # rung: tiles
 @triton.jit
 def tiles_kernel(a: T, x: T, y: T, alpha: T, m: T, n: T, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    across = tl.cdiv(n, WIDTH)
-    i = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]  # (HEIGHT, 1)
-    j = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]  # (1, WIDTH)
+    tiles_n = tl.cdiv(n, WIDTH)
+    i = tl.program_id(0) // tiles_n * HEIGHT + tl.arange(0, HEIGHT)[:, None]  # (HEIGHT, 1)
+    j = tl.program_id(0) % tiles_n * WIDTH + tl.arange(0, WIDTH)[None, :]  # (1, WIDTH)
     inside = (i < m) & (j < n)
     term = alpha * tl.load(x + i, i < m) * tl.load(y + j, j < n)
     tl.store(a + i * n + j, tl.load(a + i * n + j, inside) + term, inside)
@@ -40,8 +40,8 @@ def tiles(A: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
 
 # rung: peeled
 @triton.jit
-def peeled_kernel(a: T, x: T, y: T, alpha: T, n: T, across: T, VECTOR: tl.constexpr) -> None:
-    i, tile = tl.program_id(0) // across, tl.program_id(0) % across
+def peeled_kernel(a: T, x: T, y: T, alpha: T, n: T, tiles_n: T, VECTOR: tl.constexpr) -> None:
+    i, tile = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
     row, scale = a + i * n, alpha * tl.load(x + i)
     head = tl.minimum((-row.to(tl.int64) & 15).to(tl.int32) * VECTOR // 16, n)  # elements before a boundary
     body = (n - head) // VECTOR * VECTOR
@@ -59,8 +59,8 @@ def peeled_kernel(a: T, x: T, y: T, alpha: T, n: T, across: T, VECTOR: tl.conste
 
 def peeled(A: Tensor, x: Tensor, y: Tensor, alpha: float) -> None:
     (m, n), vector = A.shape, 16 // A.itemsize
-    across = max(1, triton.cdiv(n // vector, 256))
-    peeled_kernel[(m * across,)](A, x, y, alpha, n, across, vector)
+    tiles_n = max(1, triton.cdiv(n // vector, 256))
+    peeled_kernel[(m * tiles_n,)](A, x, y, alpha, n, tiles_n, vector)
 
 
 # rung: end
