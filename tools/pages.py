@@ -203,7 +203,7 @@ def _entry_with_members(module: ModuleType, name: str) -> None:
 def plugin_api() -> None:
     for module in (geru.plugin, geru.toolkit, geru_conformance):
         for name in module.__all__:
-            if name not in ("Config", "Launch"):  # type aliases, whose docstrings would be those of the types
+            if name not in ("Config", "Guard", "Launch"):  # type aliases, whose docstrings would be those of the types
                 _entry_with_members(module, name)
 
 
