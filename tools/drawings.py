@@ -9,7 +9,14 @@ from tools.layouts import draw_layouts
 
 DOCS = Path("docs")
 #: Where the sessions leave their figures, in build/.
-RESULTS = ("compare/compare.json", "compare-cpu/cpu.json", "compare-wgpu/wgpu.json", "atlas/atlas.json", "ladders.json")
+RESULTS = (
+    "compare/compare.json",
+    "host-time/host-time.json",
+    "compare-cpu/cpu.json",
+    "compare-wgpu/wgpu.json",
+    "atlas/atlas.json",
+    "ladders.json",
+)
 
 
 def take_in_new_results() -> None:
