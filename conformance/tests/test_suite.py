@@ -66,7 +66,7 @@ def test_a_run_that_is_killed_leaves_its_results(judge, tmp_path):
 def test_refusals_are_counted_but_not_in_the_required_tier(judge):
     done, clauses = judge("refuses_float16", "--clause=types")
     assert done.returncode == 0
-    assert clauses["types"]["unsupported"] == 4 * 3, "four cases, each with three configs"
+    assert clauses["types"]["unsupported"] == 4 * 2, "four cases, each with two configs"
     assert judge("refuses_float16", "--clause=types", "--strict")[0].returncode == 1
     assert judge("refuses_everything", "--clause=update")[1]["update"]["failed"] == 6
 

@@ -215,7 +215,7 @@ class Call:
         self.three_times(getattr(geru, op), lambda via: self.rig.step(*args, **rest, via=via, op=op))
 
     def three_times(self, op: Callable[..., Any], check: Callable[[Any], None]) -> None:
-        """A first call is prepared, and later ones take a shortcut. All start alike, so they must end alike."""
+        """A first call is traced, and later ones take its entry. All start alike, so they must end alike."""
         plans: list[geru.Plan] = []
 
         def by_a_plan(*args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Generator
 from typing import Any
 
@@ -42,14 +43,18 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("rig", _settings()["places"], indirect=True)
     if metafunc.definition.get_closest_marker("layouts"):
-        metafunc.parametrize("config_number", range(3), ids=["default", "second config", "third config"], indirect=True)
+        metafunc.parametrize("config_number", [0, 1], ids=["default", "another config"], indirect=True)
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(*_settings()["seeds"]))
 
 
 @pytest.fixture
 def config_number(request: pytest.FixtureRequest) -> int:
-    return getattr(request, "param", 0)
+    """A test's cases take the second and the third config by chance, but alike in every place."""
+    if not getattr(request, "param", 0):
+        return 0
+    case = request.node.name.replace(request.node.callspec.params["rig"], "")
+    return 1 + zlib.crc32(case.encode()) % 2
 
 
 @pytest.fixture

@@ -57,6 +57,22 @@ def test_a_graph_reads_its_operands_when_it_is_replayed(rig, kind):
         check(*args, **kwargs, via=through_a_graph)
 
 
+def test_a_graph_of_many_calls(rig):
+    """Core traces a call again once its shape has come often, and that may fall within a capture."""
+    rig.needs("graphs")
+    A, x = rig.array(np.zeros((3, 11))), rig.array(np.ones(3))
+    y, column = rig.array(np.ones(11)), A.native[:, 0]
+
+    def work(count):
+        for _ in range(count):
+            rig.call(geru.geru, A, x, y)
+            rig.call(geru.geru, A, column, y, 0.0)
+
+    work(1)
+    rig.place.capture(lambda: work(200))()
+    assert (rig.place.download(A.native) == 201).all()
+
+
 @mark.slow
 @mark.required
 def test_a_cold_call_is_captured_or_says_to_warm_up(rig):

@@ -47,7 +47,7 @@ class Blocks:
         """Whether autograd records the call."""
         return self._limit is None
 
-    def bands(self) -> Iterator[list[Cuts]]:
+    def row_groups(self) -> Iterator[list[Cuts]]:
         """The blocks, grouped so that each group holds whole rows. In a scan each holds whole rows and all tokens."""
         shape, limit, has_tokens = self.shape, self._limit, self.parsed.has_tokens
         if limit is None:  # it runs even if it is empty, so that autograd links the outputs to the inputs
@@ -100,5 +100,5 @@ def blocks(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: 
     `operands` are those of a launch, and `strides` those of its `out`.
     """
     cut_up = Blocks(parse(recipe), operands, strides, limit)
-    for cuts in itertools.chain.from_iterable(cut_up.bands()):
+    for cuts in itertools.chain.from_iterable(cut_up.row_groups()):
         yield [cut_up.view(position, cuts) for position in range(len(operands))]

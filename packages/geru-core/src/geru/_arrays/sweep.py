@@ -15,7 +15,7 @@ from geru._ops.recipe import lower, parse, stored
 
 
 class _Sweep:
-    """All that is decided once for a kind of call."""
+    """All that is decided before the arrays come."""
 
     def __init__(
         self,
@@ -39,8 +39,8 @@ class _Sweep:
         cut_up = Blocks(self._parsed, operands, self._strides, self._limit)
         if self._parsed.has_tokens:
             return TokenSweep(cut_up, operands, self._table).run(self._functions.whole)
-        for band in cut_up.bands():
-            blocks = [_Block(cut_up, cuts, operands, self._table) for cuts in band]
+        for group in cut_up.row_groups():
+            blocks = [_Block(cut_up, cuts, operands, self._table) for cuts in group]
             values = self._whole_rows(blocks[0]) if len(blocks) == 1 else self._cut_rows(blocks)
             for position, value in zip(self._parsed.row_outputs, values, strict=True):
                 blocks[0].write_rows(position, value)

@@ -22,7 +22,7 @@ class TokenSweep:
         offsets = None if self._parsed.offsets is None else self._operands[self._parsed.offsets]
         if self._count == 0 or (offsets is not None and len(offsets) == 1):
             return self._no_token_is_used()
-        for (cuts,) in self._cut_up.bands():
+        for (cuts,) in self._cut_up.row_groups():
             cuts = cuts or (slice(None),) * len(self._cut_up.shape)
             if offsets is None:
                 self._side_by_side(step, cuts)

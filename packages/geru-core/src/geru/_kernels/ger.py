@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from geru._base.positions import OUT, A
-from geru._base.symbolic import computed, maximum
+from geru._base.symbolic import computed, maximum, minimum
 from geru._ir.program import inputs_of
 from geru._kernels.job import Job, KernelConfig, KernelLaunch
 from geru._kernels.sizes import (
@@ -220,6 +220,7 @@ def _tiled(job: Job, config: GerConfig) -> KernelLaunch:
     period = 1
     if unaligned:  # after this many rows their misalignment repeats, and in 16 bits it pays to find the fewest
         period = space.full_vector // (computed(math.gcd, space.full_vector, strides[1]) if space.itemsize == 2 else 1)
+        period = minimum(period, rows)
     column_tiles = ceil_div(_in_tiles(columns, tile), tile.n)
     panels = 1 if columns <= panel else ceil_div(column_tiles * tile.n, panel)
     grid = ceil_div(column_tiles, panels), period, ceil_div(rows, period * tile.m), panels, *batch

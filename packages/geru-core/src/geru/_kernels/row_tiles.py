@@ -33,7 +33,7 @@ class RecurrentConfig(KernelConfig):
     #: A tile has fewer threads and rows than these if the matrix is small, and more if a row must fit in it.
     threads: int
     rows_per_thread: int
-    #: Whether the tile is cut to the length of a row, and not rounded up to a power of two. Elements then move singly.
+    #: Whether the tile is cut to a row's length, and not rounded up to a power of two. Its accesses are then scalar.
     static_n: bool = False
 
 
@@ -53,7 +53,7 @@ class RowTiles:
 
     def __init__(self, job: Job, reduced_axis: int) -> None:
         space, parsed = job.space, parse(job.problem.recipe)
-        self._job, self._space, self._across = job, space, reduced_axis == 1
+        self._job, self._space, self._is_column_major = job, space, reduced_axis == 1
         self._length, self._rows = space.shape[reduced_axis], space.shape[1 - reduced_axis]
         self._is_step, self._is_scan = parsed.operation.batch_invariant, parsed.has_tokens
         #: A packed scan's entries differ in their counts of tokens, and so cannot keep in step within a block.
@@ -65,14 +65,14 @@ class RowTiles:
         if not self._is_step:
             widest = space.widest_vector([A] if job.out is None else [A, OUT])
         elif any(t.is_complex for t in space.tensors) or any(t.strides[0] != 1 for t in matrices):
-            widest = 1  # complex elements are wide enough singly, and then alignment changes nothing at all
+            widest = 1  # complex elements are wide enough as scalars, and then alignment changes nothing at all
         else:
             widest = common_vector(space.full_vector, *(t.strides[1] for t in matrices))
         #: The longest vector of which every run of memory has a whole number.
         self._vector = common_vector(max(1, widest), space.shape[0])
 
-        # Across memory, longer rows of wide elements would take so many registers that few blocks fit.
-        is_crowded = self._across and not self._is_scan and space.itemsize > 4
+        # In a column-major matrix, longer rows of wide elements would take so many registers that few blocks fit.
+        is_crowded = self._is_column_major and not self._is_scan and space.itemsize > 4
         self._is_looped = self._length > LONGEST_IN_REGISTERS * 4 // (space.itemsize if is_crowded else 4)
 
     def candidates(self) -> list[RecurrentConfig]:
@@ -101,12 +101,12 @@ class RowTiles:
         if self._is_looped:
             return [(128, LEAST_ROWS if self._is_step else 2)]
         if itemsize <= 4 and (self._is_scan or (self._has_gates and self._vector == space.full_vector)):
-            # Many rows share the work that each column has. Across memory, that work is repeated for each of them.
-            if self._across:
+            # Many rows share the work that each column has. If column-major, each row repeats that work.
+            if self._is_column_major:
                 return [(128, 8 // itemsize)]
             fills_the_card = self._is_scan and math.prod(space.shape[1:-1]) >= 64 * self._job.device.processors
             return [(32, 16), (32, 8)] if itemsize == 4 and fills_the_card else [(32, 8)]
-        return [(128, 4) if self._across else (64, 4)]
+        return [(128, 4) if self._is_column_major else (64, 4)]
 
     def _fills_vectors(self) -> bool:
         """Whether a power of two of whole vectors suits the rows. A scan is limited by arithmetic, and must fill it."""
@@ -119,14 +119,14 @@ class RowTiles:
     def _is_worth_holding(self) -> bool:
         """Whether a long row should stay in registers all the same. With a probe, a loop would read it twice."""
         itemsize, is_contiguous = self._space.itemsize, self._space.tensors[A].strides[0] == 1
-        if not (self._job.program.probe.results and is_contiguous and itemsize > 2) or self._across:
+        if not (self._job.program.probe.results and is_contiguous and itemsize > 2) or self._is_column_major:
             return False
         most = min(160 // self._registers(1, 1, with_totals=False), 128 // itemsize)
         return self._length <= MOST_THREADS * most
 
     def _registers(self, elements: int, rows: int, with_totals: bool = True) -> int:
         """An estimate of what a thread's operands take, if it holds so many elements in each of so many rows."""
-        program, space, along = self._job.program, self._space, int(self._across)
+        program, space, along = self._job.program, self._space, int(self._is_column_major)
         strides = [space.strides[k] for k in inputs_of(*formulas_of(program))]
         varies = [(bool(own[along]), bool(own[1 - along])) for own in strides]
         totals = ceil_div(len(program.probe_reductions + program.reductions), 1 + space.tensors[A].is_complex)
@@ -134,7 +134,7 @@ class RowTiles:
         return ceil_div(space.itemsize, 4) * (varies.count((True, False)) * elements + in_a_row * rows)
 
     def _static(self, config: RecurrentConfig) -> Block:
-        """Single elements make instructions the limit, and not memory.
+        """Scalar accesses make instructions the limit, and not memory.
 
         So few threads share a row, which saves shuffles, and each takes as many rows as its registers hold, which
         spreads its set-up. Only a large call gets a tile of its exact size. The others share a few kernels.
@@ -144,7 +144,7 @@ class RowTiles:
         def threads_with(registers: int) -> int:
             return power_of_two(ceil_div(length, ceil_div(registers, ceil_div(itemsize, 4))), most=MOST_THREADS)
 
-        if self._across:  # more than 32 leave few threads side by side, and are only better than spilling
+        if self._is_column_major:  # more than 32 leave few threads side by side, and are only better than spilling
             per_row = max(min(threads_with(16), 32), threads_with(36))
         else:  # each store of a row's threads should fill a sector of 32 bytes
             per_row = max(threads_with(10), power_of_two(length, most=min(8, 32 // itemsize)))
@@ -154,9 +154,11 @@ class RowTiles:
         while most_rows > 1 and self._registers(elements, most_rows) > budget:
             most_rows -= 1
         side_by_side = power_of_two(ceil_div(self._rows, most_rows), most=self._job.device.max_threads)
-        if self._across:  # neighbouring threads should hold neighbours in memory
+        if self._is_column_major:  # neighbouring threads should hold neighbours in memory
             side_by_side = max(side_by_side, power_of_two(self._rows, most=8))
-        threads = max(config.threads, per_row * (min(16, MOST_THREADS // per_row, side_by_side) if self._across else 1))
+        threads = max(
+            config.threads, per_row * (min(16, MOST_THREADS // per_row, side_by_side) if self._is_column_major else 1)
+        )
         side_by_side = min(threads // per_row, side_by_side)
         if not self._may_group:
             side_by_side = max(side_by_side, self._job.device.warp // per_row)
@@ -164,7 +166,11 @@ class RowTiles:
         rows = int(ceil_div(self._rows, side_by_side * ceil_div(self._rows, side_by_side * most_rows)))
         rows = rows if is_large else min(power_of_two(rows), power_of_two(most_rows + 1) // 2)
 
-        shape = (side_by_side, per_row, elements, rows) if self._across else (per_row, side_by_side, rows, elements)
+        shape = (
+            (side_by_side, per_row, elements, rows)
+            if self._is_column_major
+            else (per_row, side_by_side, rows, elements)
+        )
         # A cap on registers that makes a thread spill costs far more than a block less on each multiprocessor.
         cap = 128 if self._registers(elements, rows) <= 88 or threads > 128 else 168
         return Block(
@@ -178,19 +184,19 @@ class RowTiles:
         """A tile of powers of two that is no larger than the matrix needs, and so may have less than a warp."""
         space, device, threads, looped = self._space, self._job.device, config.threads, self._is_looped
         columns, height = (power_of_two(size, most=1 << 12) for size in space.shape[:2])
-        scalars = max(1, min(min(space.full_vector, 4) if self._across else 4, columns // device.warp))
+        scalars = max(1, min(min(space.full_vector, 4) if self._is_column_major else 4, columns // device.warp))
         vectorized = self._vector > 1 and (self._vector == space.full_vector or self._vector >= scalars)
         vector = self._vector if vectorized else scalars
         vectors, vector_bytes = max(1, columns // vector), vector * space.itemsize
 
         rows = max(2, min(2 * config.rows_per_thread, config.rows_per_thread * VECTOR_BYTES // vector_bytes))
-        if self._across and not looped:
+        if self._is_column_major and not looped:
             # The sum runs down the tile, and must fit in it. Summing across warps is what costs, so a thread takes as
             # much of it as 64 registers hold.
             rows = min(rows * (4 if vectorized and space.itemsize == 4 else 2), 16)
         # Where runs of memory are short, enough threads stand above each other for a load to cover a cache line.
         rows = min(rows, height, max(2 if vectorized else 4, height * vectors * vector_bytes // CACHE_LINE_BYTES))
-        if not self._across:
+        if not self._is_column_major:
             threads_n = threads if looped else vectors
             least = 1 if looped else min(LEAST_ROWS // rows, MOST_THREADS // threads_n)
             threads_m = min(max(threads // threads_n, least, 1), height // rows)
@@ -203,7 +209,7 @@ class RowTiles:
         return Tile(threads_n, threads_m, rows, vector, vectorized)
 
     def _with_more_rows(self, tile: Tile, factor: int) -> Tile:
-        if self._across:
+        if self._is_column_major:
             return replace(tile, threads_n=tile.threads_n * factor)
         return replace(tile, threads_m=tile.threads_m * factor)
 
@@ -211,7 +217,7 @@ class RowTiles:
         """Grow a block to `LEAST_BLOCK_BYTES`, by more rows and then by more matrices. No sum changes its order."""
         least = LEAST_BLOCK_BYTES * (1 if self._space.shape[0] % tile.n == 0 else 2)  # half of it may not exist
         factor = max(1, min(least // (tile.n * tile.m * self._space.itemsize), MOST_THREADS // tile.threads))
-        rows = tile.n if self._across else tile.m
+        rows = tile.n if self._is_column_major else tile.m
         more = max(1, power_of_two(self._rows, most=factor * rows) // rows)
         return Block(self._with_more_rows(tile, more), groups_per_block=factor // more)
 
@@ -220,11 +226,11 @@ class RowTiles:
         return block._replace(tile=self._with_more_rows(block.tile, max(1, missing)))
 
     def _kept_busy(self, block: Block) -> Block:
-        """A step with gates, or one that sums across memory, computes for long with no load in flight."""
+        """A step with gates, or one on a column-major matrix, computes for long with no load in flight."""
         tile, space, device, itemsize = block.tile, self._space, self._job.device, self._space.itemsize
-        if block.groups_per_block > 1 or not (self._is_step if self._across else self._has_gates):
+        if block.groups_per_block > 1 or not (self._is_step if self._is_column_major else self._has_gates):
             return block
-        may_narrow = self._has_gates and self._across and tile.vectorized and tile.threads > device.warp
+        may_narrow = self._has_gates and self._is_column_major and tile.vectorized and tile.threads > device.warp
         blocks = ceil_div(space.shape[0], tile.n) * math.prod(space.shape[2:])
         if may_narrow and tile.threads_n > 1 and blocks <= device.processors:
             # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
@@ -232,7 +238,7 @@ class RowTiles:
         if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.rows_per_thread == 8:
             # Left alone the compilers take up to 170 registers, and too few blocks fit on a multiprocessor.
             block = block._replace(min_blocks_per_sm=blocks_that_fit(tile.threads, 128))
-        if self._across and tile.vectorized and device.prefetch_bytes:
+        if self._is_column_major and tile.vectorized and device.prefetch_bytes:
             block = block._replace(prefetch_distance=device.prefetch_bytes // (tile.n * tile.m * itemsize))
             if (itemsize, tile.rows_per_thread, tile.threads) == (4, 16, 128):  # prefetching would leave room for two
                 block = block._replace(min_blocks_per_sm=3)
@@ -251,6 +257,6 @@ class RowTiles:
         if block.min_blocks_per_sm or itemsize > 4 or tile.rows_per_thread * tile.vector > 64:
             return block
         # With 128 they would spill if a vector is of 16-bit elements, or if a thread stores 16 rows after each token.
-        stores_many_rows = self._job.store is not None and not self._across and tile.rows_per_thread == 16
+        stores_many_rows = self._job.store is not None and not self._is_column_major and tile.rows_per_thread == 16
         registers = 168 if itemsize == 2 or stores_many_rows else 128
         return block._replace(min_blocks_per_sm=blocks_that_fit(tile.threads, registers))

@@ -36,7 +36,7 @@ class Compiled:
         launch: `launch(stream, a, x, y, alpha, beta, out, *extras)`. See `Backend.takes`.
         source: Gives the code behind it.
         workspace: Bytes of memory that the launch needs while it runs. If any, they come as its last argument.
-        summary: Gives a few lines for `print(plan)`: what runs, and why.
+        summary: Gives a few lines for `print(plan)`: what runs.
     """
 
     launch: Launch

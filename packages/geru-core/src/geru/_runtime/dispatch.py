@@ -54,9 +54,11 @@ class Dispatcher:
         #: By recipe and backend, the entry that took the last call. `call` tries it before it reads any shape.
         self.latest: Bounded[Hashable, Entry] = Bounded(_KEYS)
         self._sampled: deque[Hashable] = deque(maxlen=_SAMPLES)
+        #: By recipe and backend, whether the last entry was for a backend with `symbolic_sizes`.
+        self._takes_symbols: Bounded[Hashable, bool] = Bounded(_KEYS)
 
     def clear(self) -> None:
-        for cache in (self._entries, self.latest, self._sampled):
+        for cache in (self._entries, self.latest, self._sampled, self._takes_symbols):
             cache.clear()
 
     def entries(self, key: Hashable) -> list[Entry]:
@@ -81,17 +83,18 @@ class Dispatcher:
         return result
 
     def run_cold(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
-        shape = operands[A].shape
+        shape, takes_symbols = operands[A].shape, self._takes_symbols.get((recipe, backend), True)
         tracer = Tracer(
             trace=Trace(),
             adapter=adapter,
             recipe=recipe,
             choose=lambda problem: self._choose(problem, backend),
-            is_exact=self._sampled.count((recipe, backend, shape)) > 1,
+            is_exact=self._sampled.count((recipe, backend, shape)) > 1 or not takes_symbols,
             check_only=self._check_only,
         )
         with closing(tracer.trace):
             entry = self.latest.put((recipe, backend), tracer.entry(operands))
+        self._takes_symbols.put((recipe, backend), bool(tracer.backend and tracer.backend.symbolic_sizes))
         return add_and_run(self.entries((recipe, backend, shape if tracer.is_exact else None)), entry, operands)
 
 

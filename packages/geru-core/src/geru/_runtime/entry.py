@@ -19,6 +19,7 @@ from geru._ops.operation import FRESH
 from geru._ops.problem import GPU_KINDS, Problem
 from geru._ops.recipe import parse
 from geru._protocol.adapter import Adapter, ArrayInfo
+from geru._protocol.backend import Backend
 from geru._runtime.choice import Choice
 from geru._runtime.overlap import inputs_to_copy
 from geru._runtime.slots import fault_in_slots
@@ -42,6 +43,8 @@ class Tracer:
     check: Callable[[Problem], None] = lambda problem: None
     #: If so, the entry only raises what the call would raise.
     check_only: bool = False
+    #: Once it is known, the backend that runs the call.
+    backend: Backend | None = None
 
     def entry(self, operands: Sequence[Any]) -> Entry:
         """Later calls must match these operands in all but their sizes, their addresses and the values of numbers."""
@@ -93,7 +96,7 @@ class Tracer:
             operands, owners = ([copies.get(k, v) for k, v in enumerate(values)] for values in (operands, owners))
             problem, _ = self._validated(operands, owners)
         choice = self.choose(problem)
-        self.is_exact = self.is_exact or not is_symbolic(problem.a.shape)
+        self.backend, self.is_exact = choice.installed.backend, not is_symbolic(problem.a.shape)
         return owners[A] if self.check_only else self.launch(problem, choice, operands, owners)
 
     def _validated(self, operands: Sequence[Any], owners: Sequence[Any]) -> tuple[Problem, dict[int, int]]:
