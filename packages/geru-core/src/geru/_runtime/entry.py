@@ -174,7 +174,7 @@ class Tracer:
         if len(effects) == 1 and by_address and not is_elsewhere:
             trace.statement(effects[0][0], *effects[0][1])
         elif effects:
-            context = trace.call(adapter.on_device, device) if is_elsewhere else nullcontext()
+            context = partial(adapter.on_device, device) if is_elsewhere else nullcontext
             trace.statement(_launch_all, context, effects)
         return owners[written[-1] if written else A]
 
@@ -194,7 +194,9 @@ def _constant_if_small(symbol: int, one: int) -> int:
 
 
 @uninterrupted
-def _launch_all(context: AbstractContextManager[object], launches: Sequence[tuple[Any, tuple[Any, ...]]]) -> None:
-    with context:
+def _launch_all(
+    context: Callable[[], AbstractContextManager[object]], launches: Sequence[tuple[Any, tuple[Any, ...]]]
+) -> None:
+    with context():
         for launch, arguments in launches:
             launch(*arguments)
