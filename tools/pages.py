@@ -29,6 +29,7 @@ __all__ = [
     "features",
     "figures",
     "headline",
+    "host_figures",
     "ladder",
     "plugin_api",
     "rank_k_against_addmm",
@@ -78,17 +79,23 @@ def figures(name: str) -> None:
 
 
 @_paragraph()
+def host_figures(*names: str) -> None:
+    tables = report.host_tables(_data("host-time"))
+    print("\n\n".join(tables[name] for name in names))
+
+
+@_paragraph()
 def headline(*names: str) -> None:
     results = _data("compare")
     cases = {case["case"]: report.shares(results, case) for case in results["cases"]}
     columns = [c for c in ("auto", *report.PEERS) if any(c in cases[name] for name in names)]
     rows = ([name, *(f"{cases[name][c]:.2f}" if c in cases[name] else "" for c in columns)] for name in names)
     print(report.markdown([f"Share of the roof, {results['card']}", "geru", *columns[1:]], rows))
-    ours, addr = (results["host"][key] * 1e6 for key in ("geru auto", "addr_"))
-    print(f"\nA call on a shape seen before costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
-    first, again = (results["jobs"][f"LU of 2048×2048 float32, {kind}"] for kind in ("shapes unseen", "repeated"))
-    print(f"An unblocked LU, in which every shape is new, takes {first['geru'] / first['addr_']:.1f} times as long as")
-    print(f"with `addr_`, and {again['geru'] / again['addr_']:.2f} times when it is repeated.")
+    host = _data("host-time")
+    repeated, new = host["repeated"], host["new sizes"]["LU of a new size"]
+    ours, addr = repeated["geru auto"] * 1e6, repeated["addr_"] * 1e6
+    print(f"\nA repeated call costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
+    print(f"In an LU, where every size is new, those are {new['auto'] * 1e6:.1f} and {new['addr_'] * 1e6:.1f} µs.")
 
 
 @_paragraph()

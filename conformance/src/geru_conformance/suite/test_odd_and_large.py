@@ -11,7 +11,7 @@ from geru_conformance._lazy import Lazy as L
 
 pytestmark = [mark.clause("layouts"), mark.slow]
 
-#: Core's scheduler counts a call as large from this size of the matrix on.
+#: Core counts a call as large from this size of the matrix on.
 LARGE_BYTES = 8 << 20
 BATCH_INNERMOST = Layout(order=(-3,), offset=1)
 COLUMN = Layout(order=(-2, -1), offset=1)

@@ -1,7 +1,7 @@
 """On the host, slots that clash and offsets that fall are errors, in a warm call as in a cold one."""
 
 import numpy as np
-from pytest import mark
+from pytest import mark, param
 
 import geru
 
@@ -27,7 +27,9 @@ CASES = {
 }
 
 
-@mark.parametrize("case", CASES)
+@mark.parametrize(
+    "case", [param(name, marks=mark.clause("scan" if op == "scan" else "store")) for name, (op, *_) in CASES.items()]
+)
 def test_slots_and_offsets_on_the_host(rig, case):
     op, integers, words = CASES[case]
     rig.only(rig.place.kind == "cpu" or not words, "arrays that the host can read")
