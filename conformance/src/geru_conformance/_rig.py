@@ -35,8 +35,11 @@ def chain(steps: Steps) -> geru.Epilogue:
 
 
 class Rig:
-    def __init__(self, backend: str, place: Place, may_refuse: bool, guard_bytes: int = 256) -> None:
-        self.guard_bytes = guard_bytes
+    def __init__(
+        self, backend: str, place: Place, may_refuse: bool, config_number: int = 0, guard_bytes: int = 256
+    ) -> None:
+        """`update` takes that one of the backend's configs, of which the first is the default."""
+        self.config_number, self.guard_bytes = config_number, guard_bytes
         self.backend, self.place, self.may_refuse = backend, place, may_refuse
         self.generator = np.random.default_rng(0)
         self.refusals: list[str] = []
@@ -105,6 +108,15 @@ class Rig:
     def _on_backend(self, op: str) -> Callable[..., Any]:
         return functools.partial(getattr(geru, op), backend=self.backend)
 
+    def _in_another_config(self, op: str) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            plan = functools.partial(geru.plan, *args, **kwargs, op=getattr(geru, op), backend=self.backend)
+            configs = plan().configs
+            self.only(self.config_number < len(configs), "more configs")
+            return plan(config=configs[self.config_number])(*args, **kwargs)
+
+        return run
+
     def update(
         self,
         A: Array,
@@ -138,7 +150,7 @@ class Rig:
         if op not in SYMMETRIC:
             args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
         with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
-            run = via or self._on_backend(op)
+            run = via or (self._in_another_config(op) if self.config_number else self._on_backend(op))
             assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
 
     def step(

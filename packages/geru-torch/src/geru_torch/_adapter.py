@@ -1,9 +1,9 @@
 """torch tensors."""
 
 import numbers
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,15 @@ import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand, Recipe
+from geru.plugin import Adapter, ArrayInfo, Device, Guard, Operand, Recipe, computed, example
 from geru_torch import _private
 from geru_torch._private import dual_levels, may_have_function_mode
-from geru_torch._state import has_memory, is_plain_and_eager, is_tracked, span_of
+from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
 
 _GPU = "hip" if torch.version.hip else "cuda"
-_requires_grad = operator.attrgetter("requires_grad")
 
 
-def _torch_device(device: Device) -> torch.device:
+def torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
 
 
@@ -43,38 +42,7 @@ def _intercepts(operands: Sequence[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and is_tracked(value) for value in operands)
 
 
-class _Guard:
-    """A wrapper of Dynamo's guard, which is C++, and takes a fifth of the time of `signature`.
-
-    That compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
-    """
-
-    __slots__ = ("_check", "_recording", "_spans")
-
-    def __init__(self, tensors: Sequence[torch.Tensor], any_size: bool) -> None:
-        self._check, self._recording = _private.guard(tensors, any_size), is_grad_enabled()
-        #: For each tensor that needs memory: its position, its span in elements, and the bytes in one.
-        self._spans = [
-            (k, span, t.element_size()) for k, t in enumerate(tensors) if not any_size and (span := span_of(t))
-        ]
-
-    def matches(self, *tensors: Any) -> bool:
-        if not self._check(*tensors):
-            return False
-        if (dual_levels._current_level >= 0 or may_have_function_mode()) and _intercepts(tensors):
-            return False
-        for k, span, itemsize in self._spans:  # this is `has_memory`, for a known span
-            tensor = tensors[k]
-            if (tensor.storage_offset() + span) * itemsize > tensor.untyped_storage().nbytes():
-                return False
-        return True
-
-    def matches_in_inference_mode(self, *tensors: Any) -> bool:
-        """Outside that mode, an inference tensor has the keys that any tensor has inside."""
-        return self.matches(*tensors) and is_inference_mode_enabled()
-
-    def matches_with_grad_mode(self, *tensors: Any) -> bool:
-        return self.matches(*tensors) and is_grad_enabled() == self._recording
+_dual_level = partial(getattr, dual_levels, "_current_level")
 
 
 class TorchAdapter(Adapter):
@@ -111,20 +79,28 @@ class TorchAdapter(Adapter):
             address & 15,
         ), address
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        if _private.guard is None:
-            by_signature = super().matcher(arrays)
-            return lambda *others: not self.intercepts(others) and all(map(_is_dense, others)) and by_signature(*others)
-        return self._guarded(arrays, any_size=False)
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard] | None:
+        """Dynamo's guard is C++, and takes a fifth of the time of `signature`.
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        return self._guarded(arrays, any_size=True) if _private.guard else None
+        It compares the thread's dispatch keys too, and so notices dispatch modes, transforms and tracers.
+        """
+        check = _private.guard and _private.guard(arrays, any_size)
+        if not (check and check(*arrays)):
+            by_signature = super().guards(arrays, any_size)
+            return by_signature and [*(partial(_is_dense, array) for array in arrays), *by_signature]
+        guards: list[Guard] = [partial(check, *arrays), _dual_level, may_have_function_mode]
+        if _dual_level() >= 0 or may_have_function_mode() or _intercepts(arrays):
+            guards.append(partial(lambda *others: _intercepts(others), *arrays))
+        if is_inference_mode_enabled():  # outside that mode, an inference tensor has the keys that any has inside
+            guards.append(is_inference_mode_enabled)
+        return guards + [is_grad_enabled] * any(array.requires_grad for array in arrays)
 
-    def _guarded(self, arrays: Sequence[Any], any_size: bool) -> Callable[..., bool]:
-        guard = _Guard(arrays, any_size)
-        if is_inference_mode_enabled():
-            return guard.matches_in_inference_mode
-        return guard.matches_with_grad_mode if any(map(_requires_grad, arrays)) else guard.matches
+    def layout(self, array: Any) -> tuple[Any, Any, int]:
+        """The guard holds strides of 1 to that, so they need no reading."""
+        is_vector = example(array).ndim == 1
+        shape = [computed(torch.Tensor.numel, array)] if is_vector else computed(torch.Tensor.size, array)
+        strides = [1 if example(stride) == 1 else stride for stride in computed(torch.Tensor.stride, array)]
+        return shape, strides, example(array).itemsize
 
     def describe(self, array: Any) -> ArrayInfo:
         if not _is_dense(array):
@@ -151,24 +127,28 @@ class TorchAdapter(Adapter):
             tracked=is_tracked(array),
         )
 
-    def has_memory(self, array: Any) -> bool:
-        return has_memory(array)
+    def capacity(self, array: Any) -> int:
+        """Sharded training frees or shrinks a storage between its uses."""
+        nbytes = computed(torch.UntypedStorage.nbytes, computed(torch.Tensor.untyped_storage, array))
+        offset = computed(torch.Tensor.storage_offset, array)
+        # For the usual offset of 0, a guard costs less than the arithmetic.
+        return nbytes - (offset * example(array).itemsize if example(offset) else int(offset))
 
     def to_numpy(self, array: Any) -> Any:
         return array.numpy(force=True)
 
     def number(self, array: Any) -> complex | None:
         is_number = array.is_cpu and array.ndim == 0 and _is_plain(array) and not is_tracked(array)
-        return array.item() if is_number and self.has_memory(array) else None
+        return array.item() if is_number and has_memory(array) else None
 
     def copy(self, array: Any) -> Any:
         return array.clone()
 
     def empty(self, like: Any, shape: tuple[int, ...], temporary: bool = False) -> Any:
-        return like.new_empty(shape)
+        return like.new_empty(size=shape)  # torch parses that faster as a keyword
 
     def empty_of_type(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
+        return like.new_empty(size=shape, dtype=getattr(torch, dtype))
 
     def is_complex(self, array: Any) -> bool:
         return array.is_complex()
@@ -213,7 +193,7 @@ class TorchAdapter(Adapter):
         return card.gcnArchName.partition(":")[0] if _GPU == "hip" else f"sm_{card.major}{card.minor}"
 
     def scratch(self, operand: Operand, device: Device) -> Any:
-        where, start = _torch_device(device), operand.misalignment // operand.itemsize
+        where, start = torch_device(device), operand.misalignment // operand.itemsize
         run = torch.empty(start + operand.span[1], dtype=getattr(torch, operand.dtype), device=where)
         if operand.dtype in ("int32", "int64"):
             torch.arange(len(run), out=run)

@@ -5,8 +5,19 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def formula(V: tl.constexpr, name: tl.constexpr) -> tl.constexpr:
-    return getattr(V.program, name)
+def as_constexpr(value: tl.constexpr) -> tl.constexpr:
+    """An attribute of the spec, in a form that can be passed to a function.
+
+    Triton 3.6 gives an attribute as a plain value, and can pass a plain value only if it is a number or the like.
+    `tl.constexpr(value)` would not do, since the interpreter cannot read the attributes of that.
+    """
+    return value
+
+
+@triton.constexpr_function
+def formula(SPEC: tl.constexpr, name: tl.constexpr) -> tl.constexpr:
+    """One of the program's formulas: "norms", "probe", "main" or "finish"."""
+    return getattr(SPEC.program, name)
 
 
 @triton.constexpr_function
@@ -21,8 +32,8 @@ def _length(F: tl.constexpr) -> tl.constexpr:
 
 
 @triton.jit
-def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    real: tl.constexpr = tl.float64 if V.real == "float64" else tl.float32
+def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    real: tl.constexpr = tl.float64 if SPEC.real == "float64" else tl.float32
     values = ()
     for n in tl.static_range(_length(F)):
         if _field(F, n, 0) == "input":
@@ -32,7 +43,7 @@ def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tupl
         elif _field(F, n, 0) == "total":
             value = totals[_field(F, n, 1)]
         elif _field(F, n, 0) == "const":
-            value = _constant(_bits(F, n, V), real)
+            value = _constant(_bits(F, n, SPEC), real)
         else:
             value = primitive(
                 _field(F, n, 0), values[_field(F, n, 1)], values[_field(F, n, 2)], values[_field(F, n, 3)]
@@ -45,8 +56,8 @@ def evaluate(F: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tupl
 
 
 @triton.constexpr_function
-def _bits(F: tl.constexpr, number: tl.constexpr, V: tl.constexpr) -> tl.constexpr:
-    return V.bits_of(F.instructions[number][1])
+def _bits(F: tl.constexpr, number: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    return SPEC.bits_of(F.instructions[number][1])
 
 
 @triton.jit

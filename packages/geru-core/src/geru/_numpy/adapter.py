@@ -1,26 +1,18 @@
 """NumPy arrays."""
 
 import ctypes
-import operator
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from geru.plugin import Adapter, ArrayInfo, Device, Operand
+from geru.plugin import Adapter, ArrayInfo, Device, Guard, Operand, guards_on
 
 #: In the C structure of an array, the address of its data comes right after the header that every object has. NumPy's
 #: binary interface fixes that. Reading it there takes a tenth of the time of `__array_interface__`.
 _HEADER_BYTES = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
-_kind = operator.attrgetter("strides", "dtype", "flags.writeable")
-_kind_and_shape = operator.attrgetter("strides", "dtype", "flags.writeable", "shape")
-
-
-def _matcher(key: Callable[[Any], Any], arrays: Sequence[Any]) -> Callable[..., bool]:
-    classes, keys = list(map(type, arrays)), list(map(key, arrays))
-    return lambda *others: list(map(type, others)) == classes and list(map(key, others)) == keys
 
 
 class NumpyAdapter(Adapter):
@@ -34,11 +26,8 @@ class NumpyAdapter(Adapter):
     def address(self, array: Any) -> int:
         return _pointer_at(id(array) + _HEADER_BYTES).value
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return _matcher(_kind_and_shape, arrays)
-
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return _matcher(_kind, arrays)
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard]:
+        return guards_on(arrays, "dtype", "flags.writeable", *(["ndim"] if any_size else ["shape", "strides"]))
 
     def describe(self, array: Any) -> ArrayInfo:
         if hasattr(array, "mask"):

@@ -1,14 +1,19 @@
 """What an array library provides."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from geru._base.symbolic import computed
 from geru._ops.problem import Device, Operand, contiguous
+
+_shape, _strides = operator.attrgetter("shape"), operator.attrgetter("strides")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +39,16 @@ class ArrayInfo:
     tracked: bool = False
 
 
+#: A function of no arguments, or a `functools.partial` of one with some of a call's arrays.
+Guard: TypeAlias = Callable[[], object]
+
+
+def guards_on(arrays: Sequence[Any], *attributes: str) -> list[Guard]:
+    """`Adapter.guards` on the arrays' classes and on those attributes, whose names may have dots."""
+    read = operator.attrgetter(*attributes)
+    return [partial(function, array) for array in arrays for function in (type, read)]
+
+
 class Adapter(ABC):
     """An array library, registered in the entry-point group `geru.arrays`.
 
@@ -50,7 +65,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def signature(self, array: Any) -> tuple[Hashable, int]:
-        """A key and the address of the first element. This runs for every array of every call.
+        """A key and the address of the first element. Unless `guards` and `address` are quicker, every call runs it.
 
         Within one `mode`, arrays with equal keys have the same class, the same address modulo 16 and
         otherwise the same `describe`.
@@ -83,9 +98,12 @@ class Adapter(ABC):
         """The second half of `signature`, where a library has a quicker way to it."""
         return self.signature(array)[1]
 
-    def has_memory(self, array: Any) -> bool:
-        """Whether its elements are still allocated, in a library that can free them under a live array."""
-        return True
+    def capacity(self, array: Any) -> int | None:
+        """For a library that can free the memory of a live array, the bytes from its first element to the end of that.
+
+        The array is a symbol, so read it through `computed`.
+        """
+        return None
 
     def to_numpy(self, array: Any) -> Any:
         """An `index`, `store` or `offsets` on the "cpu" as a NumPy array, for core to check. None skips that."""
@@ -103,33 +121,32 @@ class Adapter(ABC):
         """The global state that `describe` depends on."""
         return ()
 
-    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        """A quick test of whether its arguments, which may be anything, have the signatures of these arrays.
+    def guards(self, arrays: Sequence[Any], any_size: bool) -> Sequence[Guard] | None:
+        """Quick questions, asked in their order. A later call is like this one if it gets the same answers.
 
-        It must hold no array. It must be false in another `mode`, and unless each argument `has_memory`. It need not
-        look at addresses.
+        That must mean the same `mode`, the same `intercepts`, and but for addresses the same `describe`. What a later
+        call has in the place of an array may be anything. With `any_size`, sizes and strides may differ, though not
+        their count. An adapter that can do that makes new sizes cheap, and any other returns None.
         """
-        mode, classes, keys = (self.mode(), list(map(type, arrays)), [self.signature(array)[0] for array in arrays])
-        return lambda *others: (
-            list(map(type, others)) == classes
-            and [self.signature(other)[0] for other in others] == keys
-            and self.mode() == mode
-            and all(map(self.has_memory, others))
-        )
+        if any_size:
+            return None
+        guards: list[Guard] = [partial(type, array) for array in arrays]
+        guards += [self.mode, partial(lambda *others: self.intercepts(others), *arrays)]
+        return guards + [partial(lambda other: self.signature(other)[0], array) for array in arrays]
 
-    def kind_matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """A `matcher` that lets the sizes differ, but not the strides, and need not ask `has_memory`.
+    def layout(self, array: Any) -> tuple[Any, Any, int]:
+        """With guards for any size: the shape, the strides, and the bytes that a stride of 1 stands for.
 
-        With one, a new size costs far less.
+        The array is a symbol, so read it through `computed`.
         """
-        return None
+        return computed(_shape, array), computed(_strides, array), 1
 
     def tracing(self) -> bool:
         """Whether a compiler is tracing the call."""
         return False
 
     def intercepts(self, operands: Sequence[Any]) -> bool:
-        """Whether the library must see this call, though no compiler is tracing. A `matcher` is false for those."""
+        """Whether the library must see this call, though no compiler is tracing."""
         return False
 
     def trace(self, recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:

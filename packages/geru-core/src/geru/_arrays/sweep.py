@@ -1,0 +1,174 @@
+"""Running any call with array operations, a block at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from geru._arrays.blocks import Blocks, Cuts, is_array
+from geru._arrays.memory import check_memory
+from geru._arrays.token_sweep import TokenSweep
+from geru._base.positions import OUT, A, X, Y
+from geru._base.types import name_of
+from geru._ir.arrays import Table, array_functions
+from geru._ir.lowering import Stored
+from geru._ops.problem import Operand, Problem
+from geru._ops.recipe import lower, parse, stored
+
+
+class _Sweep:
+    """All that is decided before the arrays come."""
+
+    def __init__(
+        self,
+        recipe: str,
+        arrays: Sequence[Any],
+        strides: Sequence[int],
+        limit: int | None,
+        table: Table,
+        may_overwrite: bool = False,
+    ) -> None:
+        """`arrays` has the type and the shape of each operand, or None for a number."""
+        self._parsed, self._strides, self._limit, self._table = parse(recipe), strides, limit, table
+        described = (
+            stored(parameter, name_of(array.dtype), array.shape) if array is not None else Stored(None)
+            for parameter, array in zip(self._parsed.parameters, arrays, strict=True)
+        )
+        self._program = lower(recipe, tuple(described), frozenset(table))
+        self._functions = array_functions(self._program, table, may_overwrite)
+
+    def __call__(self, *operands: Any) -> None:
+        cut_up = Blocks(self._parsed, operands, self._strides, self._limit)
+        if self._parsed.has_tokens:
+            return TokenSweep(cut_up, operands, self._table).run(self._functions.whole)
+        for group in cut_up.row_groups():
+            blocks = [_Block(cut_up, cuts, operands, self._table) for cuts in group]
+            values = self._whole_rows(blocks[0]) if len(blocks) == 1 else self._cut_rows(blocks)
+            for position, value in zip(self._parsed.row_outputs, values, strict=True):
+                blocks[0].write_rows(position, value)
+
+    def _whole_rows(self, block: "_Block") -> list[Any]:
+        """Write the matrix, and return the values of the row outputs."""
+        return block.write_matrix(self._functions.whole(block.read, (), block.product()))
+
+    def _cut_rows(self, blocks: list["_Block"]) -> list[Any]:
+        """As `_whole_rows`, with a pass over the blocks for each sum that the new matrix needs."""
+        program, functions = self._program, self._functions
+        norms: list[Any] = []
+        probed: list[Any] = []
+        totals: list[Any] = []
+        for block in blocks if program.norms.results else ():
+            norms = self._combined(norms, functions.norms(block.read, (), ()), program.norm_reductions)
+        for block in blocks if program.probe.results else ():
+            probed = self._combined(probed, functions.probe(block.read, norms, ()), program.probe_reductions)
+        for block in blocks:
+            parts = block.write_matrix(functions.main(block.read, norms, block.product() or probed))
+            totals = self._combined(totals, parts, program.reductions)
+        return functions.finish(blocks[0].read, (), totals)
+
+    def _combined(self, totals: list[Any], parts: list[Any], reductions: Sequence[str]) -> list[Any]:
+        if not totals:
+            return parts
+        each = zip(reductions, totals, parts, strict=True)
+        return [self._table["add" if how == "sum" else how](total, part) for how, total, part in each]
+
+
+class _Block:
+    """Reading and writing the arrays of one block."""
+
+    def __init__(self, cut_up: Blocks, cuts: Cuts, operands: Sequence[Any], table: Table) -> None:
+        self._cut_up, self._cuts, self._operands = cut_up, cuts, operands
+        self._parsed, self._table = cut_up.parsed, table
+
+    def _slots(self, position: int) -> tuple[Any, Any]:
+        """The slots that the index or the store at that position names for this block, and which are in the pool."""
+        named = self._cut_up.view(position, self._cuts)
+        return named.reshape(-1), (named >= 0) & (named < self._operands[A].shape[0])
+
+    def read(self, position: int) -> Any:
+        """The input after the last operand is the length of a row."""
+        is_length = position == len(self._operands)
+        value = self._cut_up.shape[-1] if is_length else self._cut_up.view(position, self._cuts)
+        if position == A and self._parsed.index is not None:
+            return self._table["load"](self._table["gather"](value, *self._slots(self._parsed.index)))
+        loaded = self._table["load"](value)
+        if self._cut_up.is_recorded and self._parsed.index is not None and is_array(value):
+            # Masking only the outputs would give a shared operand the gradient 0 * NaN from a padding entry.
+            return self._table["where"](self._slots(self._parsed.index)[1], loaded, self._table["const"](0.0))
+        return loaded
+
+    def product(self) -> list[Any]:
+        """The product of the factors, as a list of one, or an empty list if the call has no factors."""
+        if not self._parsed.has_factors:
+            return []
+        x, y = self.read(X), self.read(Y)
+        y, product = self._table["conj"](y) if self._parsed.operation.conjugates else y, self._table["product"]
+        # It is laid out like the matrix. Otherwise adding the two would stride through the memory of one.
+        return [product(y, x).mT if self._cut_up.is_column_major else product(x, y)]
+
+    def write_matrix(self, results: list[Any]) -> list[Any]:
+        """Store the first of the results, if the call writes a matrix. Returns the other results."""
+        parsed = self._parsed
+        if not parsed.writes_matrix:
+            return results
+        target = self._cut_up.view(OUT, self._cuts)
+        if parsed.index is None:
+            self._table["store"](target, results[0])
+        else:
+            (_, was_read), (slots, is_in_pool) = self._slots(parsed.index), self._slots(parsed.indices[-1])
+            self._table["scatter"](target, slots, was_read & is_in_pool, results[0])
+        return results[1:]
+
+    def write_rows(self, position: int, value: Any) -> None:
+        if self._parsed.index is not None:
+            value = self._table["where"](self._slots(self._parsed.index)[1], value, self._table["const"](0.0))
+        self._table["store"](self._cut_up.view(position, self._cuts), value)
+
+
+def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., None]:
+    """A function of a launch's operands that does its work in blocks of `limit` elements.
+
+    A `limit` of None is for a call that autograd records. It makes one block, and keeps padding out of the gradients.
+
+    The problem's sizes may be symbolic. `table` has the primitives, with "conj" among them, and these:
+        "load"(value): an array or a number as an array of the arithmetic type.
+        "store"(target, value): cast and assign.
+        "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
+        "row_dot"(p, q): optionally, a quicker "row_sum" of `p * q`.
+        "scaled_in_place", "add_outer_in_place": optionally, those primitives, free to overwrite the matrix given.
+        "gather"(pool, slots, valid), "scatter"(pool, slots, valid, value): read and write by an index.
+        "product"(x, y): `x @ y.mT`, for a backend that takes rank k.
+        "owners"(offsets, count): for a backend that takes scans, `tokens = arange(count)`, and
+            `searchsorted(offsets, tokens, side="right") - 1`.
+    """
+    # Only the order of the strides matters, and that holds for all the sizes that the function serves.
+    steps = [abs(stride) for stride in problem.out.strides]
+    ranks = [sum(other < step for other in steps) for step in steps]
+    run = _Sweep(problem.recipe, problem.operands, ranks, limit, table, _may_overwrite(problem))
+
+    def checked(*operands: Any) -> None:
+        if limit is not None:
+            check_memory(problem, operands, limit)
+        run(*operands)
+
+    return checked
+
+
+def _may_overwrite(problem: Problem) -> bool:
+    """Whether the call is to replace each block that it reads, and no other operand can be that same memory."""
+    parsed = parse(problem.recipe)
+    if not parsed.writes_matrix or "out" in problem.features:
+        return False
+    for k, (parameter, operand) in enumerate(zip(parsed.parameters, problem.operands, strict=True)):
+        is_another_matrix = k not in (A, OUT) and parameter.axes == ("m", "n")
+        if is_another_matrix and operand and _long_strides(operand) == _long_strides(problem.a):
+            return False
+    return True
+
+
+def _long_strides(operand: Operand) -> list[int]:
+    """The strides of the axes that are longer than 1."""
+    return [stride for stride in operand.strides if stride]
+
+
+def sweep(recipe: str, operands: Sequence[Any], strides: Sequence[int], limit: int | None, table: Table) -> None:
+    """One call of a `sweeper`, where there is no `Problem`. `strides` are those of the launch's `out`."""
+    _Sweep(recipe, [value if is_array(value) else None for value in operands], strides, limit, table)(*operands)
