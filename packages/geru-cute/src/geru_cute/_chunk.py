@@ -10,13 +10,14 @@ from cutlass import Float32, Int32, Int64, cute
 
 from geru.toolkit import ChunkSpec
 from geru_cute._blocks import Entry, Group
+from geru_cute._branches import repeat, when
 from geru_cute._chunk_fragments import Partition
+from geru_cute._fragment import Registers
 from geru_cute._gram import Gram, SharedArray, dot_products
-from geru_cute._kernel import WARP, BaseKernel, either, repeat, when
-from geru_cute._primitives import TABLE, evaluate
-from geru_cute._warp import add_product, ballot, lowest_bit, split, transposed
+from geru_cute._kernel import WARP, Arguments, BaseKernel
+from geru_cute._primitives import evaluate
+from geru_cute._warp import add_product, ballot, fma, lowest_bit, split, transposed, where
 
-fma, where = TABLE["fma"], TABLE["where"]
 #: The bfloat16 parts that hold a value of each type: all of it, or the 16 bits that the error bound needs.
 PARTS = {"bfloat16": 1, "float16": 2, "float32": 2}
 #: Tokens past the end of a chunk are skipped so many at a time.
@@ -27,31 +28,24 @@ HALVES = range(2)
 
 class ChunkKernel(BaseKernel[ChunkSpec]):
     @cute.kernel
-    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.run(arguments, bounds, divisors, strides)
-
-    def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.wait_for_previous_kernel()
+    def kernel(self, args: Arguments) -> None:
         spec, block = self.spec, cute.arch.block_idx()[0]
+        self.wait_for_previous_kernel()
+        rows = StateRows(spec, args, Group(spec, args, block))
+        if rows.entry.is_used:
+            StateRows.scan(rows, functools.partial(self.prefetch, args, block))
+        else:
+            for number in cutlass.range(cute.ceil_div(rows.entry.count, spec.chunk_size), unroll=1):
+                StateRows.write_zeros(rows, number)
 
-        def entry_of(block: Int32) -> Entry:
-            return Entry(self, spec.tokens, Group(block, divisors, spec.threads), arguments, bounds, divisors, strides)
-
-        entry = entry_of(block)
-        rows = StateRows(spec, entry, bounds)
-
-        def prefetch() -> None:
-            """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
-            if spec.prefetch_distance:
-                exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
-                later = entry_of(block + Int32(exists) * spec.prefetch_distance)
-                partition = Partition(spec, later.tensors(), bounds, later.group.row_tile)
-                partition.state(0, later.slot).prefetch(exists & later.is_used)
-
-        def pad() -> None:
-            repeat((entry.count + spec.chunk_size - 1) // spec.chunk_size, rows.write_zeros)
-
-        either(entry.is_used, lambda: rows.scan(prefetch), pad)
+    def prefetch(self, args: Arguments, block: Int32) -> None:
+        """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
+        spec = self.spec
+        if spec.prefetch_distance:
+            exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
+            group = Group(spec, args, block + Int32(exists) * spec.prefetch_distance)
+            entry = Entry(spec.tokens, args, group)
+            Partition(spec, entry.tensors, group).state(0, entry.slot).prefetch(exists & entry.is_used)
 
 
 class Recurrence:
@@ -98,13 +92,17 @@ def _nothing() -> None:
     pass
 
 
+def _coordinates(shape: tuple[int, int]) -> list[tuple[int, int]]:
+    return [(element, n) for n in range(shape[1]) for element in range(shape[0])]
+
+
 class StateRows:
     """A block's rows of one state, which stay in registers from chunk to chunk."""
 
-    def __init__(self, spec: ChunkSpec, entry: Entry, bounds: Any) -> None:
-        self.spec, self.tokens, self.entry, self.slots = spec, spec.tokens, entry, Int64(bounds[3])
-        self.tensors = entry.tensors()
-        self.partition = partition = Partition(spec, self.tensors, bounds, entry.group.row_tile)
+    def __init__(self, spec: ChunkSpec, args: Arguments, group: Group) -> None:
+        self.spec, self.tokens, self.group, self.entry = spec, spec.tokens, group, Entry(spec.tokens, args, group)
+        self.tensors = self.entry.tensors
+        self.partition = partition = Partition(spec, self.tensors, group)
         self.state = cute.make_rmem_tensor((2, spec.head_dim // 4), Float32)
         #: The number of the first token of the next chunk.
         self.next = cute.make_rmem_tensor(1, Int32)
@@ -124,11 +122,11 @@ class StateRows:
     def scan(self, prefetch: Callable[[], None]) -> None:
         """The first chunk has code of its own, so that all its loads are in flight along with those of the state."""
         fragment = self.partition.state(0, self.entry.slot)
-        read = fragment.fetch([0])
+        loaded = fragment.load([0])[0]
 
         def restore() -> None:
-            for coord in fragment.coords:
-                self.state[self.partition.in_state(*coord)] = read(coord, 0, 0)
+            for coord in _coordinates(fragment.shape):
+                self.state[self.partition.in_state(*coord)] = loaded[coord].to(Float32)
 
         self.one_chunk(Int32(0), PARTS[str(self.spec.tensors[0].dtype)], prefetch, restore)
 
@@ -150,19 +148,19 @@ class StateRows:
         most = Int32(cutlass.min(self.entry.count - first, spec.chunk_size))
         gates, vectors = partition.gates(first, most), partition.vectors(first, most)
         values = partition.values(first, most)
-        read_gates = gates.fetch(spec.gate_inputs)
-        read_vectors = vectors.fetch(list({array.position: None for array in self.arrays}))
-        read_values = values.fetch(sorted({*spec.value_inputs, *spec.finish_inputs}))
+        of_gates = gates.load(spec.gate_inputs)
+        of_vectors = vectors.load(list({array.position: None for array in self.arrays}))
+        of_values = values.load(sorted({*spec.value_inputs, *spec.finish_inputs}))
         prefetch()
 
-        decay, alpha = evaluate(spec.gates, spec.real, gates.coords, read_gates)[0, 0]
+        decay, alpha = (own[0] for own in evaluate(spec, spec.gates, of_gates))
         count = self.count_of(first, most, decay)
         decay = where(partition.lane < count, decay, Float32(1))
         # This has a bit for each token that adds to the state.
         live = ballot(partition.lane < count) & (ballot(alpha == 0) ^ -1)
-        self.stage(read_vectors, vectors.rows, live)
-        norms = [gram.diagonal() for gram in self.norms]
-        scales = evaluate(spec.scales, spec.real, gates.coords, read_gates, norms=norms)[0, 0]
+        self.stage(of_vectors, vectors.shape[1], live)
+        norms = [cute.full((1, 1), gram.diagonal(), Float32) for gram in self.norms]
+        scales = [own[0] for own in evaluate(spec, spec.scales, of_gates, norms=norms)]
 
         restore()
         when(cute.arch.shuffle_sync(decay, 0) == 0, lambda: self.state.fill(0))
@@ -171,13 +169,14 @@ class StateRows:
         products = recurrence.products
 
         def for_own_tokens(value: Float32) -> list[Float32]:
-            return [cute.arch.shuffle_sync(value, partition.token(j)) for j in range(values.rows)]
+            return [cute.arch.shuffle_sync(value, partition.token(j)) for j in range(values.shape[1])]
 
-        x, rates = evaluate(spec.values, spec.real, values.coords, read_values), for_own_tokens(alpha * scales[0])
+        x = evaluate(spec, spec.values, of_values)[0].broadcast_to(values.shape)
+        rates = for_own_tokens(alpha * scales[0])
         probe_scales = for_own_tokens(-scales[1]) if spec.probe is not None else []
 
         def weight_of(half: int, j: int) -> Float32:
-            error = fma(probe_scales[j], products["probe"][half, j], x[half, j][0]) if probe_scales else x[half, j][0]
+            error = fma(probe_scales[j], products["probe"][half, j], x[half, j]) if probe_scales else x[half, j]
             return where(live >> partition.token(j) & 1 != 0, rates[j] * error, Float32(0))
 
         def take_tokens(start: int) -> None:
@@ -190,8 +189,9 @@ class StateRows:
 
         if spec.query is not None:
             query_scales = for_own_tokens(scales[-1])
-            totals = {(half, j): query_scales[j] * products["query"][half, j] for half, j in values.coords}
-            results = evaluate(spec.program.finish, spec.real, values.coords, read_values, lambda at, _: totals[at])
+            for half, j in _coordinates(values.shape):
+                products["query"][half, j] *= query_scales[j]
+            results = evaluate(spec, spec.program.finish, of_values, [products["query"].load()])
             partition.values(first, count).store(spec.row_outputs[0], results)
         self.next[0] = first + count
         if self.tokens.target is None:
@@ -207,14 +207,14 @@ class StateRows:
         if self.tokens.store is not None:
             token = first + Int32(cutlass.min(self.partition.lane, most - 1))
             slot = Int64(self.tensors[self.tokens.store][0, 0, Int64(token)])
-            ends |= ballot((slot >= 0) & (slot < self.slots)) << 1
+            ends |= ballot(self.group.in_pool(slot)) << 1
         return lowest_bit(ends)
 
-    def stage(self, read: Callable[..., Any], vectors: int, live: Int32) -> None:
+    def stage(self, loaded: Registers, vectors: int, live: Int32) -> None:
         """Put the thread's vectors in shared memory, and share out the Gram matrices among the warps."""
         cute.arch.sync_threads()  # other warps may still be reading the previous chunk
         for array, vector in itertools.product(self.arrays, range(vectors)):
-            array.put(read, vector, live if array is self.keys else Int32(-1))
+            array.put(loaded[array.position], vector, live if array is self.keys else Int32(-1))
         cute.arch.sync_threads()
         for number, gram in enumerate(dict.fromkeys([*self.grams.values(), *self.norms])):
             when(self.partition.warp == number % (self.spec.threads // WARP), gram.fill)
@@ -246,12 +246,14 @@ class StateRows:
         target = self.tokens.target
         if target is not None:
             fragment = self.partition.state(target, slot)
-            values = {coord: [self.state[self.partition.in_state(*coord)]] for coord in fragment.coords}
-            when((slot >= 0) & (slot < self.slots), lambda: fragment.store(target, values))
+            values = cute.make_rmem_tensor(fragment.shape, Float32)
+            for coord in _coordinates(fragment.shape):
+                values[coord] = self.state[self.partition.in_state(*coord)]
+            when(self.group.in_pool(slot), lambda: fragment.store(target, [values.load()]))
 
     def write_zeros(self, number: Int32) -> None:
         """Write the outputs of that chunk of a padding entry."""
         first = number * self.spec.chunk_size
         outputs = self.partition.values(first, self.entry.count - first)
         for position in self.spec.row_outputs:
-            outputs.store(position, {coord: [Float32(0)] for coord in outputs.coords})
+            outputs.store(position, [cute.full((1, 1), 0, Float32)])

@@ -1,6 +1,5 @@
 """Compiling a kernel. That takes no arrays and no GPU: placeholders give the arguments their types."""
 
-import itertools
 import tempfile
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -14,37 +13,30 @@ from geru_cute._chunk import ChunkKernel
 from geru_cute._ger import FlatKernel, TiledKernel
 from geru_cute._kernel import BaseKernel, unknown_strides
 from geru_cute._memory import GLOBAL
-from geru_cute._primitives import PART_TYPES
 from geru_cute._rank_k import RankKKernel
 from geru_cute._recurrent import ScanKernel, StepKernel
+from geru_cute._types import TYPES
 
 
 def flat_sizes(spec: KernelSpec, args: LaunchArgs) -> tuple[int, ...]:
-    """The first argument of a compiled function: the blocks, the bounds, the divisors and the unknown strides.
+    """The first argument of a compiled function: the blocks, the bounds, the divisors' sizes and the unknown strides.
 
-    When sizes are symbolic, tvm-ffi converts this tuple on every call. Each nested tuple and each number would add to
-    that cost, so it is flat, and leaves out the last divisor's multiplier and shift, which no kernel reads.
+    When sizes are symbolic, tvm-ffi converts this tuple on every call. A nested tuple would add to that cost.
     """
-    divisors = [number for divisor in args.divisors for number in divisor][:-2]
-    return args.blocks, *args.bounds, *divisors, *(args.strides[k][axis] for k, axis in unknown_strides(spec))
+    sizes = [size for size, _, _ in args.divisors]
+    return args.blocks, *args.bounds, *sizes, *(args.strides[k][axis] for k, axis in unknown_strides(spec))
 
 
 def _size_types(spec: KernelSpec) -> list[Any]:
     """The type of each number of `flat_sizes`."""
-    (bounds, divisors), offset = spec.counts, Int64 if spec.int64_indexing else Int32
-    return [Int32, *[offset] * bounds, *[Int32] * (3 * divisors - 2), *[offset] * len(unknown_strides(spec))]
+    (bounds, sizes), offset = spec.counts, Int64 if spec.int64_indexing else Int32
+    return [Int32, *[offset] * bounds, *[Int32] * sizes, *[offset] * len(unknown_strides(spec))]
 
 
-def _regrouped(spec: KernelSpec, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The inverse of `flat_sizes`: `(blocks, bounds, divisors, strides)`, with zeros for what it left out."""
-    (bound_count, divisor_count), numbers = spec.counts, iter(sizes)
-
-    def take(count: int) -> tuple[Any, ...]:
-        return tuple(itertools.islice(numbers, count))
-
-    blocks, bounds = next(numbers), take(bound_count)
-    divisors = *(take(3) for _ in range(divisor_count - 1)), (next(numbers), Int32(0), Int32(0))
-    return blocks, bounds, divisors, tuple(numbers)
+def _regrouped(spec: KernelSpec, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The inverse of `flat_sizes`: `(blocks, bounds, sizes, strides)`."""
+    (bounds, sizes), (blocks, *rest) = spec.counts, numbers
+    return blocks, tuple(rest[:bounds]), tuple(rest[bounds : bounds + sizes]), tuple(rest[bounds + sizes :])
 
 
 def _kernel_for(spec: KernelSpec, architecture: str) -> BaseKernel[Any]:
@@ -67,8 +59,8 @@ def compile_kernel(spec: KernelSpec, architecture: str, options: str = "") -> An
 
     def placeholder(operand: TensorSpec) -> Any:
         if operand.dtype is None:
-            return PART_TYPES[spec.real](0)
-        return cute.runtime.make_ptr(PART_TYPES[operand.dtype], 0, GLOBAL, assumed_align=operand.itemsize)
+            return TYPES[spec.real](0)
+        return cute.runtime.make_ptr(TYPES[operand.dtype], 0, GLOBAL, assumed_align=operand.itemsize)
 
     placeholders = {"sizes": tuple(kind(1) for kind in _size_types(spec)), "stream": cute.runtime.make_fake_stream()}
     placeholders |= {f"operand{k}": placeholder(operand) for k, operand in enumerate(spec.tensors)}

@@ -8,10 +8,9 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from geru_cute._branches import when
 from geru_cute._chunk_fragments import VECTOR, Partition
-from geru_cute._kernel import when
-from geru_cute._primitives import TABLE
-from geru_cute._warp import add_product, split
+from geru_cute._warp import add_product, split, where
 
 
 class SharedArray:
@@ -24,10 +23,10 @@ class SharedArray:
         parts = range(1 if spec.tensors[position].dtype == "bfloat16" else 2)
         self._parts = [cute.arch.alloc_smem(Int32, spec.chunk_size * self._stride, alignment=16) for _ in parts]
 
-    def put(self, read: Callable[..., Any], vector: int, kept: Int32) -> None:
+    def put(self, loaded: cute.Tensor, vector: int, kept: Int32) -> None:
         """Write one of the thread's vectors, or zeros if its token has no bit in `kept`."""
         (token, number), spec = self._partition.vector_position(vector), self._partition.spec
-        values = [read((element, vector), self.position, 0) for element in range(VECTOR)]
+        values = [loaded[element, vector].to(Float32) for element in range(VECTOR)]
         words = [split(*pair, len(self._parts)) for pair in zip(values[::2], values[1::2], strict=True)]
         layout = cute.make_layout((4, spec.head_dim // VECTOR, spec.chunk_size), stride=(1, 4, self._stride))
 
@@ -35,7 +34,7 @@ class SharedArray:
             for part, memory in enumerate(self._parts):
                 registers = cute.make_rmem_tensor(4, Int32)
                 for k, own in enumerate(words):
-                    registers[k] = TABLE["where"](kept >> token & 1 != 0, own[part], Int32(0))
+                    registers[k] = where(kept >> token & 1 != 0, own[part], Int32(0))
                 cute.autovec_copy(registers, cute.make_tensor(memory, layout)[None, number, token])
 
         every_thread_has_one = (vector + 1) * spec.threads * VECTOR <= spec.chunk_size * spec.head_dim

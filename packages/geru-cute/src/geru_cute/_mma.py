@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Float32, Float64, Int32, cute
 from cutlass._mlir.dialects import llvm
 
-from geru_cute._primitives import bit_cast
+from geru_cute._warp import bit_cast
 
 _OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
 _INSTRUCTIONS = {

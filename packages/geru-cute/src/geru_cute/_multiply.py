@@ -4,32 +4,27 @@ The rows are its M, the columns its N, and k its K. An `axis` of 0 means `factor
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
 
 import cutlass
 from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from geru.toolkit import RankKSpec
+from geru_cute._fragment import Partition
 from geru_cute._kernel import WARP
-from geru_cute._memory import Coord
 from geru_cute._mma import wide_gemm
-from geru_cute._primitives import PART_TYPES
-from geru_cute._tile import tiling
+from geru_cute._types import TYPES
 
 # Newer versions of the DSL have moved it, and deprecate the old name.
 SmemAllocator = getattr(cutlass, "memory", cutlass.utils).SmemAllocator
 
 #: With at most this many threads on a multiprocessor, each can have as many registers as any thread may.
 THREADS_WITH_ALL_REGISTERS = 256
-#: Gives a part of the product, at a coordinate of the thread's fragment of the tile.
-Product = Callable[[Coord, int], Any]
 
 
 class Multiplier(ABC):
     def __init__(self, spec: RankKSpec, thread: Int32) -> None:
-        self.spec, self.tile, self.thread, self.dtype = spec, spec.tile, thread, PART_TYPES[spec.mma_dtype]
+        self.spec, self.tile, self.thread, self.dtype = spec, spec.tile, thread, TYPES[spec.mma_dtype]
         self.factors, self.extents = (spec.factor_n, spec.factor_m), (spec.tile.n, spec.tile.m)
         self.mma, self.memory = self.tiled_mma(), SmemAllocator()
         self.steps = range(spec.tile_k // self.mma.shape_mnk[2])
@@ -43,7 +38,7 @@ class Multiplier(ABC):
         ]
         shape = self.mma.partition_shape_C(self.extents[::-1])
         #: The thread's share of each part of the product.
-        self.sums = [cute.make_rmem_tensor(shape, PART_TYPES[spec.real]) for _ in range(spec.tensors[0].parts)]
+        self.sums = [cute.make_rmem_tensor(shape, TYPES[spec.real]) for _ in range(spec.tensors[0].parts)]
         self.kept: list[list[cute.Tensor]] = []
 
     @abstractmethod
@@ -54,8 +49,8 @@ class Multiplier(ABC):
         """The layout of a factor's tile in shared memory."""
 
     @abstractmethod
-    def totals(self) -> Product:
-        """What reads the sums, once they are complete. After this the block may put other factors."""
+    def totals(self) -> list[cute.TensorSSA]:
+        """Each part of the product, as the thread's `(rows, columns)`. After this the block may put other factors."""
 
     def destination(self, axis: int) -> list[cute.Tensor]:
         """Where a factor's parts are to be put."""
@@ -126,16 +121,16 @@ class ByFmas(Multiplier):
         tiler = self.by_thread(axis), cute.make_layout(self.spec.tile_k)
         return [cute.composition(tile, tiler) for tile in self.shared[axis]]
 
-    def totals(self) -> Product:
+    def totals(self) -> list[cute.TensorSSA]:
         if self.spec.streamed:
             cute.arch.sync_threads()
-        return lambda coord, part: self.sums[part][0, coord[1], coord[0]]
+        return [sums.load().reshape((self.tile.rows_per_thread, self.tile.vector)) for sums in self.sums]
 
 
 class OnTensorCores(Multiplier):
     """A warp makes 16×8 results with one instruction, and each of its threads gets 2×2 of them.
 
-    That shape allows no 16-byte accesses, so the results go through shared memory into the layout of `TileFragment`.
+    That shape allows no 16-byte accesses, so the results go through shared memory into the layout of a `Fragment`.
     """
 
     def tiled_mma(self) -> cute.TiledMma:
@@ -170,22 +165,22 @@ class OnTensorCores(Multiplier):
         (super().gemm if self.dtype.width == 16 else wide_gemm)(sums, a, b)
 
     def result_buffer(self) -> cute.Tensor:
-        """Shared memory for one part of the tile, `(column, row)`. It is laid out to avoid bank conflicts."""
+        """Shared memory for one part of the tile. It is laid out to avoid bank conflicts."""
         width, height = self.extents
-        layout = cute.make_layout((width, height), stride=(1, width + 8))
+        layout = cute.make_layout((height, width), stride=(width + 8, 1))
         if self.tile.vectorized and self.tile.vector == 8:
             # The two halves of a vector lie apart, so that a warp's read of either is contiguous.
-            layout = cute.make_layout(((4, 2, width // 8), height), stride=((1, width // 2 + 4, 4), width + 8))
-        return self.memory.allocate_tensor(PART_TYPES[self.spec.real], layout, byte_alignment=16)
+            layout = cute.make_layout((height, (4, 2, width // 8)), stride=(width + 8, (1, width // 2 + 4, 4)))
+        return self.memory.allocate_tensor(TYPES[self.spec.real], layout, byte_alignment=16)
 
-    def totals(self) -> Product:
+    def totals(self) -> list[cute.TensorSSA]:
         buffers, results = [self.result_buffer() for _ in self.sums], []
         for sums, buffer in zip(self.sums, buffers, strict=True):
-            by_rows = cute.make_tensor(buffer.iterator, cute.select(buffer.layout, mode=[1, 0]))
-            cute.autovec_copy(sums, self.mma.get_slice(self.thread).partition_C(by_rows))
+            cute.autovec_copy(sums, self.mma.get_slice(self.thread).partition_C(buffer))
         cute.arch.sync_threads()
+        partition = Partition(self.tile, self.thread)
         for buffer in buffers:
-            mine = cute.composition(buffer, tiling(self.tile)[1])[self.thread, (None, None)]
-            results.append(cute.make_rmem_tensor(mine.shape, buffer.element_type))
-            cute.autovec_copy(mine, results[-1])
-        return lambda coord, part: results[part][coord]
+            registers = partition.registers(buffer.element_type)
+            cute.autovec_copy(partition.by_vector(partition(buffer)), partition.by_vector(registers))
+            results.append(registers.load())
+        return results

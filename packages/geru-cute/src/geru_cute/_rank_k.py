@@ -6,39 +6,42 @@ A factor is indexed `(row, k)`. `factor_n` has a row for each column of the matr
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from geru.toolkit import FactorSpec, RankKSpec
-from geru_cute._kernel import BaseKernel, repeat, unravel, when
+from geru_cute._branches import repeat, when
+from geru_cute._fragment import Fragment, Partition
+from geru_cute._kernel import Arguments, BaseKernel, each
 from geru_cute._memory import GLOBAL
 from geru_cute._multiply import ByFmas, OnTensorCores
-from geru_cute._primitives import PART_TYPES, evaluate
-from geru_cute._tile import TileFragment
+from geru_cute._primitives import evaluate
+from geru_cute._types import parts_of
 
 
 class RankKKernel(BaseKernel[RankKSpec]):
     @cute.kernel
-    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.run(arguments, bounds, divisors, strides)
+    def kernel(self, args: Arguments) -> None:
+        self.run(args)
 
-    def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
+    def run(self, args: Arguments) -> None:
         spec, thread = self.spec, cute.arch.thread_idx()[0]
-        column_tile, block_m, *batch = map(Int64, unravel(cute.arch.block_idx()[0], divisors))
-        columns, rows, k, k_tiles, tiles_per_block, *k_strides = map(Int64, bounds)
-        matrices = self.matrices(arguments, (columns, rows), batch, divisors, strides)
+        column_tile, block_m, *batch = map(Int64, args.coordinates(cute.arch.block_idx()[0]))
+        columns, rows, k, k_tiles, tiles_per_block, *k_strides = map(Int64, args.bounds)
+        mXs = args.tensors((rows, columns, *map(Int64, args.sizes[2:])))  # (M, N, *batch)
+        mXs = each(mXs, lambda mX: mX[(None, None, *batch)])  # (M, N)
         multiplier = (OnTensorCores if spec.tensor_cores else ByFmas)(spec, thread)
 
         def loader(axis: int) -> FactorLoader:
             factor = multiplier.factors[axis]
-            matrix, parts = matrices[factor.position], spec.tensors[factor.position].parts
-            layout = cute.make_layout((matrix.shape[axis], k), stride=(matrix.stride[axis], k_strides[axis] * parts))
-            whole = cute.make_tensor(matrix.iterator, layout)
+            mX, mode = mXs[factor.position], 1 - axis
+            layout = cute.make_layout((mX.shape[mode], k), stride=(mX.stride[mode], k_strides[axis]))
+            whole = parts_of(cute.make_tensor(mX.iterator, layout))[0]
             return FactorLoader(factor, whole, multiplier.destination(axis), thread, spec.threads)
 
         factor_n, factor_m = loader(0), loader(1)
 
-        def fragment_at(row_tile: Int64) -> TileFragment:
-            return TileFragment(spec, matrices, (columns, rows), (column_tile, row_tile), thread)
+        def fragment_at(row_tile: Int64) -> Fragment:
+            return Fragment(spec, mXs, Partition(spec.tile, thread), (row_tile, column_tile), (rows, columns))
 
         def accumulate(row_tile: Int64, k_tile: Any, has_next_tile: Any) -> None:
             """Multiply one tile of each factor. The next ones, along k or further down, are loaded meanwhile."""
@@ -59,14 +62,14 @@ class RankKKernel(BaseKernel[RankKSpec]):
 
         def update_tile(row_tile: Int64, has_next_tile: Any) -> None:
             fragment = fragment_at(row_tile)
-            read = fragment.fetch(spec.inputs)  # these loads are in flight all through the product
+            inputs = fragment.load(spec.inputs)  # these loads are in flight all through the product
             multiplier.clear()
             if spec.looped:
                 repeat(Int32(k_tiles), lambda k_tile: accumulate(row_tile, k_tile, False))
             else:
                 accumulate(row_tile, 0, has_next_tile)
             assert spec.out is not None
-            fragment.store(spec.out, evaluate(spec.program.main, spec.real, fragment.coords, read, multiplier.totals()))
+            fragment.store(spec.out, evaluate(spec, spec.program.main, inputs, multiplier.totals()))
 
         first = block_m * tiles_per_block
         self.wait_for_previous_kernel()
@@ -163,6 +166,6 @@ def _clear(registers: cute.Tensor) -> None:
 def _converted(registers: cute.Tensor, dtype: Any, negated: bool) -> cute.Tensor:
     converted = cute.make_rmem_tensor(registers.shape, dtype)
     for k in range(cute.size(registers)):
-        value = registers[k].to(PART_TYPES["float32"]) if registers.element_type.width == 16 else registers[k]
+        value = registers[k].to(Float32) if registers.element_type.width == 16 else registers[k]
         converted[k] = -value.to(dtype) if negated else value.to(dtype)
     return converted

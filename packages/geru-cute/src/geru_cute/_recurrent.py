@@ -1,271 +1,281 @@
 """The `recurrent` family: steps, scans that go token by token, and updates with `reduce`.
 
-A group of threads owns some rows of the caller's matrix, and makes up to three passes along them. The first sums the
-norms, the second the product with the probe, and the last updates the rows and reduces them for the row outputs.
+A group of threads owns some rows of the state `S`, so every sum that a row needs stays inside the group. Matrices are
+the caller's `(rows, columns)`, whichever way they lie in memory. `mXs` is the list of all the operands, with `S` first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+import cutlass
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from geru.toolkit import Formula, RecurrentSpec
 from geru_cute._blocks import Entry, Group
-from geru_cute._kernel import BaseKernel, either, repeat, when
-from geru_cute._memory import Coord, Results
-from geru_cute._primitives import PART_TYPES, TABLE, evaluate
-from geru_cute._reduction import OutputFragment, RowFragment, Totals, reduction_buffer, rows_of_a_thread, thread_bits
+from geru_cute._fragment import Fragment, Partition, Registers
+from geru_cute._kernel import Arguments, BaseKernel, each
+from geru_cute._primitives import PRIMITIVES, Values, evaluate
+from geru_cute._reduction import COMBINE, RowReducer
+from geru_cute._types import TYPES, round_into, widened
 
 
 class StepKernel(BaseKernel[RecurrentSpec]):
-    """A block makes its passes once."""
+    """One token."""
 
     @cute.kernel
-    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.run(arguments, bounds, divisors, strides)
-
-    def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        spec, block, buffer = self.spec, cute.arch.block_idx()[0], reduction_buffer(self.spec)
-
-        def rows_of(block: Int32) -> RowTile:
-            group = Group(block, divisors, spec.tile.threads, spec.groups_per_block)
-            matrices = self.matrices(arguments, list(map(Int64, bounds[:2])), group.batch, divisors, strides)
-            return RowTile(spec, matrices, bounds, group, buffer)
-
-        rows = rows_of(block)
+    def kernel(self, args: Arguments) -> None:
+        spec, block, reducer = self.spec, cute.arch.block_idx()[0], RowReducer(self.spec)
+        group = Group(spec, args, block)
         self.wait_for_previous_kernel()
-        rows.apply_index()
-        held = None if spec.looped else rows.hold()  # a short row is loaded once, and stays in registers
-        if spec.prefetch_distance and not spec.looped:
+        rows = self.rows_of(group, reducer)
+        held = hold(rows)
+        if const_expr(spec.prefetch_distance and not spec.looped):
+            # This block will compute for long with no load in flight, so it asks L2 for the tile of a later one.
             exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
-            later = rows_of(block + Int32(exists) * spec.prefetch_distance)
-            later.apply_index()
-            later.fragment(0).prefetch_tile(exists)
-        rows.all_passes(held)
+            later = Group(spec, args, block + Int32(exists) * spec.prefetch_distance)
+            prefetch(self.rows_of(later, reducer), 0, exists)
+        step(rows, held)
+
+    def rows_of(self, group: Group, reducer: RowReducer) -> "Rows":
+        """With an index, `S` and `out` move to the slots of the pool that the group's entry reads and writes."""
+        spec = self.spec
+        mXs = each(group.tensors, lambda mX: mX[(None, None, *group.batch)])  # (M, N)
+        if spec.index is None:
+            return Rows(spec, group, reducer, mXs, spec.out)
+        pool, slot = mXs[0], Int64(mXs[spec.index][0, 0])
+        mXs[0], is_stored = group.at_slot(pool, slot), Boolean(True)
+        if spec.out is not None and spec.store is not None:
+            target = Int64(mXs[spec.store][0, 0])
+            mXs[spec.out], is_stored = group.at_slot(pool, target), group.in_pool(target)
+        elif spec.out is not None:
+            mXs[spec.out] = mXs[0]
+        return Rows(spec, group, reducer, mXs, spec.out, group.in_pool(slot), is_stored)
 
 
 class ScanKernel(BaseKernel[RecurrentSpec]):
-    """A block makes its passes once for each token of its entry."""
+    """Several tokens. Between them the state stays in registers, or in scratch memory if its rows are long."""
 
     @cute.kernel
-    def kernel(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        self.run(arguments, bounds, divisors, strides)
-
-    def run(self, arguments: Any, bounds: Any, divisors: Any, strides: Any) -> None:
-        spec, tile, tokens, real = self.spec, self.spec.tile, self.spec.tokens, PART_TYPES[self.spec.real]
-        assert tokens is not None
-        buffer = reduction_buffer(spec)
-        registers = cute.make_rmem_tensor((tile.vector, tile.rows_per_thread, spec.tensors[0].parts), real)
+    def kernel(self, args: Arguments) -> None:
+        spec, tokens = self.spec, self.spec.tokens
+        group = Group(spec, args, cute.arch.block_idx()[0])
         self.wait_for_previous_kernel()
-        group = Group(cute.arch.block_idx()[0], divisors, tile.threads, spec.groups_per_block)
-        entry = Entry(self, tokens, group, arguments, bounds, divisors, strides)
-
-        def at_token(number: Any) -> ScanRowTile:
-            return ScanRowTile(spec, entry, number, bounds, buffer, registers)
-
-        def one_token(number: Int32) -> None:
-            rows = at_token(number)
-            slot = None if tokens.store is None else Int64(rows.matrices[tokens.store][0, 0])
-            rows.all_passes(None if spec.looped else rows.hold())
-            if slot is not None and tokens.target is not None:
-                rows.save(tokens.target, slot)
-
-        def scan() -> None:
-            at_token(0).restore(entry.slot)
-            repeat(entry.count, one_token)
-            if tokens.store is None and tokens.target is not None:
-                at_token(0).save(tokens.target, entry.slot)
-
-        def write_zeros(number: Int32) -> None:
-            zeros = [real(0)] * len(spec.program.finish.results)
-            at_token(number).write_row_outputs(lambda outputs: dict.fromkeys(outputs.coords, zeros))
+        entry = Entry(tokens, args, group)
+        first = self.rows_of(group, entry)
 
         # The groups of a block all have the same number of tokens. Those with no state run the scan too, with their
         # accesses masked, so that every thread reaches the shuffles and the barriers.
-        has_work = entry.is_used if spec.groups_per_block == 1 else entry.count > 0
-        either(has_work, scan, lambda: repeat(entry.count, write_zeros))
-
-
-class RowTile:
-    """The rows of one group of threads. If they are longer than a tile, each pass loops along them."""
-
-    def __init__(
-        self, spec: RecurrentSpec, matrices: list[Any], bounds: Any, group: Group, buffer: cute.Pointer | None
-    ) -> None:
-        self.spec, self.matrices, self.group, self._buffer = spec, matrices, group, buffer
-        *self._bounds, self.iterations, self._slots, self._pool_stride = map(Int64, bounds[:5])  # offsets need 64 bits
-        #: Whether the slot that is read, and the one that is written, are inside the pool.
-        self.is_used = self.is_stored = Boolean(True)
-
-    def _size(self, has_rows: Boolean) -> list[Int64]:
-        """The size on each axis. A group past the end or a padding entry has no rows, and so touches no state."""
-        size, kept = list(self._bounds), 1 - self.spec.reduced_axis
-        size[kept] = TABLE["where"](has_rows & self.group.exists, size[kept], Int64(0))
-        return size
-
-    def _position(self, along_row: Any) -> tuple[Any, Any]:
-        return (self.group.row_tile, along_row) if self.spec.reduced_axis else (along_row, self.group.row_tile)
-
-    def at_slot(self, slot: Int64, pool: int = 0) -> tuple[cute.Tensor, Boolean]:
-        """The state in that slot of the operand at position `pool`, and whether there is such a slot."""
-        state = self.matrices[pool]
-        start = state.iterator + slot * self._pool_stride * self.spec.tensors[0].parts
-        return cute.make_tensor(start, state.layout), (slot >= 0) & (slot < self._slots)
-
-    def apply_index(self) -> None:
-        """Move to the slots of the pool that a step reads and writes, if it has an index."""
-        spec, matrices = self.spec, self.matrices
-        if spec.index is not None:
-            state, self.is_used = self.at_slot(Int64(matrices[spec.index][0, 0]))
-            if spec.out is not None and spec.store is not None:
-                matrices[spec.out], self.is_stored = self.at_slot(Int64(matrices[spec.store][0, 0]))
-            elif spec.out is not None:
-                matrices[spec.out] = state
-            matrices[0] = state
-
-    def fragment(self, iteration: Any) -> RowFragment:
-        size, position = self._size(self.is_used), self._position(self.group.split * self.iterations + iteration)
-        return RowFragment(self.spec, self.matrices, size, position, self.group.thread)
-
-    def fetch(self, fragment: RowFragment, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
-        return fragment.fetch(inputs)
-
-    def hold(self) -> tuple[RowFragment, Any]:
-        """For a kernel that is not looped: the thread's only fragment, and what reads its inputs in every pass."""
-        spec, program, fragment = self.spec, self.spec.program, self.fragment(0)
-        if spec.reduce_scatter_width > 1:  # a thread finishes few of its rows, and loads the inputs for those later
-            return fragment, self.fetch(fragment, spec.inputs_of(program.norms, program.probe, program.main))
-        return fragment, self.fetch(fragment, spec.inputs)
-
-    def store(self, fragment: RowFragment, results: Results) -> None:
-        out = self.spec.out
-        assert out is not None
-        if self.spec.store is None:
-            fragment.store(out, results)
+        if entry.is_used if const_expr(spec.groups_per_block == 1) else entry.count > 0:
+            copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
+            for token in cutlass.range(entry.count, unroll=1):
+                rows = at_token(first, entry, token)
+                slot = Int64(rows.mXs[tokens.store][0, 0]) if const_expr(tokens.store is not None) else entry.slot
+                step(rows, hold(rows))
+                if const_expr(tokens.store is not None):
+                    save_state(first, slot)
+            if const_expr(tokens.store is None):
+                save_state(first, entry.slot)
         else:
-            when(self.is_stored, lambda: fragment.store(out, results))
+            for token in cutlass.range(entry.count, unroll=1):
+                write_outputs(replace(at_token(first, entry, token), is_used=False), None, None)
 
-    def all_passes(self, held: tuple[RowFragment, Any] | None) -> None:
-        """`held` is what `hold` gave, or None if the kernel is looped."""
-        spec, program, rows = self.spec, self.spec.program, rows_of_a_thread(self.spec)
-        norms, probed = [], None
-        if program.norms.results:  # a norm is the same for every row, so a thread works it out for just one
-            of_norms = self._one_pass(held, program.norms, Totals(spec, program.norm_reductions, 1))
-            norms = [of_norms.of_own_rows((0, 0), k) for k in range(len(program.norm_reductions))]
-        if program.probe.results:
-            of_probe = self._one_pass(held, program.probe, Totals(spec, program.probe_reductions, rows), norms)
-            probed = of_probe.of_all_rows()
-        totals = self._one_pass(held, program.main, Totals(spec, program.reductions, rows), norms, probed)
+    def rows_of(self, group: Group, entry: Entry) -> "Rows":
+        """At the entry's first token."""
+        spec, tokens = self.spec, self.spec.tokens
+        assert tokens is not None
+        is_used = entry.is_used if spec.groups_per_block > 1 else True
+        rows = at_token(Rows(spec, group, RowReducer(spec), [], tokens.state, is_used), entry, 0)
+        if spec.looped:
+            return rows
+        dtype = spec.tensors[0].dtype if spec.tensors[0].parts == 2 else spec.real
+        return replace(rows, in_registers={tokens.state: partition_of(rows).registers(TYPES[str(dtype)])})
 
-        def finish(outputs: OutputFragment) -> Results:
-            read = held[1] if held and spec.reduce_scatter_width == 1 else outputs.fetch(spec.finish_inputs)
-            results = evaluate(program.finish, spec.real, outputs.coords, read, totals.of_own_rows)
-            zero = PART_TYPES[spec.real](0)
-            return {coord: [TABLE["where"](self.is_used, r, zero) for r in own] for coord, own in results.items()}
 
-        self.write_row_outputs(finish)
+@dataclass(frozen=True)
+class Rows:
+    """A group's rows, at one token. They fit in one tile, unless the kernel is `looped`."""
 
-    def _one_pass(
-        self, held: Any, formula: Formula, totals: Totals, norms: Sequence[Any] = (), probed: Any = None
-    ) -> Totals:
-        """Evaluate the formula along the rows, and reduce its terms. Any results before those are the new matrix."""
-        spec, distance = self.spec, self.spec.prefetch_distance
+    spec: RecurrentSpec
+    group: Group
+    reducer: RowReducer
+    #: The operands, as matrices.
+    mXs: list[Any]
+    #: The position of the operand that takes the new state, if any does.
+    out: int | None
+    #: Whether the slot that is read, and the one that is written, are inside the pool.
+    is_used: Any = True
+    is_stored: Any = True
+    #: The state of a scan, if it stays in registers.
+    in_registers: Registers = field(default_factory=dict)
 
-        def visit(fragment: RowFragment, read: Any) -> None:
-            coords = [coord for coord in fragment.coords if coord[1 - spec.reduced_axis] in totals.rows]
-            results = evaluate(formula, spec.real, coords, read, probed, norms)
-            if len(formula.results) > 2 * len(totals.reductions):
-                self.store(fragment, results)
-            totals.add(fragment, results)
 
-        def one_iteration(iteration: Int64) -> None:
-            # Warps that drift apart would write their parts of a cache line at different times, at half the speed.
-            if not spec.tile.vectorized:
+def step(rows: Rows, held: Registers | None) -> None:
+    """The recurrence, in up to three passes along the rows. Core's formulas do the arithmetic on each element."""
+    program, reducer = rows.spec.program, rows.reducer
+
+    # norms = |y|², |query|², for lazy vectors that are normalised. They are the same in every row.
+    partials = one_pass(rows, held, program.norms, program.norm_reductions, (), ())
+    norms = [reducer.all_reduce(partial[0, None].reshape((1, 1)), "sum") for partial in partials]
+
+    # probed = (decay * S) @ probe
+    partials = one_pass(rows, held, program.probe, program.probe_reductions, (), norms)
+    probed = [reducer.all_reduce(partial, "sum") for partial in partials]
+
+    # S = decay * S + alpha * (x - probed) yᵀ, and totals = S @ query
+    partials = one_pass(rows, held, program.main, program.reductions, probed, norms)
+    totals = list(map(reducer.reduce, partials, program.reductions))
+
+    # out = (totals + skip) * gate
+    write_outputs(rows, held, totals)
+
+
+@cute.jit
+def one_pass(rows: Any, held: Any, formula: Any, reductions: Any, probed: Any, norms: Any) -> list[Values]:
+    """Evaluate a formula along the rows. For each reduction, returns the thread's own part of each row's total."""
+    spec = rows.spec
+    partials = [identity(rows, op) for op in reductions]  # (rows, 1)
+    if const_expr(len(formula.results) > 0):
+        for iteration in cutlass.range(iterations_of(rows), unroll=1):
+            if const_expr(spec.looped and not spec.tile.vectorized):
+                # Warps that drift apart would write their parts of a cache line at different times, at half the speed.
                 cute.arch.sync_threads()
-            if distance:
-                later = self.fragment(iteration + distance)
-                later.prefetch_tile(later.is_wanted(0) & (iteration + distance < self.iterations))
-            fragment = self.fragment(iteration)
-            visit(fragment, self.fetch(fragment, spec.inputs_of(formula)))
+            if const_expr(spec.looped and spec.prefetch_distance):
+                later = iteration + spec.prefetch_distance
+                prefetch(rows, later, later < iterations_of(rows))
+            fragment = fragment_of(rows, iteration)
+            inputs = load(rows, fragment, spec_inputs(spec, formula)) if const_expr(held is None) else held
+            results = evaluate(spec, formula, inputs, probed, norms)  # each (rows, columns)
 
-        if held:
-            visit(*held)
-        else:
-            repeat(Int32(self.iterations), lambda iteration: one_iteration(Int64(iteration)))
-        totals.combine(self._buffer)
-        return totals
-
-    def write_row_outputs(self, values: Callable[[OutputFragment], Results]) -> None:
-        """Write those values to the row outputs. The first of the threads that have a row's total does it."""
-        spec, (first, end) = self.spec, thread_bits(self.spec)
-
-        def write() -> None:
-            at = (0, self.group.split) if spec.reduced_axis else (self.group.split, 0)
-            matrices = [cute.domain_offset(at, m) if k in spec.row_outputs else m for k, m in enumerate(self.matrices)]
-            size, position = self._size(Boolean(True)), self._position(Int64(0))
-            outputs = OutputFragment(spec, matrices, size, position, self.group.thread)
-            results = values(outputs)
-            for number, k in enumerate(spec.row_outputs):
-                outputs.store(k, results, number)
-
-        when(cute.arch.thread_idx()[0] & (end - first * spec.reduce_scatter_width) == 0, write)
+            # The results are any new state, and then a term and a factor for each reduction.
+            first_term = len(results) - 2 * len(reductions)
+            if const_expr(first_term > 0):
+                store(rows, fragment, rows.out, results[:first_term])
+            for k in cutlass.range_constexpr(len(reductions)):
+                accumulate(partials[k], reductions[k], *results[first_term + 2 * k :][:2], fragment)
+    return [partial.load() for partial in partials]
 
 
-class ScanRowTile(RowTile):
-    """The rows at one token of a scan.
+def spec_inputs(spec: RecurrentSpec, formula: Formula) -> tuple[int, ...]:
+    return spec.inputs_of(formula)
 
-    The state is in `registers`, or for long rows in scratch memory, where a thread reads only what it wrote itself.
-    """
 
-    def __init__(
-        self,
-        spec: RecurrentSpec,
-        entry: Entry,
-        token: Any,
-        bounds: Any,
-        buffer: cute.Pointer | None,
-        registers: cute.Tensor,
-    ) -> None:
-        super().__init__(spec, entry.matrices(token), bounds, entry.group, buffer)
-        if spec.groups_per_block > 1:
-            self.is_used = entry.is_used
-        self._state, self._registers, self._parts = entry.tokens.state, registers, range(spec.tensors[0].parts)
+def identity(rows: Rows, op: str) -> cute.Tensor:
+    partial = cute.make_rmem_tensor((partition_of(rows).shape[0], 1), TYPES[rows.spec.real])
+    partial.fill(rows.spec.program.identity(op))
+    return partial
 
-    def fetch(self, fragment: RowFragment, inputs: tuple[int, ...]) -> Callable[[Coord, int, int], Any]:
-        """What reads those inputs, and the state as it is now."""
-        read = fragment.fetch(inputs)
-        if self.spec.looped:
-            return read
-        state = {(c, part): self._registers[(*c, part)] for c in fragment.coords for part in self._parts}
-        return lambda coord, k, part: state[coord, part] if k == self._state else read(coord, k, part)
 
-    def store(self, fragment: RowFragment, results: Results) -> None:
-        if self.spec.looped:
-            return fragment.store(self._state, results)
-        for coord, values in results.items():
-            for part in self._parts:
-                self._registers[(*coord, part)] = values[part]
+def accumulate(partial: cute.Tensor, op: str, term: Values, factor: Values, fragment: Fragment) -> None:
+    """Add in the fragment's columns, in their order. A sum takes each product in one fused instruction."""
+    total, shape = partial.load(), fragment.partition.shape
+    term, factor = term.broadcast_to(shape), factor.broadcast_to(shape)
+    for j, inside in enumerate(fragment.has_column):
+        term_j, factor_j = term[None, j].reshape(total.shape), factor[None, j].reshape(total.shape)
+        more = PRIMITIVES["fma"](term_j, factor_j, total) if op == "sum" else COMBINE[op](total, term_j)
+        total = cute.where(cute.full(total.shape, inside, Boolean), more, total)
+    partial.store(total)
 
-    def _copy(self, source: int, write: Callable[[RowFragment, Results], None]) -> None:
-        def one_iteration(iteration: Any) -> None:
-            fragment = self.fragment(iteration)
-            is_in_memory = source < len(self.spec.tensors)
-            read = fragment.fetch([source]) if is_in_memory else self.fetch(fragment, ())
-            write(fragment, {coord: [read(coord, source, part) for part in self._parts] for coord in fragment.coords})
 
-        if self.spec.looped:
-            repeat(Int32(self.iterations), lambda iteration: one_iteration(Int64(iteration)))
-        else:
-            one_iteration(0)
+@cute.jit
+def write_outputs(rows: Any, held: Any, totals: Any) -> None:
+    """Finish each row's totals, and write them. With no totals, or for a padding entry, the outputs are zeros."""
+    spec, group = rows.spec, rows.group
+    if const_expr(len(spec.row_outputs) > 0):
+        partition, is_first = rows.reducer.output_partition(group.thread)
+        if is_first:
+            finish(rows, held, totals, partition)
 
-    def restore(self, slot: Int64) -> None:
-        """Take the state from that slot of the pool."""
-        self.matrices[0] = self.at_slot(slot)[0]
-        self._copy(0, self.store)
 
-    def save(self, target: int, slot: Int64) -> None:
-        """Write the state to that slot of the operand at position `target`, if there is such a slot."""
-        # That operand is the pool that was read. If the compiler can see this, it keeps the addresses of `restore` in
-        # registers while the tokens pass, which pays unless every element has its own.
-        self.matrices[target], exists = self.at_slot(slot, 0 if self.spec.tile.vectorized else target)
-        when(exists, lambda: self._copy(self._state, lambda fragment, values: fragment.store(target, values)))
+def finish(rows: Rows, held: Registers | None, totals: Sequence[Values] | None, partition: Partition) -> None:
+    spec, group, tile_m = rows.spec, rows.group, partition_of(rows).tiler[0]
+    first = group.row_tile * tile_m
+    mXs = each(rows.mXs, lambda mX: cute.domain_offset((first, group.split), mX))  # each split has a column
+    count = Int64(cutlass.min(group.size[0] - first, Int64(tile_m)))
+    outputs = Fragment(spec, mXs, partition, (0, 0), (count, Int64(1)))
+    outputs.has_row = [inside & group.exists for inside in outputs.has_row]
+    zero = cute.full((1, 1), 0, TYPES[spec.real])
+    results = [zero] * len(spec.program.finish.results)
+    if totals is not None:
+        inputs = held if held and spec.reduce_scatter_width == 1 else outputs.load(spec.finish_inputs)
+        is_used = cute.full((1, 1), rows.is_used, Boolean)
+        results = [PRIMITIVES["where"](is_used, r, zero) for r in evaluate(spec, spec.program.finish, inputs, totals)]
+    for number, k in enumerate(spec.row_outputs):
+        outputs.store(k, results[number : number + spec.tensors[k].parts])
+
+
+def partition_of(rows: Rows) -> Partition:
+    return Partition(rows.spec.tile, rows.group.thread, is_column_major=rows.spec.reduced_axis == 1)
+
+
+def iterations_of(rows: Rows) -> Any:
+    return Int32(rows.group.iterations) if rows.spec.looped else 1
+
+
+def fragment_of(rows: Rows, iteration: Any, partition: Partition | None = None) -> Fragment:
+    """The thread's part of the tile, with none of the masks that the spec makes needless."""
+    spec, group = rows.spec, rows.group
+    position = group.row_tile, group.split * group.iterations + Int64(iteration) if spec.looped else Int64(0)
+    fragment = Fragment(spec, rows.mXs, partition or partition_of(rows), position, group.size)
+    if spec.static_n:
+        fragment.has_column[:-1] = [Boolean(True)] * (len(fragment.has_column) - 1)
+    if spec.even:
+        fragment.has_row, fragment.has_column = ([Boolean(True)] * count for count in fragment.partition.shape)
+    fragment.has_row = [inside & group.exists & rows.is_used for inside in fragment.has_row]
+    return fragment
+
+
+def hold(rows: Rows) -> Registers | None:
+    """Rows that fit in a tile are loaded once, and stay in registers through all the passes."""
+    spec, program = rows.spec, rows.spec.program
+    if spec.looped:
+        return None
+    # After a reduce-scatter a thread finishes only a few of its rows, and loads the inputs for those later.
+    formulas = program.norms, program.probe, program.main, *[program.finish] * (spec.reduce_scatter_width == 1)
+    return load(rows, fragment_of(rows, 0), spec.inputs_of(*formulas))
+
+
+def load(rows: Rows, fragment: Fragment, positions: Sequence[int]) -> Registers:
+    return fragment.load(k for k in positions if k not in rows.in_registers) | rows.in_registers
+
+
+def store(rows: Rows, fragment: Fragment, k: int, parts: Sequence[Values]) -> None:
+    if k in rows.in_registers:
+        round_into(rows.in_registers[k], parts)
+    else:
+        fragment.store(k, parts, rows.is_stored)
+
+
+def prefetch(rows: Rows, iteration: Any, wanted: Boolean) -> None:
+    """Each thread asks for neighbouring elements, whether or not it will load them as a vector."""
+    spec = rows.spec
+    partition = Partition(replace(spec.tile, vectorized=True), rows.group.thread, spec.reduced_axis == 1)
+    fragment_of(rows, iteration, partition).prefetch(wanted)
+
+
+def at_token(rows: Rows, entry: Entry, token: Any) -> Rows:
+    return replace(rows, mXs=each(entry.tensors, lambda mX: mX[None, None, Int64(token)]))
+
+
+def at_slot(rows: Rows, k: int, slot: Int64) -> Rows:
+    """With the pool at position `k` moved to that slot."""
+    # That operand is the pool that was read. If the compiler can see this, it keeps the addresses of the first load in
+    # registers while the tokens pass, which pays unless every element has its own.
+    state = rows.group.at_slot(rows.mXs[0 if rows.spec.tile.vectorized else k], slot)
+    return replace(rows, mXs=[state if position == k else mX for position, mX in enumerate(rows.mXs)])
+
+
+@cute.jit
+def copy_state(rows: Any, source: Any, destination: Any) -> None:
+    for iteration in cutlass.range(iterations_of(rows), unroll=1):
+        fragment = fragment_of(rows, iteration)
+        store(rows, fragment, destination, widened(load(rows, fragment, [source])[source], TYPES[rows.spec.real]))
+
+
+@cute.jit
+def save_state(rows: Any, slot: Int64) -> None:
+    """Write a scan's state to that slot of the pool, if the call writes states and there is such a slot."""
+    tokens = rows.spec.tokens
+    if const_expr(tokens.target is not None):  # noqa: SIM102 (this condition is static, and the next is not)
+        if rows.group.in_pool(slot):
+            copy_state(at_slot(rows, tokens.target, slot), tokens.state, tokens.target)

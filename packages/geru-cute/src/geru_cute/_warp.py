@@ -7,10 +7,9 @@ A *word* is two bfloat16 values. In an 8×8 matrix, lane `4g + c` has the word a
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32
-from cutlass._mlir.dialects import llvm
-
-from geru_cute._primitives import bit_cast
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass._mlir.dialects import arith, llvm, math
 
 _MMA = "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
 
@@ -20,15 +19,26 @@ def _word(code: str, constraints: str, *values: Any, is_collective: bool = True)
     return Int32(llvm.inline_asm(Int32.mlir_type, operands, code, constraints, has_side_effects=is_collective))
 
 
-def ballot(condition: Boolean) -> Int32:
+def bit_cast(value: Any, to: Any) -> Any:
+    return to(arith.bitcast(to.mlir_type, value.ir_value()))
+
+
+def fma(p: Float32, q: Float32, r: Float32) -> Float32:
+    return Float32(math.fma(p.ir_value(), q.ir_value(), r.ir_value()))
+
+
+def where(condition: Any, p: Any, q: Any) -> Any:
+    return type(p)(cutlass.select_(condition, p, q))
+
+
+def ballot(condition: Any) -> Int32:
     """A bit for each lane."""
-    code = "{ .reg .pred mine; setp.ne.b32 mine, $1, 0; vote.sync.ballot.b32 $0, mine, -1; }"
-    return _word(code, "=r,r", Int32(condition))
+    return Int32(cute.arch.vote_ballot_sync(condition))
 
 
 def lowest_bit(bits: Int32) -> Int32:
     """The number of the lowest bit that is set."""
-    return _word("popc.b32 $0, $1;", "=r,r", (bits & -bits) - 1, is_collective=False)
+    return Int32(cute.arch.popc((bits & -bits) - 1))
 
 
 def transposed(word: Int32) -> Int32:
