@@ -101,7 +101,8 @@ class Fragment:
 
     def prefetch(self, wanted: Boolean) -> None:
         """Ask L2 for the memory around each vector of the matrix."""
-        tAgA, inside = self._in_memory(0), self._inside(self.spec.tensors[0], wanted)
+        operand = self.spec.tensors[0]
+        tAgA, inside = self._in_memory(0), self._inside(operand, wanted & _memory.is_wanted(operand, self._mXs))
         for n in range(tAgA.shape[1]):
             _memory.prefetch(tAgA[None, n].iterator, inside(0, n))
 

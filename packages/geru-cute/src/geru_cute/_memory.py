@@ -24,7 +24,7 @@ Predicate = Callable[[int, int], Boolean]
 
 def load(operand: TensorSpec, memory: cute.Tensor, registers: cute.Tensor, inside: Predicate) -> None:
     """An element that does not exist reads as zero."""
-    if operand.itemsize == 2 and not operand.alignment and cute.size(memory) > 1:
+    if operand.itemsize == 2 and not operand.alignment:
         return _load_one_by_one(memory, registers, inside)
     # ptxas assumes that a value loaded from one address is the same in the whole warp. If a skipped copy left
     # registers that differ, a branch on them would leave the warp diverged.

@@ -1,5 +1,6 @@
 """The types of memory, and converting registers between those and the type of the arithmetic."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,10 +44,7 @@ def bits_of(tensor: cute.Tensor) -> cute.Tensor:
 
 def widened(registers: cute.Tensor, real: Any) -> list[cute.TensorSSA]:
     """The values of each part, in the type of the arithmetic."""
-    if registers.element_type is not cutlass.BFloat16:
-        return [part.load().to(real) for part in parts_of(registers)]
-    # A bfloat16 is the upper half of a float32. DSL 4.3.5 takes more instructions, and fails on a vector of one.
-    return [bit_cast(bits_of(registers).load().to(Int32) * 0x10000, Float32).to(real)]
+    return [part.load().to(real) for part in parts_of(registers)]
 
 
 def bit_cast(values: cute.TensorSSA, to: Any) -> cute.TensorSSA:
@@ -56,26 +54,31 @@ def bit_cast(values: cute.TensorSSA, to: Any) -> cute.TensorSSA:
 def round_into(registers: cute.Tensor, parts: Sequence[cute.TensorSSA]) -> None:
     """The inverse of `widened`."""
     for part, values in zip(parts_of(registers), parts, strict=True):
+        values = values.broadcast_to(part.shape)
         if part.element_type.width >= 32:
-            part.store(values.broadcast_to(part.shape).to(part.element_type))
-            continue
-        # Neighbours in memory are converted together, since one instruction rounds two of them.
-        count = cute.size(part)
-        exact = cute.make_rmem_tensor(count, Float32)
-        cute.make_tensor(exact.iterator, part.layout).store(values.broadcast_to(part.shape).to(Float32))
-        if part.element_type.width == 8 and part.element_type.is_float:
-            _to_float8(exact, cute.make_tensor(cute.recast_ptr(part.iterator, dtype=cutlass.Int8), count), part)
+            part.store(values.to(part.element_type))
         else:
-            cute.make_tensor(part.iterator, count).store(exact.load().to(part.element_type))
+            exact = cute.make_rmem_tensor(part.layout, Float32)
+            exact.store(values.to(Float32))
+            _round_neighbours(exact, part)
 
 
-def _to_float8(exact: cute.Tensor, rounded: cute.Tensor, like: cute.Tensor) -> None:
-    """Four values at a time, in PTX: the conversion of DSL 4.3 and 4.4 does not compile for sm_89."""
-    convert = f"cvt.rn.satfinite.{'e4m3' if like.element_type is cutlass.Float8E4M3FN else 'e5m2'}x2.f32"
+def _round_neighbours(exact: cute.Tensor, rounded: cute.Tensor) -> None:
+    """One instruction rounds two elements. Converting a word at a time also takes the fewest registers."""
+    dtype, count = rounded.element_type, cute.size(rounded)
+    step = math.gcd(count, 32 // dtype.width)
+    for k in range(0, count, step):
+        values = cute.make_tensor(exact.iterator + k, step).load()
+        if dtype.width == 8 and dtype.is_float:
+            cute.make_tensor(bits_of(rounded).iterator + k, step).store(_to_float8(values, dtype))
+        else:
+            cute.make_tensor(rounded.iterator + k, step).store(values.to(dtype))
+
+
+def _to_float8(values: cute.TensorSSA, dtype: Any) -> cute.TensorSSA:
+    """The bits of up to four values, in PTX: the conversion of DSL 4.3 and 4.4 does not compile for sm_89."""
+    convert = f"cvt.rn.satfinite.{'e4m3' if dtype is cutlass.Float8E4M3FN else 'e5m2'}x2.f32"
     code = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
-    count = cute.size(exact)
-    words = cute.make_rmem_tensor(cute.ceil_div(count, 4), Int32)
-    for k in range(cute.size(words)):
-        values = [exact[(4 * k + position) % count].ir_value() for position in range(4)]
-        words[k] = Int32(llvm.inline_asm(Int32.mlir_type, values, code, "=r,f,f,f,f"))
-    rounded.store(cute.make_tensor(cute.recast_ptr(words.iterator, dtype=cutlass.Int8), count).load())
+    count, word = cute.size(values.shape), cute.make_rmem_tensor(1, Int32)
+    word[0] = Int32(llvm.inline_asm(Int32.mlir_type, [values[k % count].ir_value() for k in range(4)], code, "=r,f,f,f,f"))
+    return cute.make_tensor(cute.recast_ptr(word.iterator, dtype=cutlass.Int8), count).load()
