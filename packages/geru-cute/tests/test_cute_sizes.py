@@ -12,7 +12,7 @@ from geru._base.symbolic import Trace
 from geru.toolkit import LaunchArgs
 from geru_cute import _compile, _launch
 from geru_cute._backend import CuteBackend
-from geru_cute._kernel import unknown_strides, when
+from geru_cute._kernel import unknown_strides
 from geru_cute._memory import GLOBAL
 from tests.kernels import specs
 
@@ -20,16 +20,14 @@ from tests.kernels import specs
 class Recorder:
     """Writes the sizes that a kernel would get to its first operand."""
 
-    def launch(self, stream, arguments, blocks, bounds, divisors, strides):
-        numbers = [blocks, *bounds, *(number for divisor in divisors for number in divisor), *strides]
-        start = cute.make_ptr(Int64, arguments[0].toint(), type(GLOBAL).generic, assumed_align=8)
+    @cute.jit
+    def launch(self, stream, operands, blocks, bounds, sizes, strides):
+        numbers = [blocks, *bounds, *sizes, *strides]
+        start = cute.make_ptr(Int64, operands[0].toint(), type(GLOBAL).generic, assumed_align=8)
         record = cute.make_tensor(start, cute.make_layout(len(numbers)))
-
-        def write():
-            for k, number in enumerate(numbers):
-                record[k] = Int64(number)
-
-        when(blocks > 0, write)
+        if blocks > 0:
+            for k in cutlass.range_constexpr(len(numbers)):
+                record[k] = Int64(numbers[k])
 
 
 @pytest.mark.skipif(not hasattr(cutlass, "__version__"), reason="DSL 4.3 loads nothing without a driver")
@@ -46,7 +44,12 @@ def test_constant_and_symbolic_sizes_arrive_in_order(monkeypatch, name, int64_in
     bounds = tuple(large + k for k in range(bound_count))
     divisors = (*((10 + k, 20 + k, 30 + k) for k in range(divisor_count - 1)), (9, 0, 0))
     strides = tuple(tuple(-large - 100 * k - axis for axis in range(spec.rank)) for k in range(len(spec.tensors)))
-    expected = [7, *bounds, *np.ravel(divisors), *(strides[k][axis] for k, axis in unknown_strides(spec))]
+    expected = [
+        7,
+        *bounds,
+        *(size for size, _, _ in divisors),
+        *(strides[k][axis] for k, axis in unknown_strides(spec)),
+    ]
     record = np.zeros(len(expected), np.int64)
     operands = [record.ctypes.data if tensor.dtype else 0.5 for tensor in spec.tensors]
 

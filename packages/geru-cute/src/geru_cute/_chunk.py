@@ -31,12 +31,7 @@ class ChunkKernel(BaseKernel[ChunkSpec]):
     def kernel(self, args: Arguments) -> None:
         spec, block = self.spec, cute.arch.block_idx()[0]
         self.wait_for_previous_kernel()
-        rows = StateRows(spec, args, Group(spec, args, block))
-        if rows.entry.is_used:
-            StateRows.scan(rows, functools.partial(self.prefetch, args, block))
-        else:
-            for number in cutlass.range(cute.ceil_div(rows.entry.count, spec.chunk_size), unroll=1):
-                StateRows.write_zeros(rows, number)
+        StateRows(spec, args, Group(spec, args, block)).run(functools.partial(self.prefetch, args, block))
 
     def prefetch(self, args: Arguments, block: Int32) -> None:
         """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
@@ -118,6 +113,14 @@ class StateRows:
         gram, by_position = functools.cache(functools.partial(Gram, partition)), {a.position: a for a in self.arrays}
         self.grams = {name: gram(self.keys, array) for name, array in self.readers.items()}
         self.norms = [gram(by_position[k], by_position[k]) for k in spec.normed]
+
+    @cute.jit
+    def run(self, prefetch: Callable[[], None]) -> None:
+        if self.entry.is_used:
+            self.scan(prefetch)
+        else:
+            for number in cutlass.range(cute.ceil_div(self.entry.count, self.spec.chunk_size), unroll=1):
+                self.write_zeros(number)
 
     def scan(self, prefetch: Callable[[], None]) -> None:
         """The first chunk has code of its own, so that all its loads are in flight along with those of the state."""

@@ -1,66 +1,93 @@
 """Fragments: the elements of each operand that one thread loads and stores.
 
-A `Fragment` is cut out of a tile by a `TiledCopy`. A `Gather` is for elements whose places are not a layout.
-Both load an operand into a tensor of registers, which has length 1 on any mode along which the operand is constant.
+A `Fragment` is a partition of a tile. A `Gather` is for elements whose places are not a layout. Both hold `count`
+vectors, and load an operand into a tensor of registers that has length 1 on any mode along which it is constant.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 
-from geru.toolkit import KernelSpec, TensorSpec, Tile
+from geru.toolkit import KernelSpec, TensorSpec
 from geru_cute import _memory
+from geru_cute._kernel import each
+from geru_cute._partition import Partition
 from geru_cute._types import TYPES, round_into
 
 #: By position, the registers of some operands.
 Registers = dict[int, cute.Tensor]
 
 
-def transposed(tensor: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 0]))
+class BaseFragment(ABC):
+    def __init__(self, spec: KernelSpec, operands: Sequence[Any], vector: int, count: int) -> None:
+        self.spec, self.operands, self.vector, self.count = spec, operands, vector, count
+
+    @abstractmethod
+    def locate(self, k: int, element: int, n: int) -> tuple[cute.Pointer, Boolean]:
+        """Where an element of vector `n` of operand `k` lies, and whether it exists."""
+
+    def as_matrix(self, registers: cute.Tensor) -> cute.Tensor:
+        """The view of `(vector, count)` that the kernel computes on."""
+        return registers
+
+    def load(self, positions: Iterable[int]) -> Registers:
+        """Start the loads of those operands. Nothing waits for them until the registers are read."""
+        return {k: self.as_matrix(self._load(k)) for k in positions}
+
+    def _load(self, k: int) -> cute.Tensor:
+        operand = self.spec.tensors[k]
+        # A thread loads `y` once for all its rows, and `x` once for all its columns.
+        shape = self.vector if operand.per_element else 1, self.count if operand.per_row else 1
+        registers = cute.make_rmem_tensor(shape, TYPES[operand.dtype or self.spec.real])
+        if operand.dtype is None:
+            registers[0] = self.operands[k]
+        else:
+            for memory, own, inside in self._runs(k, registers):
+                _memory.load(memory, own, inside & self._is_wanted(operand))
+        return registers
+
+    def store(self, k: int, parts: Sequence[cute.TensorSSA], wanted: Any = True) -> None:
+        """Round the values to the operand's type, and write them."""
+        registers = cute.make_rmem_tensor((self.vector, self.count), self.operands[k].element_type)
+        round_into(self.as_matrix(registers), parts)
+        for memory, own, inside in self._runs(k, registers):
+            _memory.copy(own, memory, inside & wanted)
+
+    def prefetch(self, wanted: Boolean) -> None:
+        """Ask L2 for the memory around each vector of the matrix."""
+        for n in range(self.count):
+            pointer, inside = self.locate(0, 0, n)
+            _memory.prefetch(pointer, inside & wanted & self._is_wanted(self.spec.tensors[0]))
+
+    def _runs(self, k: int, registers: cute.Tensor) -> Iterator[tuple[cute.Tensor, cute.Tensor, Boolean]]:
+        """What each instruction moves: its memory, its registers, and whether it exists."""
+        operand, (vector, count) = self.spec.tensors[k], registers.shape
+        width = min(vector, operand.alignment // operand.itemsize or 1)
+        for n, element in itertools.product(range(count), range(0, vector, width)):
+            pointer, inside = self.locate(k, element, n)
+            yield _memory.run(pointer, width), _memory.run(registers.iterator + (element + n * vector), width), inside
+
+    def _is_wanted(self, operand: TensorSpec) -> Boolean:
+        """An operand that is multiplied by zero is not loaded, as `A` is not if `beta` is 0."""
+        return functools.reduce(operator.or_, [self.operands[k] != 0 for k in operand.scaled_by] or [Boolean(True)])
 
 
-class Partition:
-    """Which elements of a tile are a thread's. Neighbouring threads take neighbours in memory."""
-
-    def __init__(self, tile: Tile, thread: Int32, is_column_major: bool = False) -> None:
-        """`tile` is in the order of memory, so for a column-major matrix its rows are the matrix's columns."""
-        self.is_column_major, self.is_vectorized = is_column_major, tile.vectorized and tile.vector > 1
-        step = -1 if is_column_major else 1
-        #: The rows and the columns of the tile, and of the thread's part.
-        self.tiler, self.shape = (tile.m, tile.n)[::step], (tile.rows_per_thread, tile.vector)[::step]
-        threads = cute.make_ordered_layout((tile.threads_m, tile.threads_n)[::step], order=(1, 0)[::step])
-        values = cute.make_layout((1, tile.vector if tile.vectorized else 1)[::step])
-        # This atom only serves to partition. Each operand is copied by one of its own type and width.
-        atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), Int32)
-        self._thr_copy = cute.make_tiled_copy_tv(atom, threads, values).get_slice(thread)
-
-    def __call__(self, gX: cute.Tensor) -> cute.Tensor:
-        """The thread's `(rows, columns)` of a tile."""
-        tXgX = self._thr_copy.partition_S(gX)  # ((1, vector), repeats down the tile, repeats along it)
-        if not self.is_vectorized:
-            return tXgX[0, None, None]
-        return tXgX[(0, None), 0, None] if self.is_column_major else transposed(tXgX[(0, None), None, 0])
-
-    def by_vector(self, tensor: cute.Tensor) -> cute.Tensor:
-        """Turns `(rows, columns)` into the `(vector, count)` that copies take, and back."""
-        return tensor if self.is_column_major else transposed(tensor)
-
-    def registers(self, dtype: Any, shape: tuple[int, int] | None = None) -> cute.Tensor:
-        """New registers, in the order of memory."""
-        order = (0, 1) if self.is_column_major else (1, 0)
-        return cute.make_rmem_tensor(cute.make_ordered_layout(shape or self.shape, order=order), dtype)
-
-
-class Fragment:
-    """A thread's part of one tile, in every operand."""
+class Fragment(BaseFragment):
+    """A thread's `(rows, columns)` of one tile."""
 
     def __init__(self, spec: KernelSpec, mXs: Sequence[Any], partition: Partition, position: Any, size: Any) -> None:
         """`mXs` are the operands as matrices, and `position` counts tiles. Elements past `size` are masked."""
-        self.spec, self._mXs, self.partition, self._position = spec, mXs, partition, position
+        gXs = each(mXs, lambda mX: cute.local_tile(mX, partition.tiler, position))  # (tile_m, tile_n)
+        tXgXs = each(gXs, lambda gX: partition.by_vector(partition(gX)))  # (vector, count)
+        super().__init__(spec, tXgXs, *tXgXs[0].shape)
+        self.partition = partition
+
         # A tile may hang over the edges. A tensor of coordinates, partitioned like the data, says which elements do.
         tXcX, (rows, columns) = partition(cute.make_identity_tensor(partition.tiler)), partition.shape
         left = [whole - index * extent for whole, index, extent in zip(size, position, partition.tiler, strict=True)]
@@ -68,100 +95,33 @@ class Fragment:
         self.has_row = [tXcX[i, 0][0] < rows_left for i in range(rows)]
         self.has_column = [tXcX[0, j][1] < columns_left for j in range(columns)]
         if partition.is_vectorized:  # a vector is all inside or all outside
-            along_vector = self.has_row if partition.is_column_major else self.has_column
-            along_vector[:] = along_vector[:1] * len(along_vector)
+            has_element = self._masks()[0]
+            has_element[:] = [has_element[0]] * self.vector
 
-    def _in_memory(self, k: int) -> cute.Tensor:
-        gX = cute.local_tile(self._mXs[k], self.partition.tiler, self._position)  # (tile_m, tile_n)
-        tXgX, operand = self.partition.by_vector(self.partition(gX)), self.spec.tensors[k]  # (vector, count)
-        return cute.make_tensor(tXgX.iterator, cute.make_layout(_distinct(operand, tXgX.shape), stride=tXgX.stride))
+    def _masks(self) -> tuple[list[Boolean], list[Boolean]]:
+        """Those of a vector's elements, and those of the vectors."""
+        return (self.has_row, self.has_column) if self.partition.is_column_major else (self.has_column, self.has_row)
 
-    def _inside(self, operand: TensorSpec, wanted: Boolean) -> _memory.Predicate:
-        has_element, has_vector = (self.has_row, self.has_column)[:: 1 if self.partition.is_column_major else -1]
-        return lambda element, n: (
-            wanted & (has_element[element] if operand.per_element else True) & (has_vector[n] if operand.per_row else True)
-        )
+    def locate(self, k: int, element: int, n: int) -> tuple[cute.Pointer, Boolean]:
+        operand, (has_element, has_vector) = self.spec.tensors[k], self._masks()
+        inside = has_element[element] if operand.per_element else Boolean(True)
+        inside &= has_vector[n] if operand.per_row else Boolean(True)
+        return cute.domain_offset((element, n), self.operands[k]).iterator, inside
 
-    def load(self, positions: Iterable[int]) -> Registers:
-        """Start the loads of those operands. Nothing waits for them until the registers are read."""
-        return {k: self._load(k) if self.spec.tensors[k].dtype else _number(self._mXs[k]) for k in positions}
-
-    def _load(self, k: int) -> cute.Tensor:
-        operand, tXgX = self.spec.tensors[k], self._in_memory(k)
-        tXrX = cute.make_rmem_tensor(tXgX.shape, tXgX.element_type)
-        _memory.load(operand, tXgX, tXrX, self._inside(operand, _memory.is_wanted(operand, self._mXs)))
-        return self.partition.by_vector(tXrX)
-
-    def store(self, k: int, parts: Sequence[cute.TensorSSA], wanted: Any = True) -> None:
-        """Round the values to the operand's type, and write them."""
-        operand, tXgX = self.spec.tensors[k], self._in_memory(k)
-        tXrX = cute.make_rmem_tensor(tXgX.shape, tXgX.element_type)
-        round_into(self.partition.by_vector(tXrX), parts)
-        _memory.store(operand, tXrX, tXgX, self._inside(operand, Boolean(wanted)))
-
-    def prefetch(self, wanted: Boolean) -> None:
-        """Ask L2 for the memory around each vector of the matrix."""
-        operand = self.spec.tensors[0]
-        tAgA, inside = self._in_memory(0), self._inside(operand, wanted & _memory.is_wanted(operand, self._mXs))
-        for n in range(tAgA.shape[1]):
-            _memory.prefetch(tAgA[None, n].iterator, inside(0, n))
+    def as_matrix(self, registers: cute.Tensor) -> cute.Tensor:
+        return self.partition.by_vector(registers)
 
 
-@dataclass(frozen=True)
-class Gather:
-    """A thread's `(vector, count)` elements, in every operand.
+class Gather(BaseFragment):
+    """A thread's `(vector, count)` elements.
 
-    `locate(operand, element, n)` gives an element's coordinates in that operand's tensor, and whether it exists.
+    `place(operand, element, n)` gives an element's coordinates in that operand's tensor, and whether it exists.
     """
 
-    spec: KernelSpec
-    mXs: Sequence[Any]
-    shape: tuple[int, int]
-    locate: Callable[[TensorSpec, int, int], tuple[Any, Boolean]]
+    def __init__(self, spec: KernelSpec, mXs: Sequence[Any], shape: tuple[int, int], place: Callable[..., Any]) -> None:
+        super().__init__(spec, mXs, *shape)
+        self.shape, self._place = shape, place
 
-    def _runs(self, k: int, registers: cute.Tensor) -> Iterable[tuple[cute.Tensor, cute.Tensor, Boolean]]:
-        """For each aligned vector, or else for each element: its memory, its registers, and whether it exists."""
-        operand, (vector, count) = self.spec.tensors[k], registers.shape
-        run = cute.make_layout((vector if operand.alignment else 1, 1))
-        for n in range(count):
-            for element in range(0, vector, run.shape[0]):
-                coordinates, inside = self.locate(operand, element, n)
-                memory, own = cute.domain_offset(coordinates, self.mXs[k]), cute.domain_offset((element, n), registers)
-                yield cute.make_tensor(memory.iterator, run), cute.make_tensor(own.iterator, run), inside
-
-    def load(self, positions: Iterable[int]) -> Registers:
-        return {k: self._load(k) if self.spec.tensors[k].dtype else _number(self.mXs[k]) for k in positions}
-
-    def _load(self, k: int) -> cute.Tensor:
-        operand = self.spec.tensors[k]
-        registers = cute.make_rmem_tensor(_distinct(operand, self.shape), TYPES[str(operand.dtype)])
-        for memory, own, inside in self._runs(k, registers):
-            _memory.load(operand, memory, own, _always(inside & _memory.is_wanted(operand, self.mXs)))
-        return registers
-
-    def store(self, k: int, parts: Sequence[cute.TensorSSA]) -> None:
-        registers = cute.make_rmem_tensor(self.shape, self.mXs[k].element_type)
-        round_into(registers, parts)
-        for memory, own, inside in self._runs(k, registers):
-            _memory.store(self.spec.tensors[k], own, memory, _always(inside))
-
-    def prefetch(self, wanted: Boolean) -> None:
-        """Ask L2 for the memory around each vector of the matrix."""
-        for n in range(self.shape[1]):
-            coordinates, inside = self.locate(self.spec.tensors[0], 0, n)
-            _memory.prefetch(cute.domain_offset(coordinates, self.mXs[0]).iterator, wanted & inside)
-
-
-def _distinct(operand: TensorSpec, shape: tuple[int, int]) -> tuple[int, int]:
-    """`(vector, count)`, but 1 where the operand is constant. So a thread loads `y` once for all its rows."""
-    return shape[0] if operand.per_element else 1, shape[1] if operand.per_row else 1
-
-
-def _number(value: Any) -> cute.Tensor:
-    registers = cute.make_rmem_tensor((1, 1), type(value))
-    registers[0] = value
-    return registers
-
-
-def _always(inside: Boolean) -> _memory.Predicate:
-    return lambda element, n: inside
+    def locate(self, k: int, element: int, n: int) -> tuple[cute.Pointer, Boolean]:
+        coordinates, inside = self._place(self.spec.tensors[k], element, n)
+        return cute.domain_offset(coordinates, self.operands[k]).iterator, inside

@@ -10,14 +10,15 @@ import cutlass
 from cutlass import Boolean, Int32, const_expr, cute
 
 from geru.toolkit import GerSpec, TensorSpec, Tile
-from geru_cute._fragment import Fragment, Gather, Partition, Registers
+from geru_cute._fragment import BaseFragment, Fragment, Gather, Registers
 from geru_cute._kernel import Arguments, BaseKernel, each
+from geru_cute._partition import Partition
 from geru_cute._primitives import evaluate
 
 VECTOR_BYTES, CACHE_LINE_BYTES = 16, 128
 
 
-def update(spec: GerSpec, fragment: Fragment | Gather, inputs: Registers | None = None) -> None:
+def update(spec: GerSpec, fragment: BaseFragment, inputs: Registers | None = None) -> None:
     """Every load is issued before the first store: bytes in flight are what fill the memory bus."""
     assert spec.out is not None
     inputs = inputs or fragment.load(spec.inputs)
@@ -53,7 +54,7 @@ class TiledKernel(BaseKernel[GerSpec]):
         if const_expr(spec.unaligned):  # noqa: SIM102 (this condition is static, and the next is not)
             if position[1] == 0:  # the first tile also takes the heads and the tails of its rows, an element at a time
                 for first in cutlass.range_constexpr(0, tile.m * 2 * tile.vector, tile.threads):
-                    element, row = cute.idx2crd(first + thread, (2 * tile.vector, tile.m + tile.threads))
+                    row, element = (first + thread) // (2 * tile.vector), (first + thread) % (2 * tile.vector)
                     at = row_tile * tile.m + row, _outside_body(element, head, body)
                     update(spec, _one_element(spec, mXs, at, (row < tile.m) & (at[0] < rows) & (at[1] < columns)))
 
@@ -78,7 +79,9 @@ class TiledKernel(BaseKernel[GerSpec]):
         if transposed:
             down = min(tile.m, tile.threads)
             along = tile.threads // down
-            by_column = Partition(Tile(down, along, tile.n // along, tile.m // down, False), thread, is_column_major=True)
+            by_column = Partition(
+                Tile(down, along, tile.n // along, tile.m // down, False), thread, is_column_major=True
+            )
             for k, tXrX in Fragment(spec, mXs, by_column, position, size).load(transposed).items():
                 layout = cute.make_layout((tile.m, tile.n), stride=(spec.tensors[k].shared_pitch, 1))
                 sX = cute.make_tensor(cute.arch.alloc_smem(tXrX.element_type, cute.cosize(layout), 16), layout)
@@ -119,13 +122,13 @@ class FlatKernel(BaseKernel[GerSpec]):
                 column, *others = vector[-1]
                 vector.append(_next(vector[-1], args.sizes) if spec.unaligned else [column + 1, *others])
 
-        def locate(operand: TensorSpec, element: int, n: int) -> tuple[Any, Boolean]:
+        def place(operand: TensorSpec, element: int, n: int) -> tuple[Any, Boolean]:
             column, row, *batch = vectors[n][element]
             if operand.is_contiguous:  # it can be taken for one long row, which needs no division
                 row, column, batch = 0, head + starts[n] + element, [0] * len(batch)
             return (row, column, *batch), starts[n] < body
 
-        return Gather(spec, mXs, (tile.vector, tile.rows_per_thread), locate)
+        return Gather(spec, mXs, (tile.vector, tile.rows_per_thread), place)
 
 
 def _next(coordinates: list[Int32], sizes: tuple[Int32, ...]) -> list[Int32]:

@@ -40,7 +40,7 @@ class Arguments:
         return Arguments(self.spec, *cutlass.new_from_mlir_values(self._values, values))
 
     def coordinates(self, number: Int32) -> list[Int32]:
-        """`cute.idx2crd(number, sizes)`, with divisors that the host prepared. A real division takes 20 instructions."""
+        """`cute.idx2crd(number, sizes)`, with divisors that the host prepared. `//` would take 20 instructions."""
         coordinates = []
         for divisor in self.divisors:
             number, remainder = divmod(number, divisor)

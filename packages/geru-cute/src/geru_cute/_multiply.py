@@ -10,9 +10,9 @@ from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from geru.toolkit import RankKSpec
-from geru_cute._fragment import Partition
 from geru_cute._kernel import WARP
 from geru_cute._mma import wide_gemm
+from geru_cute._partition import Partition
 from geru_cute._types import TYPES
 
 # Newer versions of the DSL have moved it, and deprecate the old name.

@@ -6,22 +6,21 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import arith, llvm, math
+from cutlass.cute import TensorSSA
 
 from geru.toolkit import Formula, KernelSpec
 from geru_cute._types import TYPES, bit_cast, widened
 
-Values = cute.TensorSSA
 
-
-def _from_mlir(operation: Callable[..., Any]) -> Callable[..., Values]:
+def _from_mlir(operation: Callable[..., Any]) -> Callable[..., TensorSSA]:
     """For what `cute.math` lacks in some of the versions that we support."""
-    return lambda *values: Values(operation(*values), values[0].shape, values[0].dtype)
+    return lambda *values: TensorSSA(operation(*values), values[0].shape, values[0].dtype)
 
 
-def _in_ptx(instruction: str, in_float64: Callable[..., Values]) -> Callable[..., Values]:
+def _in_ptx(instruction: str, in_float64: Callable[..., TensorSSA]) -> Callable[..., TensorSSA]:
     """For what is one instruction in float32, where DSL 4.3.5 would make several or has only a scalar function."""
 
-    def apply(*values: Values) -> Values:
+    def apply(*values: TensorSSA) -> TensorSSA:
         if values[0].dtype is not Float32:
             return in_float64(*values)
         code = f"{instruction} {', '.join(f'${k}' for k in range(1 + len(values)))};"
@@ -34,23 +33,23 @@ def _in_ptx(instruction: str, in_float64: Callable[..., Values]) -> Callable[...
     return apply
 
 
-def _binade(values: Values) -> Values:
+def _binade(values: TensorSSA) -> TensorSSA:
     """The power of two at or below each magnitude."""
     integer, exponent_bits = (Int32, 0xFF << 23) if values.dtype is Float32 else (Int64, 0x7FF << 52)
     return bit_cast(bit_cast(values, integer) & integer(exponent_bits), values.dtype)
 
 
-def _broadcasting(function: Callable[..., Values]) -> Callable[..., Values]:
+def _broadcasting(function: Callable[..., TensorSSA]) -> Callable[..., TensorSSA]:
     """The result has the shape of the largest operand. What is the same along a row is thus worked out only once."""
 
-    def apply(*values: Values) -> Values:
+    def apply(*values: TensorSSA) -> TensorSSA:
         shape = tuple(map(max, zip(*(own.shape for own in values), strict=True)))
         return function(*(own.broadcast_to(shape) for own in values))
 
     return apply
 
 
-_PRIMITIVES: dict[str, Callable[..., Values]] = {
+_PRIMITIVES: dict[str, Callable[..., TensorSSA]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -77,12 +76,12 @@ def evaluate(
     spec: KernelSpec,
     formula: Formula,
     inputs: Mapping[int, cute.Tensor],
-    totals: Sequence[Values] = (),
-    norms: Sequence[Values] = (),
-) -> list[Values]:
+    totals: Sequence[TensorSSA] = (),
+    norms: Sequence[TensorSSA] = (),
+) -> list[TensorSSA]:
     """The formula's results. `inputs` has the registers of the operands that it reads."""
     real = TYPES[spec.real]
-    leaves = {
+    leaves: dict[str, Callable[..., Any]] = {
         "input": lambda k, part: widened(inputs[k], real)[part],
         "total": totals.__getitem__,
         "norm": norms.__getitem__,

@@ -10,10 +10,11 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from geru.toolkit import FactorSpec, RankKSpec
 from geru_cute._branches import repeat, when
-from geru_cute._fragment import Fragment, Partition
+from geru_cute._fragment import Fragment
 from geru_cute._kernel import Arguments, BaseKernel, each
 from geru_cute._memory import GLOBAL
 from geru_cute._multiply import ByFmas, OnTensorCores
+from geru_cute._partition import Partition
 from geru_cute._primitives import evaluate
 from geru_cute._types import parts_of
 

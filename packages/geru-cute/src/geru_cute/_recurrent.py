@@ -2,6 +2,8 @@
 
 A group of threads owns some rows of the state `S`, so every sum that a row needs stays inside the group. Matrices are
 the caller's `(rows, columns)`, whichever way they lie in memory. `mXs` is the list of all the operands, with `S` first.
+
+The file has the two kernels, then the `step` that both run, and last the loads and stores of that step.
 """
 
 from collections.abc import Sequence
@@ -10,14 +12,43 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass.cute import TensorSSA
 
 from geru.toolkit import Formula, RecurrentSpec
 from geru_cute._blocks import Entry, Group
-from geru_cute._fragment import Fragment, Partition, Registers
+from geru_cute._fragment import Fragment, Registers
 from geru_cute._kernel import Arguments, BaseKernel, each
-from geru_cute._primitives import PRIMITIVES, Values, evaluate
-from geru_cute._reduction import COMBINE, RowReducer
+from geru_cute._partition import Partition
+from geru_cute._primitives import PRIMITIVES, evaluate
+from geru_cute._reduction import RowReducer, reduce_columns
 from geru_cute._types import TYPES, round_into, widened
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A group's rows, at one token. They fit in one tile, unless the kernel is `looped` and loops along them."""
+
+    spec: RecurrentSpec
+    group: Group
+    reducer: RowReducer
+    #: The operands, as matrices.
+    mXs: list[Any]
+    #: The position of the operand that takes the new state, if any does.
+    out: int | None
+    #: Whether the slot of the pool that is read exists, and whether the one that is written does.
+    is_used: Any = True
+    is_stored: Any = True
+    #: The state of a scan, if it stays in registers between tokens. It stands in for the operand at its position.
+    in_registers: Registers = field(default_factory=dict)
+
+    @property
+    def partition(self) -> Partition:
+        return Partition(self.spec.tile, self.group.thread, is_column_major=self.spec.reduced_axis == 1)
+
+    @property
+    def iterations(self) -> Any:
+        """The compiler removes a loop that is known to run once."""
+        return Int32(self.group.iterations) if self.spec.looped else 1
 
 
 class StepKernel(BaseKernel[RecurrentSpec]):
@@ -37,7 +68,7 @@ class StepKernel(BaseKernel[RecurrentSpec]):
             prefetch(self.rows_of(later, reducer), 0, exists)
         step(rows, held)
 
-    def rows_of(self, group: Group, reducer: RowReducer) -> "Rows":
+    def rows_of(self, group: Group, reducer: RowReducer) -> Rows:
         """With an index, `S` and `out` move to the slots of the pool that the group's entry reads and writes."""
         spec = self.spec
         mXs = each(group.tensors, lambda mX: mX[(None, None, *group.batch)])  # (M, N)
@@ -59,10 +90,11 @@ class ScanKernel(BaseKernel[RecurrentSpec]):
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
         spec, tokens = self.spec, self.spec.tokens
-        group = Group(spec, args, cute.arch.block_idx()[0])
+        assert tokens is not None
         self.wait_for_previous_kernel()
+        group = Group(spec, args, cute.arch.block_idx()[0])
         entry = Entry(tokens, args, group)
-        first = self.rows_of(group, entry)
+        first = self.first_token(group, entry, tokens.state)
 
         # The groups of a block all have the same number of tokens. Those with no state run the scan too, with their
         # accesses masked, so that every thread reaches the shuffles and the barriers.
@@ -70,51 +102,29 @@ class ScanKernel(BaseKernel[RecurrentSpec]):
             copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
             for token in cutlass.range(entry.count, unroll=1):
                 rows = at_token(first, entry, token)
-                slot = Int64(rows.mXs[tokens.store][0, 0]) if const_expr(tokens.store is not None) else entry.slot
+                slot = slot_to_store(rows, tokens.store)  # it is loaded along with the token's vectors
                 step(rows, hold(rows))
-                if const_expr(tokens.store is not None):
+                if const_expr(slot is not None):
                     save_state(first, slot)
             if const_expr(tokens.store is None):
                 save_state(first, entry.slot)
         else:
             for token in cutlass.range(entry.count, unroll=1):
-                write_outputs(replace(at_token(first, entry, token), is_used=False), None, None)
+                write_outputs(at_token(first, entry, token), None, None)
 
-    def rows_of(self, group: Group, entry: Entry) -> "Rows":
-        """At the entry's first token."""
-        spec, tokens = self.spec, self.spec.tokens
-        assert tokens is not None
+    def first_token(self, group: Group, entry: Entry, state: int) -> Rows:
+        spec, matrix = self.spec, self.spec.tensors[0]
         is_used = entry.is_used if spec.groups_per_block > 1 else True
-        rows = at_token(Rows(spec, group, RowReducer(spec), [], tokens.state, is_used), entry, 0)
-        if spec.looped:
-            return rows
-        dtype = spec.tensors[0].dtype if spec.tensors[0].parts == 2 else spec.real
-        return replace(rows, in_registers={tokens.state: partition_of(rows).registers(TYPES[str(dtype)])})
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A group's rows, at one token. They fit in one tile, unless the kernel is `looped`."""
-
-    spec: RecurrentSpec
-    group: Group
-    reducer: RowReducer
-    #: The operands, as matrices.
-    mXs: list[Any]
-    #: The position of the operand that takes the new state, if any does.
-    out: int | None
-    #: Whether the slot that is read, and the one that is written, are inside the pool.
-    is_used: Any = True
-    is_stored: Any = True
-    #: The state of a scan, if it stays in registers.
-    in_registers: Registers = field(default_factory=dict)
+        rows = at_token(Rows(spec, group, RowReducer(spec), [], state, is_used), entry, 0)
+        arithmetic = TYPES[str(matrix.dtype) if matrix.parts == 2 else spec.real]
+        return rows if spec.looped else replace(rows, in_registers={state: rows.partition.registers(arithmetic)})
 
 
 def step(rows: Rows, held: Registers | None) -> None:
     """The recurrence, in up to three passes along the rows. Core's formulas do the arithmetic on each element."""
     program, reducer = rows.spec.program, rows.reducer
 
-    # norms = |y|², |query|², for lazy vectors that are normalised. They are the same in every row.
+    # norms = |y|² and |query|², if those are lazy and normalised. They are the same in every row, so one row will do.
     partials = one_pass(rows, held, program.norms, program.norm_reductions, (), ())
     norms = [reducer.all_reduce(partial[0, None].reshape((1, 1)), "sum") for partial in partials]
 
@@ -131,69 +141,46 @@ def step(rows: Rows, held: Registers | None) -> None:
 
 
 @cute.jit
-def one_pass(rows: Any, held: Any, formula: Any, reductions: Any, probed: Any, norms: Any) -> list[Values]:
-    """Evaluate a formula along the rows. For each reduction, returns the thread's own part of each row's total."""
+def one_pass(
+    rows: Rows, held: Any, formula: Formula, ops: Sequence[str], probed: Sequence[TensorSSA], norms: Sequence[TensorSSA]
+) -> list[TensorSSA]:
+    """Evaluate a formula along the rows. For each of its reductions, return the thread's own part of each total."""
     spec = rows.spec
-    partials = [identity(rows, op) for op in reductions]  # (rows, 1)
-    if const_expr(len(formula.results) > 0):
-        for iteration in cutlass.range(iterations_of(rows), unroll=1):
-            if const_expr(spec.looped and not spec.tile.vectorized):
-                # Warps that drift apart would write their parts of a cache line at different times, at half the speed.
-                cute.arch.sync_threads()
-            if const_expr(spec.looped and spec.prefetch_distance):
-                later = iteration + spec.prefetch_distance
-                prefetch(rows, later, later < iterations_of(rows))
-            fragment = fragment_of(rows, iteration)
-            inputs = load(rows, fragment, spec_inputs(spec, formula)) if const_expr(held is None) else held
-            results = evaluate(spec, formula, inputs, probed, norms)  # each (rows, columns)
+    shape, real, positions = (rows.partition.shape[0], 1), TYPES[spec.real], spec.inputs_of(formula)
+    partials = [cute.full(shape, spec.program.identity(op), real) for op in ops]  # each (rows, 1)
+    if const_expr(len(formula.results) == 0):
+        return partials
 
-            # The results are any new state, and then a term and a factor for each reduction.
-            first_term = len(results) - 2 * len(reductions)
-            if const_expr(first_term > 0):
-                store(rows, fragment, rows.out, results[:first_term])
-            for k in cutlass.range_constexpr(len(reductions)):
-                accumulate(partials[k], reductions[k], *results[first_term + 2 * k :][:2], fragment)
-    return [partial.load() for partial in partials]
+    for iteration in cutlass.range(rows.iterations, unroll=1):
+        if const_expr(spec.looped and not spec.tile.vectorized):
+            # Warps that drift apart would write their parts of a cache line at different times, at half the speed.
+            cute.arch.sync_threads()
+        if const_expr(spec.looped and spec.prefetch_distance):
+            later = iteration + spec.prefetch_distance
+            prefetch(rows, later, later < rows.iterations)
+        fragment = fragment_of(rows, iteration)
+        inputs = load(rows, fragment, positions) if const_expr(held is None) else held
+        results = evaluate(spec, formula, inputs, probed, norms)  # each (rows, columns), or 1 where it is constant
 
-
-def spec_inputs(spec: RecurrentSpec, formula: Formula) -> tuple[int, ...]:
-    return spec.inputs_of(formula)
-
-
-def identity(rows: Rows, op: str) -> cute.Tensor:
-    partial = cute.make_rmem_tensor((partition_of(rows).shape[0], 1), TYPES[rows.spec.real])
-    partial.fill(rows.spec.program.identity(op))
-    return partial
-
-
-def accumulate(partial: cute.Tensor, op: str, term: Values, factor: Values, fragment: Fragment) -> None:
-    """Add in the fragment's columns, in their order. A sum takes each product in one fused instruction."""
-    total, shape = partial.load(), fragment.partition.shape
-    term, factor = term.broadcast_to(shape), factor.broadcast_to(shape)
-    for j, inside in enumerate(fragment.has_column):
-        term_j, factor_j = term[None, j].reshape(total.shape), factor[None, j].reshape(total.shape)
-        more = PRIMITIVES["fma"](term_j, factor_j, total) if op == "sum" else COMBINE[op](total, term_j)
-        total = cute.where(cute.full(total.shape, inside, Boolean), more, total)
-    partial.store(total)
+        # The results are the parts of any new state, and then a term and a factor for each reduction.
+        new_state, terms = results[: len(results) - 2 * len(ops)], results[len(results) - 2 * len(ops) :]
+        if const_expr(len(new_state) > 0):
+            store(rows, fragment, rows.out, new_state)
+        partials = reduce_columns(ops, partials, terms, fragment.has_column)
+    return partials
 
 
 @cute.jit
-def write_outputs(rows: Any, held: Any, totals: Any) -> None:
-    """Finish each row's totals, and write them. With no totals, or for a padding entry, the outputs are zeros."""
-    spec, group = rows.spec, rows.group
-    if const_expr(len(spec.row_outputs) > 0):
-        partition, is_first = rows.reducer.output_partition(group.thread)
-        if is_first:
-            finish(rows, held, totals, partition)
+def write_outputs(rows: Rows, held: Any, totals: Any) -> None:
+    """Several threads have each total, and the first of them writes it."""
+    partition, is_first = rows.reducer.output_partition(rows.group.thread)
+    if is_first:
+        finish(rows, output_fragment(rows, partition), held, totals)
 
 
-def finish(rows: Rows, held: Registers | None, totals: Sequence[Values] | None, partition: Partition) -> None:
-    spec, group, tile_m = rows.spec, rows.group, partition_of(rows).tiler[0]
-    first = group.row_tile * tile_m
-    mXs = each(rows.mXs, lambda mX: cute.domain_offset((first, group.split), mX))  # each split has a column
-    count = Int64(cutlass.min(group.size[0] - first, Int64(tile_m)))
-    outputs = Fragment(spec, mXs, partition, (0, 0), (count, Int64(1)))
-    outputs.has_row = [inside & group.exists for inside in outputs.has_row]
+def finish(rows: Rows, outputs: Fragment, held: Registers | None, totals: list[TensorSSA] | None) -> None:
+    """With no totals, or for a padding entry, the outputs are zeros."""
+    spec = rows.spec
     zero = cute.full((1, 1), 0, TYPES[spec.real])
     results = [zero] * len(spec.program.finish.results)
     if totals is not None:
@@ -204,19 +191,11 @@ def finish(rows: Rows, held: Registers | None, totals: Sequence[Values] | None, 
         outputs.store(k, results[number : number + spec.tensors[k].parts])
 
 
-def partition_of(rows: Rows) -> Partition:
-    return Partition(rows.spec.tile, rows.group.thread, is_column_major=rows.spec.reduced_axis == 1)
-
-
-def iterations_of(rows: Rows) -> Any:
-    return Int32(rows.group.iterations) if rows.spec.looped else 1
-
-
 def fragment_of(rows: Rows, iteration: Any, partition: Partition | None = None) -> Fragment:
-    """The thread's part of the tile, with none of the masks that the spec makes needless."""
+    """The thread's part of a tile, with none of the masks that the spec makes needless."""
     spec, group = rows.spec, rows.group
-    position = group.row_tile, group.split * group.iterations + Int64(iteration) if spec.looped else Int64(0)
-    fragment = Fragment(spec, rows.mXs, partition or partition_of(rows), position, group.size)
+    column_tile = group.split * group.iterations + Int64(iteration) if spec.looped else Int64(0)
+    fragment = Fragment(spec, rows.mXs, partition or rows.partition, (group.row_tile, column_tile), group.size)
     if spec.static_n:
         fragment.has_column[:-1] = [Boolean(True)] * (len(fragment.has_column) - 1)
     if spec.even:
@@ -225,13 +204,25 @@ def fragment_of(rows: Rows, iteration: Any, partition: Partition | None = None) 
     return fragment
 
 
+def output_fragment(rows: Rows, partition: Partition) -> Fragment:
+    """The thread's part of one column. If rows are split among blocks, each split has a column of the outputs."""
+    group, tile_m = rows.group, rows.partition.tiler[0]
+    first = group.row_tile * tile_m
+    mXs = each(rows.mXs, lambda mX: cute.domain_offset((first, group.split), mX))
+    size = Int64(cutlass.min(group.size[0] - first, Int64(tile_m))), Int64(1)
+    fragment = Fragment(rows.spec, mXs, partition, (0, 0), size)
+    fragment.has_row = [inside & group.exists for inside in fragment.has_row]
+    return fragment
+
+
 def hold(rows: Rows) -> Registers | None:
     """Rows that fit in a tile are loaded once, and stay in registers through all the passes."""
     spec, program = rows.spec, rows.spec.program
     if spec.looped:
         return None
-    # After a reduce-scatter a thread finishes only a few of its rows, and loads the inputs for those later.
-    formulas = program.norms, program.probe, program.main, *[program.finish] * (spec.reduce_scatter_width == 1)
+    formulas = [program.norms, program.probe, program.main]
+    if spec.reduce_scatter_width == 1:  # or else a thread finishes only a few of its rows, and loads their inputs then
+        formulas.append(program.finish)
     return load(rows, fragment_of(rows, 0), spec.inputs_of(*formulas))
 
 
@@ -239,7 +230,7 @@ def load(rows: Rows, fragment: Fragment, positions: Sequence[int]) -> Registers:
     return fragment.load(k for k in positions if k not in rows.in_registers) | rows.in_registers
 
 
-def store(rows: Rows, fragment: Fragment, k: int, parts: Sequence[Values]) -> None:
+def store(rows: Rows, fragment: Fragment, k: Any, parts: Sequence[TensorSSA]) -> None:
     if k in rows.in_registers:
         round_into(rows.in_registers[k], parts)
     else:
@@ -248,8 +239,7 @@ def store(rows: Rows, fragment: Fragment, k: int, parts: Sequence[Values]) -> No
 
 def prefetch(rows: Rows, iteration: Any, wanted: Boolean) -> None:
     """Each thread asks for neighbouring elements, whether or not it will load them as a vector."""
-    spec = rows.spec
-    partition = Partition(replace(spec.tile, vectorized=True), rows.group.thread, spec.reduced_axis == 1)
+    partition = Partition(replace(rows.spec.tile, vectorized=True), rows.group.thread, rows.spec.reduced_axis == 1)
     fragment_of(rows, iteration, partition).prefetch(wanted)
 
 
@@ -257,25 +247,30 @@ def at_token(rows: Rows, entry: Entry, token: Any) -> Rows:
     return replace(rows, mXs=each(entry.tensors, lambda mX: mX[None, None, Int64(token)]))
 
 
-def at_slot(rows: Rows, k: int, slot: Int64) -> Rows:
+def slot_to_store(rows: Rows, store: int | None) -> Int64 | None:
+    return None if store is None else Int64(rows.mXs[store][0, 0])
+
+
+def at_slot(rows: Rows, k: Any, slot: Int64) -> Rows:
     """With the pool at position `k` moved to that slot."""
-    # That operand is the pool that was read. If the compiler can see this, it keeps the addresses of the first load in
+    # A scan writes to the pool that it read. If the compiler can see this, it keeps the addresses of the first load in
     # registers while the tokens pass, which pays unless every element has its own.
     state = rows.group.at_slot(rows.mXs[0 if rows.spec.tile.vectorized else k], slot)
     return replace(rows, mXs=[state if position == k else mX for position, mX in enumerate(rows.mXs)])
 
 
 @cute.jit
-def copy_state(rows: Any, source: Any, destination: Any) -> None:
-    for iteration in cutlass.range(iterations_of(rows), unroll=1):
+def copy_state(rows: Rows, source: int, destination: int) -> None:
+    for iteration in cutlass.range(rows.iterations, unroll=1):
         fragment = fragment_of(rows, iteration)
         store(rows, fragment, destination, widened(load(rows, fragment, [source])[source], TYPES[rows.spec.real]))
 
 
 @cute.jit
-def save_state(rows: Any, slot: Int64) -> None:
+def save_state(rows: Rows, slot: Int64) -> None:
     """Write a scan's state to that slot of the pool, if the call writes states and there is such a slot."""
     tokens = rows.spec.tokens
+    assert tokens is not None
     if const_expr(tokens.target is not None):  # noqa: SIM102 (this condition is static, and the next is not)
         if rows.group.in_pool(slot):
             copy_state(at_slot(rows, tokens.target, slot), tokens.state, tokens.target)

@@ -1,4 +1,4 @@
-"""Reducing rows among the threads that share them: by shuffles within a warp, and then through shared memory.
+"""Reducing rows: within a thread, then by shuffles within a warp, and then through shared memory.
 
 Neighbours are combined first, at every level. The order of a sum thus does not depend on where one warp ends, and a
 state has the same bits whichever tile its batch gets. `cute.arch.warp_reduction` begins with the farthest threads, and
@@ -11,14 +11,31 @@ from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, cute
+from cutlass.cute import TensorSSA
 
 from geru.toolkit import RecurrentSpec, Tile
-from geru_cute._fragment import Partition
 from geru_cute._kernel import WARP
-from geru_cute._primitives import PRIMITIVES, Values
+from geru_cute._partition import Partition
+from geru_cute._primitives import PRIMITIVES
 from geru_cute._types import TYPES
 
 COMBINE = {"sum": PRIMITIVES["add"], "max": PRIMITIVES["max"], "min": PRIMITIVES["min"]}
+
+
+def reduce_columns(
+    ops: Sequence[str], partials: Sequence[TensorSSA], terms: Sequence[TensorSSA], has_column: Sequence[Boolean]
+) -> list[TensorSSA]:
+    """Add a thread's own columns to its partial totals, in their order. `terms` has a term and a factor for each."""
+    totals = []
+    for op, total, term, factor in zip(ops, partials, terms[::2], terms[1::2], strict=True):
+        shape = total.shape[0], len(has_column)
+        term, factor = term.broadcast_to(shape), factor.broadcast_to(shape)
+        for j, inside in enumerate(has_column):
+            p, q = term[None, j].reshape(total.shape), factor[None, j].reshape(total.shape)
+            more = PRIMITIVES["fma"](p, q, total) if op == "sum" else COMBINE[op](total, p)
+            total = cute.where(cute.full(total.shape, inside, Boolean), more, total)
+        totals.append(total)
+    return totals
 
 
 class RowReducer:
@@ -37,7 +54,7 @@ class RowReducer:
         if self._end > max(self._first, WARP):
             self._buffer = cute.arch.alloc_smem(TYPES[spec.real], self._rows * spec.threads, alignment=16)
 
-    def reduce(self, partial: Values, op: str) -> Values:
+    def reduce(self, partial: TensorSSA, op: str) -> TensorSSA:
         """The totals of the rows that the thread is left with. `output_partition` says which those are."""
         thread = cute.arch.thread_idx()[0]
         for bit in (1 << level for level in range(5) if self._first <= 1 << level < self._end):
@@ -46,7 +63,7 @@ class RowReducer:
             partial = COMBINE[op](kept, _column(received))
         return partial if self._buffer is None else self._among_warps(partial, COMBINE[op], thread)
 
-    def all_reduce(self, partial: Values, op: str) -> Values:
+    def all_reduce(self, partial: TensorSSA, op: str) -> TensorSSA:
         """The totals of all the thread's rows."""
         totals, rows, width = self.reduce(partial, op), range(partial.shape[0]), self._width
         if width == 1 or len(rows) == 1:
@@ -54,7 +71,7 @@ class RowReducer:
         first = cute.arch.lane_idx() & -width
         return _column([cute.arch.shuffle_sync(totals[i // width], first + i % width) for i in rows])
 
-    def _among_warps(self, partial: Values, combine: Callable[..., Values], thread: Int32) -> Values:
+    def _among_warps(self, partial: TensorSSA, combine: Callable[..., TensorSSA], thread: Int32) -> TensorSSA:
         step, registers = max(self._first, WARP), cute.make_rmem_tensor(partial.shape, partial.dtype)
         shared = cute.make_tensor(self._buffer, cute.make_layout((*partial.shape, self._spec.threads)))
         registers.store(partial)
@@ -78,14 +95,14 @@ class RowReducer:
         return Partition(one_column, thread_m + tile.threads_m * (thread_n & (width - 1))), thread_n < width
 
 
-def _column(values: Sequence[Any]) -> Values:
+def _column(values: Sequence[Any]) -> TensorSSA:
     registers = cute.make_rmem_tensor((len(values), 1), type(values[0]))
     for i, value in enumerate(values):
         registers[i] = value
     return registers.load()
 
 
-def _scattered(totals: Values, keeps_odd: Boolean) -> tuple[Values, Values]:
+def _scattered(totals: TensorSSA, keeps_odd: Boolean) -> tuple[TensorSSA, TensorSSA]:
     """One step of a reduce-scatter: of each two rows, the total that a thread keeps and the one that it hands over.
 
     The last of an odd number of rows is in both.
@@ -96,6 +113,6 @@ def _scattered(totals: Values, keeps_odd: Boolean) -> tuple[Values, Values]:
     return _column(kept), _column([totals.dtype(cutlass.select_(keeps_odd, even, odd)) for even, odd in pairs])
 
 
-def _pairwise(combine: Callable[..., Values], values: list[Values]) -> Values:
+def _pairwise(combine: Callable[..., TensorSSA], values: list[TensorSSA]) -> TensorSSA:
     half = len(values) // 2
     return combine(_pairwise(combine, values[:half]), _pairwise(combine, values[half:])) if half else values[0]

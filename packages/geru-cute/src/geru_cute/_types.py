@@ -80,5 +80,6 @@ def _to_float8(values: cute.TensorSSA, dtype: Any) -> cute.TensorSSA:
     convert = f"cvt.rn.satfinite.{'e4m3' if dtype is cutlass.Float8E4M3FN else 'e5m2'}x2.f32"
     code = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
     count, word = cute.size(values.shape), cute.make_rmem_tensor(1, Int32)
-    word[0] = Int32(llvm.inline_asm(Int32.mlir_type, [values[k % count].ir_value() for k in range(4)], code, "=r,f,f,f,f"))
+    operands = [values[k % count].ir_value() for k in range(4)]
+    word[0] = Int32(llvm.inline_asm(Int32.mlir_type, operands, code, "=r,f,f,f,f"))
     return cute.make_tensor(cute.recast_ptr(word.iterator, dtype=cutlass.Int8), count).load()
