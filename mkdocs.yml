@@ -25,6 +25,7 @@ nav:
       - tutorials/cute-copies.md
       - tutorials/cute-sums.md
       - tutorials/cute-rank-k.md
+      - tutorials/cute-shipped.md
       - tutorials/cupy.md
       - tutorials/cupy-sums.md
       - tutorials/wgsl.md

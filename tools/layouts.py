@@ -1,5 +1,6 @@
 """Drawings of which thread holds which element of a tile, made from the layouts that the CuTe kernels use."""
 
+import functools
 import importlib
 import itertools
 import sys
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from asv_bench import report
 from geru.toolkit import Tile
-from geru_cute._tile import tiling
+from geru_cute._partition import Partition
 
 #: The `(thread, value)` of each element of a tile.
 Owners = NDArray[np.int_]
@@ -59,14 +60,16 @@ def draw(path: Path, panels: dict[str, Owners], shows_values: bool) -> None:
     report.save(figure, path)
 
 
+def _share_of(tile: Tile, thread: int, coordinates: cute.Tensor) -> cute.Tensor:
+    partition = Partition(tile, thread)
+    return partition.by_vector(partition(coordinates))
+
+
 def draw_gerus_tiles(path: Path) -> None:
     panels = {}
     for name, vectorized in [("Vectorized", True), ("Scalar", False)]:
         tile = Tile(threads_n=4, threads_m=2, rows_per_thread=2, vector=4, vectorized=vectorized)
-        (width, height), layout = tiling(tile)
-        panel = panels[f"{name}:  {layout}"] = np.zeros((height, width, 2), int)
-        for thread, value in np.ndindex(tile.threads, tile.vector * tile.rows_per_thread):
-            panel[divmod(int(layout((thread, value))), width)] = thread, value
+        panels[name] = owners((tile.m, tile.n), tile.threads, functools.partial(_share_of, tile))
     draw(path, panels, shows_values=True)
 
 

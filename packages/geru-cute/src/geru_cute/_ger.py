@@ -42,7 +42,7 @@ class TiledKernel(BaseKernel[GerSpec]):
 
         mXs = args.tensors((rows, columns, *args.sizes[4:]))  # (M, N, *batch)
         mXs = each(mXs, lambda mX: _every(period, phase, mX[(None, None, *batch)]))  # (M / period, N)
-        rows = Int32((rows - phase + period - 1) // args.divisors[1])
+        rows = Int32((rows - phase + period - 1) // args.divisors[1])  # from here on, only those of this phase
         head, body = _head_and_body(spec, mXs[0].iterator, columns)
 
         start = head + self.rotation(mXs[0], head, body, position, thread) if const_expr(spec.rotated) else head
