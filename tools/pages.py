@@ -173,6 +173,8 @@ def code(path: str, start: str = "", end: str = "") -> None:
     lines = Path(path).read_text().splitlines()
     first = next(k for k, line in enumerate(lines) if re.search(start, line))
     last = next((k for k in range(first + 1, len(lines)) if end and re.search(end, lines[k])), len(lines))
+    while first and lines[first - 1].lstrip().startswith("@"):  # a function's decorators belong to it
+        first -= 1
     shown = "\n".join(line for line in lines[first:last] if not re.search(MARKER, line))
     shown = re.sub(r"\n+@[\w.]+$", "", textwrap.dedent(shown).strip())
     print(f"```{LANGUAGES[Path(path).suffix]}\n{shown}\n```")

@@ -155,7 +155,8 @@ def _elements_before(pointer: cute.Pointer, boundary: int) -> Int32:
 def _head_and_body(spec: GerSpec, first: cute.Pointer, length: Int32) -> tuple[Int32, Int32]:
     """Of `length` contiguous elements, how many precede the first 16-byte boundary, and how many then fill vectors."""
     head = Int32(cutlass.min(_elements_before(first, VECTOR_BYTES), length)) if spec.unaligned else Int32(0)
-    return head, (length - head) & -spec.tile.vector if spec.tile.vectorized else length
+    whole_vectors = (length - head) & -spec.tile.vector  # this rounds down to a multiple of a power of two
+    return head, whole_vectors if spec.tile.vectorized else length
 
 
 def _outside_body(k: Int32, head: Int32, body: Int32) -> Int32:

@@ -98,7 +98,8 @@ class ScanKernel(BaseKernel[RecurrentSpec]):
 
         # The groups of a block all have the same number of tokens. Those with no state run the scan too, with their
         # accesses masked, so that every thread reaches the shuffles and the barriers.
-        if entry.is_used if const_expr(spec.groups_per_block == 1) else entry.count > 0:
+        has_work = entry.is_used if const_expr(spec.groups_per_block == 1) else entry.count > 0
+        if has_work:
             copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
             for token in cutlass.range(entry.count, unroll=1):
                 rows = at_token(first, entry, token)
@@ -253,8 +254,8 @@ def slot_to_store(rows: Rows, store: int | None) -> Int64 | None:
 
 def at_slot(rows: Rows, k: Any, slot: Int64) -> Rows:
     """With the pool at position `k` moved to that slot."""
-    # A scan writes to the pool that it read. If the compiler can see this, it keeps the addresses of the first load in
-    # registers while the tokens pass, which pays unless every element has its own.
+    # The pool that a scan writes is the one at position 0, which it read. Using that tensor lets the compiler keep the
+    # addresses from the load for the store. Without vectors there are too many addresses to keep in registers.
     state = rows.group.at_slot(rows.mXs[0 if rows.spec.tile.vectorized else k], slot)
     return replace(rows, mXs=[state if position == k else mX for position, mX in enumerate(rows.mXs)])
 
