@@ -54,6 +54,7 @@ CASES: list[Case] = [
         for layout in ("row", "column")
     ),
     DeltaRule((128, 32, 128, 128), "bfloat16"),
+    *(DeltaRule((128, 30, 192, 96), "bfloat16", layout) for layout in ("row", "column")),
     Mamba((128, 128, 64, 128)),
     Mamba((512, 5120, 16)),
     *(Tokens((128, 32, 128, 128), dtype, count=count) for dtype in ("float32", "bfloat16") for count in (4, 8, 16)),
