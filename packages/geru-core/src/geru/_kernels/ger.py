@@ -49,7 +49,7 @@ class GerConfig(KernelConfig):
     rows_per_thread: int
 
 
-SCALAR, FLAT, TILED = GerConfig("scalar", 128, 2), GerConfig("flat", 128, 2), GerConfig("tiled", 256, 2)
+SCALAR, FLAT, TILED = GerConfig("scalar", 128, 1), GerConfig("flat", 128, 2), GerConfig("tiled", 256, 2)
 _TUNED = [(256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8)]
 
 
