@@ -74,3 +74,13 @@ def test_scans_share_a_block_unless_their_tokens_are_packed():
     for matrix in [(3, 5), (4, 4)]:
         groups = [scan(array(999, *matrix), is_packed, "float32")[0].groups_per_block for is_packed in (0, 1)]
         assert groups[0] > groups[1] == 1
+
+
+@pytest.mark.parametrize("order", ["row", "column"])
+@pytest.mark.parametrize(("m", "n"), [(192, 96), (128, 192), (64, 48)])
+def test_16_bit_rows_of_three_times_a_power_of_two_fill_their_vectors(m, n, order):
+    S = states(4096, m, n, "bfloat16", order)
+    many, one = step_of(S), step_of(S[:1])
+    assert many.even
+    assert many.tile.run == 8
+    assert order_of_sums(many) == order_of_sums(one)

@@ -61,6 +61,12 @@ def test_types(rig, dtype, of_vectors, layout):
         rig.step(rig.random(shape, dtype, layout), **everything(rig, shape, of_vectors))
 
 
+@mark.parametrize("layout", ["row", "column"])
+@mark.parametrize("matrix", [(192, 96), (24, 192), (8, 24), (8, 768)], ids=str)
+def test_16_bit_rows_of_three_times_a_power_of_two(rig, matrix, layout):
+    rig.step(rig.random((3, *matrix), "bfloat16", layout), **everything(rig, (3, *matrix), "bfloat16"))
+
+
 @mark.parametrize("layout", ["row", "column", "reversed"])
 def test_each_kind_of_decay_and_out(rig, layout):
     for decay in [0.5, rig.random(()), rig.random((2, 24, 1)), rig.random((1, 40))]:
@@ -218,7 +224,7 @@ def test_a_repeated_slot_spoils_nothing_else(rig):
 
 @mark.clause("batch-invariance")
 @mark.parametrize("order", [(), (-2, -1)], ids=["row", "column"])
-@mark.parametrize("matrix", [(32, 128), (7, 45), (4, 1100)], ids=str)
+@mark.parametrize("matrix", [(32, 128), (40, 96), (7, 45), (4, 1100)], ids=str)
 @mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
 def test_an_entry_has_the_same_bits_in_any_batch(rig, dtype, matrix, order):
     rig.needs_promise("batch-invariance")

@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from types import ModuleType
 
-from geru.plugin import install_command
+from geru.plugin import Config, install_command
 from geru.toolkit import DeviceInfo, Kernel, KernelBackend, KernelSpec
 
 
@@ -40,6 +40,10 @@ class CupyBackend(KernelBackend):
         """Its products are all made by FMAs."""
         info = super().device_info(architecture, card)
         return replace(info, mma_types=frozenset())
+
+    def supports(self, config: Config, architecture: str) -> bool:
+        """A thread has just one run of neighbours in each row."""
+        return super().supports(config, architecture) and not config.get("threefold")
 
     def toolchain(self) -> str:
         cupy = _import_cupy()

@@ -85,7 +85,7 @@ class Fragment(BaseFragment):
         """`mXs` are the operands as matrices, and `position` counts tiles. Elements past `size` are masked."""
         gXs = each(mXs, lambda mX: cute.local_tile(mX, partition.tiler, position))  # (tile_m, tile_n)
         tXgXs = each(gXs, lambda gX: partition.by_vector(partition(gX)))  # (vector, count)
-        super().__init__(spec, tXgXs, *tXgXs[0].shape)
+        super().__init__(spec, tXgXs, *cute.product_each(tXgXs[0].shape))
         self.partition = partition
 
         # A tile may hang over the edges. A tensor of coordinates, partitioned like the data, says which elements do.
@@ -94,9 +94,8 @@ class Fragment(BaseFragment):
         rows_left, columns_left = (Int32(cutlass.min(count, type(count)(1 << 30))) for count in left)
         self.has_row = [tXcX[i, 0][0] < rows_left for i in range(rows)]
         self.has_column = [tXcX[0, j][1] < columns_left for j in range(columns)]
-        if partition.is_vectorized:  # a vector is all inside or all outside
-            has_element = self._masks()[0]
-            has_element[:] = [has_element[0]] * self.vector
+        has_element = self._masks()[0]  # neighbours are all inside or all outside, so one comparison serves them
+        has_element[:] = [has_element[element - element % partition.run] for element in range(self.vector)]
 
     def _masks(self) -> tuple[list[Boolean], list[Boolean]]:
         """Those of a vector's elements, and those of the vectors."""

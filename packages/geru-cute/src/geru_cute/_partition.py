@@ -16,12 +16,12 @@ class Partition:
 
     def __init__(self, tile: Tile, thread: Int32, is_column_major: bool = False) -> None:
         """`tile` is in the order of memory, so for a column-major matrix its rows are the matrix's columns."""
-        self.is_column_major, self.is_vectorized = is_column_major, tile.vectorized and tile.vector > 1
+        self.is_column_major, self.run = is_column_major, tile.run
         #: The rows and the columns of the tile, and of the thread's part of it.
         self.tiler = self._as_matrix(tile.m, tile.n)
         self.shape = self._as_matrix(tile.rows_per_thread, tile.vector)
         threads = cute.make_ordered_layout(self._as_matrix(tile.threads_m, tile.threads_n), self._as_matrix(1, 0))
-        values = cute.make_layout(self._as_matrix(1, tile.vector if tile.vectorized else 1))
+        values = cute.make_layout(self._as_matrix(1, tile.run))
         # This atom only serves to partition. Each operand is copied by one of its own type and width.
         atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), Int32)
         self._thr_copy = cute.make_tiled_copy_tv(atom, threads, values).get_slice(thread)
@@ -32,10 +32,10 @@ class Partition:
 
     def __call__(self, gX: cute.Tensor) -> cute.Tensor:
         """The thread's `(rows, columns)` of a tile."""
-        tXgX = self._thr_copy.partition_S(gX)  # ((1, vector), repeats down the tile, repeats along it)
-        if not self.is_vectorized:
-            return tXgX[0, None, None]
-        return tXgX[(0, None), 0, None] if self.is_column_major else _transposed(tXgX[(0, None), None, 0])
+        tXgX = self._thr_copy.partition_S(gX)[(0, None), None, None]  # (neighbours, repeats down, repeats along)
+        if self.is_column_major:
+            return cute.group_modes(tXgX, 0, 2)
+        return cute.group_modes(cute.make_tensor(tXgX.iterator, cute.select(tXgX.layout, mode=[1, 0, 2])), 1, 3)
 
     def by_vector(self, tensor: cute.Tensor) -> cute.Tensor:
         """Turns `(rows, columns)` into `(vector, count)`, whose first mode runs along memory; and back."""

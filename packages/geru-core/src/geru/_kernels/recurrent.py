@@ -91,7 +91,7 @@ def _args(job: Job, groups: int, grid: Sequence[int], bounds: Shape, strides: Se
 
 
 def _tensor_specs(job: Job, block: Block) -> list[TensorSpec]:
-    tensors = job.space.tiled_specs(block.tile.vector, block.tile.vectorized)
+    tensors = job.space.tiled_specs(block.tile.run, block.tile.vectorized)
     for k in job.row_outputs:  # they are written an element at a time, and always masked
         tensors[k] = TensorSpec(tensors[k].dtype, tuple(range(len(job.space.shape))), per_element=True, per_row=True)
     return tensors

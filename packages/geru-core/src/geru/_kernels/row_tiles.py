@@ -33,8 +33,10 @@ class RecurrentConfig(KernelConfig):
     #: A tile has fewer threads and rows than these if the matrix is small, and more if a row must fit in it.
     threads: int
     rows_per_thread: int
-    #: Whether the tile is cut to a row's length, and not rounded up to a power of two. Its accesses are then scalar.
+    #: Whether the tile is cut to a row's length, and not rounded up to a power of two.
     static_n: bool = False
+    #: With `static_n`, whether it is cut to three times a power of two. Only such a tile keeps its vectors.
+    threefold: bool = False
 
 
 class Block(NamedTuple):
@@ -81,9 +83,15 @@ class RowTiles:
         static = [RecurrentConfig(*block, static_n=True) for block in [(128, 12), (128, 4), (256, 12)]]
         if self._is_looped:
             return list(dict.fromkeys(static + rounded if self._is_worth_holding() else rounded))
-        return list(dict.fromkeys(rounded + static if self._fills_vectors() else static + rounded))
+        if not self._fills_vectors():
+            return list(dict.fromkeys(static + rounded))
+        threefold = [replace(own, static_n=True, threefold=True) for own in rounded if self._can_be_threefold(own)]
+        return list(dict.fromkeys(threefold + rounded + static))
 
     def block(self, config: RecurrentConfig) -> Block:
+        if config.threefold:
+            block = self.block(RecurrentConfig(config.threads, config.rows_per_thread))
+            return block._replace(tile=self._threefold(block.tile))
         if config.static_n:
             block = self._static(config)
         elif self._is_looped:
@@ -115,6 +123,20 @@ class RowTiles:
         if self._is_scan:
             return self._length == power_of_two(self._length) and self._length * self._rows >= 256
         return self._space.itemsize == 2 or 100 * self._length >= 65 * power_of_two(self._length)
+
+    def _can_be_threefold(self, config: RecurrentConfig) -> bool:
+        """Instructions limit a 16-bit step, so it cannot afford idle threads and masks on rows of 96, 192 and so on."""
+        if not self._is_step or self._is_scan or self._space.itemsize != 2:
+            return False
+        tile = self._rounded(config)
+        can_shrink = tile.rows_per_thread % 4 == 0 and (self._is_column_major or tile.threads_n % 4 == 0)
+        return can_shrink and 4 * self._length == 3 * power_of_two(self._length)
+
+    def _threefold(self, tile: Tile) -> Tile:
+        """The same threads, on the same rows of the caller's matrix, but on three quarters of the columns."""
+        if self._is_column_major:
+            return replace(tile, rows_per_thread=tile.rows_per_thread // 4 * 3)
+        return Tile(tile.threads_n // 4, tile.threads_m * 4, tile.rows_per_thread // 4, tile.vector * 3, True, runs=3)
 
     def _is_worth_holding(self) -> bool:
         """Whether a long row should stay in registers all the same. With a probe, a loop would read it twice."""

@@ -92,6 +92,8 @@ class Tile:
         vector: The elements that a thread holds in each of its rows.
         vectorized: Whether those are neighbours, all inside the matrix or all outside. If not, they are `threads_n`
             columns apart, so that neighbouring threads still touch neighbouring elements.
+        runs: In a vectorized tile, into how many equal runs of neighbours those elements fall. The runs of a row's
+            threads take turns. Only a `recurrent` config with `threefold` has more than one.
     """
 
     threads_n: int
@@ -99,6 +101,12 @@ class Tile:
     rows_per_thread: int
     vector: int
     vectorized: bool
+    runs: int = 1
+
+    @property
+    def run(self) -> int:
+        """How many of a thread's elements are neighbours."""
+        return self.vector // self.runs if self.vectorized else 1
 
     @property
     def n(self) -> int:
