@@ -11,7 +11,6 @@ from geru_triton import _launch, _stored
 from geru_triton._backend import TritonBackend
 from geru_triton._compile import compile_kernel
 from tests.kernels import (
-    CHUNKS_ON_NVIDIA,
     FLOAT8,
     NVIDIA,
     OTHERS,
@@ -19,10 +18,10 @@ from tests.kernels import (
     PRODUCTS_ON_NVIDIA,
     WIDE,
     array,
-    check_chunk,
     check_product,
     check_ptx,
     product,
+    scan,
     specs,
 )
 from tests.plugins import python
@@ -57,9 +56,14 @@ def test_so_does_one_with_many_full_size_operands():
     assert compile_kernel(spec, "sm_90").metadata.shared <= spec.shared_bytes
 
 
-@pytest.mark.parametrize(("name", "architecture"), CHUNKS_ON_NVIDIA)
-def test_chunks(name, architecture):
-    check_chunk(name, architecture, TritonBackend(), lambda *what: compile_kernel(*what).asm["ptx"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_scan_keeps_its_state_in_one_layout_and_shuffles_little(dtype):
+    """A plain `tl.sum` would take ten shuffles for each row, and a change of layout would move the whole state."""
+    (spec,) = scan(array(128, 32, 128, 128, dtype=dtype), on=(TritonBackend(), "sm_90"))
+    code = compile_kernel(spec, "sm_90").asm
+    assert spec.family == "recurrent"
+    assert code["ptx"].count("shfl.sync") < 3 * spec.tile.m
+    assert not re.search(r"convert_layout \S+ : tensor<\d+x128x", code["ttgir"])
 
 
 @pytest.mark.parametrize("name", ["step", "layer", "packed scan"])
@@ -95,7 +99,7 @@ def test_a_traced_launch_calls_tritons_launcher_directly(monkeypatch):
         ((function, arguments),) = trace.effects
         assert function is loaded.run
         assert example(arguments[:9]) == (100, 1, 1, 5, 7, (4, 1, 0), None, None, None)
-        assert example(arguments[9:]) == ((4096, 0.5), (100, 2), ((100, 0, 0),), ((1, 100),), None)
+        assert example(arguments[9:]) == ((4096, 0.5), ((100, 1),), 2, 100, ((100, 0, 0),), None)
     assert [call[0] for call in calls] == [0], "only the warm-up, which has no blocks, has run"
 
 

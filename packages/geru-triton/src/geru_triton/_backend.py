@@ -16,7 +16,7 @@ class TritonBackend(KernelBackend):
     priority = 20
     devices = frozenset({"cuda", "hip"})
     symbolic_sizes = True
-    families = frozenset({"ger", "recurrent", "rank_k", "chunk"})
+    families = frozenset({"ger", "recurrent", "rank_k"})
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
 
@@ -47,19 +47,14 @@ class TritonBackend(KernelBackend):
         return replace(info, mma_types=info.mma_types - {"float64"})
 
     def supports(self, config: Config, architecture: str) -> bool:
-        """Triton's tiles are powers of two, and it decides for itself which thread holds which element.
-
-        So it has no reduce-scatter, which is what makes 16 rows for each thread pay. In a chunk, a second warp would
-        make it pass each token's sums through shared memory.
-        """
-        if config["family"] == "chunk":
-            return config["warps"] == 1 and not architecture.startswith("gfx")
-        return not config.get("static_n") and config.get("rows_per_thread") != 16
+        """Triton's tiles are powers of two, so they cannot be cut to the length of a row."""
+        return super().supports(config, architecture) and not config.get("static_n")
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         if self._interpreted and any(o and o.dtype.startswith(("bfloat16", "float8")) for o in problem.operands):
             raise geru.Unsupported("Triton's interpreter rounds bfloat16 and float8 wrongly")
-        return super().configs(problem)
+        # In a scan, it is the reduce-scatter that makes 16 rows for each thread pay, and that needs rows of one warp.
+        return [own for own in super().configs(problem) if own.get("rows_per_thread") != 16 or problem.shape[-1] == 128]
 
     def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_triton._launch import CompiledKernel, InterpretedKernel

@@ -1,21 +1,19 @@
 """Compiling a kernel. It takes no arrays and no GPU: a signature gives the arguments their types."""
 
-import hashlib
 from typing import Any
 
-import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from geru.toolkit import ChunkSpec, GerSpec, KernelSpec, RankKSpec, RecurrentSpec, supports_pdl
-from geru_triton._chunk import chunk
+from geru.toolkit import GerSpec, KernelSpec, RankKSpec, RecurrentSpec, supports_pdl
 from geru_triton._ger import ger_flat, ger_tiled
 from geru_triton._rank_k import rank_k
-from geru_triton._recurrent import recurrent_scan, recurrent_step
+from geru_triton._recurrent import looped_scan, looped_step, scan, step
+from geru_triton._spec import Spec
 
 REGISTERS_OF_AN_SM = 1 << 16
-# What a pointer points at. See `_memory` for the complex types.
+# What a pointer points at. See `_tiles` for the complex types.
 _STORAGE = {
     "float8_e4m3fn": "fp8e4nv",
     "float8_e5m2": "fp8e5",
@@ -35,48 +33,29 @@ def function_of(spec: KernelSpec) -> Any:
     """The `triton.jit` function that is compiled for the spec."""
     if isinstance(spec, GerSpec):
         return ger_flat if spec.flat else ger_tiled
+    if isinstance(spec, RecurrentSpec) and spec.looped:
+        return looped_scan if spec.tokens else looped_step
     if isinstance(spec, RecurrentSpec):
-        return recurrent_scan if spec.tokens else recurrent_step
-    return chunk if isinstance(spec, ChunkSpec) else rank_k
+        return scan if spec.tokens else step
+    return rank_k
 
 
-def signature_of(spec: KernelSpec) -> dict[str, Any]:
-    """Stating the types keeps a float64 `alpha` from being narrowed, and lucky sizes from making new kernels."""
+def types_of(spec: KernelSpec) -> tuple[Any, ...]:
+    """The types of a kernel's arguments before `SPEC`.
+
+    Stating them keeps a float64 `alpha` from being narrowed, and lucky sizes from making new kernels.
+    """
     bounds, divisors = spec.counts
     integer = "i64" if spec.int64_indexing else "i32"
-    return {
-        "operands": tuple(f"*{_STORAGE[t.dtype]}" if t.dtype else _STORAGE[spec.real] for t in spec.tensors),
-        "bounds": (integer,) * bounds,
-        "divisors": (("i32",) * 3,) * divisors,
-        "strides": ((integer,) * spec.rank,) * len(spec.tensors),
-    }
-
-
-class Static:
-    """A kernel's `SPEC`: the spec's attributes, and some facts about the compilation.
-
-    Triton keys its cache on the text of a constexpr, and names functions by it, so the text is a short digest.
-    """
-
-    def __init__(self, spec: KernelSpec, architecture: str = "", stages: int = 1) -> None:
-        """`stages` is how many iterations of a loop of `rank_k` are in flight. The interpreter has no architecture."""
-        self._spec, self.supports_pdl, self.stages = spec, supports_pdl(architecture), stages
-        self.on_amd, self.is_interpreted = architecture.startswith("gfx"), not architecture
-        self._name = hashlib.sha256(f"{spec!r} {architecture} {stages}".encode()).hexdigest()[:32]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._spec, name)
-
-    def bits_of(self, number: float) -> int:
-        return np.array(number, self.real).view(self.real.replace("float", "int")).item()
-
-    def __repr__(self) -> str:
-        return self._name
+    operands = tuple(f"*{_STORAGE[t.dtype]}" if t.dtype else _STORAGE[spec.real] for t in spec.tensors)
+    strides = ((integer,) * spec.rank,) * len(spec.tensors)
+    return operands, strides, *(integer,) * bounds, (("i32",) * 3,) * divisors
 
 
 def source_of(spec: KernelSpec, architecture: str, stages: int = 1) -> ASTSource:
-    signature = signature_of(spec) | {"SPEC": "constexpr"}
-    return ASTSource(function_of(spec), signature, {"SPEC": Static(spec, architecture, stages)})
+    function = function_of(spec)
+    signature = dict(zip(function.arg_names, (*types_of(spec), "constexpr"), strict=True))
+    return ASTSource(function, signature, {"SPEC": Spec(spec, architecture, stages)})
 
 
 def _register_cap(spec: KernelSpec) -> int | None:
@@ -102,3 +81,7 @@ def compile_kernel(spec: KernelSpec, architecture: str) -> Any:
         if kernel.metadata.shared <= spec.shared_bytes:
             return kernel
     return triton.compile(source_of(spec, architecture), gpu, options)
+
+
+def ptx(spec: KernelSpec, architecture: str) -> str:
+    return compile_kernel(spec, architecture).asm["ptx"]

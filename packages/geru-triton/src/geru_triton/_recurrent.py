@@ -1,192 +1,568 @@
-"""The `recurrent` family. A program owns some rows of a matrix, and makes the passes of `_passes` along them.
+"""The `recurrent` family: a step, a scan token by token, or an update with `reduce`. All of them sum along rows.
 
-`recurrent_step` does so once, and `recurrent_scan` for each token. `SPEC` is a `geru.toolkit.RecurrentSpec`.
+A program owns whole rows of a state S, and evaluates core's four formulas on them. For the gated delta rule they are:
+
+    "norms"    |y|², |query|²                                   summed along a row, to normalize those vectors
+    "probe"    probed = (decay * S) @ y                         summed along a row
+    "main"     S = decay * S + alpha * (x - probed) yᵀ          stored
+               totals = S @ query                               summed along a row
+    "finish"   out = gate * (totals + skip)                     stored
+
+A call that lacks one of these has an empty formula there, which compiles to nothing. `step` and `scan` keep their rows
+in registers. `looped_step` and `looped_scan` are for longer rows, and go along them once for each sum.
+
+`SPEC` is a `_spec.Spec` of a `geru.toolkit.RecurrentSpec`. docs/tutorials/triton-sums.md leads up to this file.
 """
+
+# Triton grows tuples while it compiles, and reads an annotation on a local as a constexpr.
+# mypy: disable-error-code="assignment, misc"
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from geru_triton._entries import sequence_of, slot_to_write
-from geru_triton._grid import unravel_int64, wait_for_previous_kernel
-from geru_triton._memory import fetch, load_operand, moved, prefetch, store, tensor_spec
-from geru_triton._passes import all_passes, first_tile, rows_of_all_groups, tile_at, write_row_outputs
-from geru_triton._primitives import as_constexpr
+from geru_triton._formulas import evaluate, primitive
+from geru_triton._tiles import A, Tile, load, load_inputs, locate, store, unravel, wait_for_previous_kernel
+
+
+class Rows(NamedTuple):
+    """The rows that a program owns, in an m × n state."""
+
+    i: tl.tensor  # their numbers, (tile_m, 1)
+    m: tl.tensor
+    n: tl.tensor
+    split: tl.tensor  # which part of them, if they are so long that several programs share them
+    batch: tl.tuple  # the coordinates of the state. In a scan, the last two are the entry and the token.
 
 
 @triton.jit
-def _state_in_pool(
-    INDEX: tl.constexpr, block: tl.tuple, operands: tl.tuple, bounds: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
+def step(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    iterations: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    divisors: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """Load some rows of a state, update them, and store them. With an index, the state is one of `slots` in a pool."""
+    rows = _own_rows(tl.program_id(0), m, n, divisors, SPEC)
+    wait_for_previous_kernel(SPEC)
+    rows, source, target, is_used, is_stored = _follow_index(operands, strides, rows, slots, slot_stride, SPEC)
+    tile = _tile(rows, 0, SPEC)
+    inputs = load_inputs((source,) + operands[1:], strides, tile, SPEC)  # S[i, j], x[i], y[j], alpha, decay, ...
+    if SPEC.prefetch_distance:
+        _prefetch(operands, strides, m, n, slots, slot_stride, divisors, SPEC)
+
+    # norms = |y|², |query|²
+    norms = _row_totals("norms", evaluate("norms", inputs, (), (), SPEC), tile, SPEC)
+    # probed = (decay * S) @ y
+    probed = _row_totals("probe", evaluate("probe", inputs, norms, (), SPEC), tile, SPEC)
+    # S = decay * S + alpha * (x - probed) yᵀ
+    results = evaluate("main", inputs, norms, probed, SPEC)
+    state, terms = results[: SPEC.parts], results[SPEC.parts :]
+    if SPEC.out is not None:
+        store(target, strides, _only_if(is_stored, tile), state, SPEC.out, SPEC)
+    # out = gate * (S @ query + skip)
+    totals = _row_totals("main", terms, tile, SPEC)
+    _store_outputs(operands, strides, rows, evaluate("finish", inputs, (), totals, SPEC), is_used, SPEC)
+
+
+@triton.jit
+def scan(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    iterations: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    tokens: tl.tensor,
+    entries: tl.tensor,
+    divisors: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """A step for each token of an entry. The state stays in registers from the first token to the last."""
+    TARGET: tl.constexpr = SPEC.tokens.target
+    wait_for_previous_kernel(SPEC)
+    rows, first, end, slot = _own_sequence(operands, strides, m, n, slots, tokens, entries, divisors, SPEC)
+    if (slot < 0) | (first >= end):
+        _store_zeros(operands, strides, rows, first, end, SPEC)
+        return
+
+    source, whole_rows = _in_slot(operands[A], slot, slot_stride, SPEC), _tile(rows, 0, SPEC)
+    zeros = tl.full((SPEC.tile_m, SPEC.tile_n), 0, SPEC.real_type)
+    state = (zeros, zeros)[: SPEC.parts]  # only its shape and its type are needed yet
+    token = first
+    while token < end:
+        now = _at_token(rows, token)
+        tile = _tile(now, 0, SPEC)
+        if SPEC.tokens.store is not None:
+            next_slot = _slot_after_token(operands, strides, now, SPEC)
+        inputs = load_inputs(operands, strides, tile, SPEC)  # this token's x[i], y[j], alpha, decay, ...
+        # Triton spreads a value over the threads as suits the last load that leads to it. With this load before the
+        # loop, the state would follow a sum along a row, and every thread would hold and update all of it.
+        if token == first:
+            state = load(source, strides, whole_rows, A, SPEC)
+        inputs += (state,)  # the formulas read the state as one more operand
+
+        # norms = |y|², |query|²
+        norms = _row_totals("norms", evaluate("norms", inputs, (), (), SPEC), tile, SPEC)
+        # probed = (decay * S) @ y
+        probed = _row_totals("probe", evaluate("probe", inputs, norms, (), SPEC), tile, SPEC)
+        # S = decay * S + alpha * (x - probed) yᵀ
+        results = evaluate("main", inputs, norms, probed, SPEC)
+        state, terms = results[: SPEC.parts], results[SPEC.parts :]
+        # out = gate * (S @ query + skip)
+        totals = _row_totals("main", terms, tile, SPEC)
+        _store_outputs(operands, strides, now, evaluate("finish", inputs, (), totals, SPEC), True, SPEC)
+
+        if SPEC.tokens.store is not None:
+            if (next_slot >= 0) & (next_slot < slots):
+                store(
+                    _in_slot(operands[TARGET], next_slot, slot_stride, SPEC), strides, whole_rows, state, TARGET, SPEC
+                )
+        token += 1
+
+    if TARGET is not None and SPEC.tokens.store is None:
+        store(_in_slot(operands[TARGET], slot, slot_stride, SPEC), strides, whole_rows, state, TARGET, SPEC)
+
+
+# Which rows, states and tokens are a program's.
+
+
+@triton.jit
+def _own_rows(program: tl.tensor, m: tl.tensor, n: tl.tensor, divisors: tl.tuple, SPEC: tl.constexpr) -> Rows:
+    """For small states, a program stacks the tiles of several *groups*, so each row has coordinates of its own."""
+    row = tl.arange(0, SPEC.groups_per_block * SPEC.tile_m)[:, None]
+    if SPEC.groups_per_block == 1:
+        place = unravel(program, divisors, tl.int64)
+    else:
+        place = unravel(program * SPEC.groups_per_block + row // SPEC.tile_m, divisors, tl.int64)
+        # A group past the end of the batch gets the first entry's coordinate and no rows, so its accesses are masked.
+        LAST: tl.constexpr = len(divisors) - 1
+        entries, _, _ = divisors[LAST]
+        exists = place[LAST] < entries
+        place = place[:LAST] + (tl.where(exists, place[LAST], 0),)
+        row, m = row % SPEC.tile_m, tl.where(exists, m, 0)
+    row_tile, split = place[:2]
+    return Rows(row_tile * SPEC.tile_m + row, m, n, split, place[2:])
+
+
+@triton.jit
+def _tile(rows: Rows, column_tile: tl.tensor, SPEC: tl.constexpr) -> Tile:
+    j = tl.cast(column_tile, tl.int64) * SPEC.tile_n + tl.arange(0, SPEC.tile_n)[None, :]
+    if not SPEC.even:
+        # The sizes are multiples of a vector. Writing them so tells Triton that a mask is constant within each.
+        has_row = rows.i < rows.m // SPEC.vector_m * SPEC.vector_m
+        has_column = j < rows.n // SPEC.vector_n * SPEC.vector_n
+    elif SPEC.index is None:
+        has_row = tl.full((1, 1), True, tl.int1)
+        has_column = has_row
+    else:  # only a padding entry, whose rows are empty, needs a mask
+        has_row = tl.broadcast_to(rows.n, (1, 1)) > 0
+        has_column = has_row
+    return Tile(rows.i, j, rows.batch, has_row, has_column)
+
+
+@triton.jit
+def _only_if(condition: tl.tensor, tile: Tile) -> Tile:
+    return Tile(tile.i, tile.j, tile.batch, tile.has_row & condition, tile.has_column)
+
+
+@triton.jit
+def _in_slot(pool: tl.tensor, slot: tl.tensor, slot_stride: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """A pointer to the state in that slot. A pointer to complex128 counts float64 values."""
+    return pool + slot * slot_stride * (2 if SPEC.operands[A].dtype == "complex128" else 1)
+
+
+@triton.jit
+def _follow_index(
+    operands: tl.tuple, strides: tl.tuple, rows: Rows, slots: tl.tensor, slot_stride: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """The state in the slot of the pool that this operand names, and whether there is such a slot."""
-    slots, pool_stride = bounds[3:]
-    slot = tl.load(operands[INDEX] + block[SPEC.rank - 1] * strides[INDEX][SPEC.rank - 1]).to(tl.int64)
-    return moved(operands[0], slot * pool_stride, SPEC), (slot >= 0) & (slot < slots)
+    """A step's rows, the state that it reads, the one that it writes, and whether it reads and writes at all.
 
-
-@triton.jit
-def _pick(block: tl.tuple, operands: tl.tuple, bounds: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """The size of this program's matrix, the operands moved to its slots, and whether it reads and writes those."""
-    columns, rows = bounds[:2]
+    An entry whose slot is outside the pool is *padding*. Its rows are empty, so it touches no state and sums to zero.
+    """
+    source, target = operands[A], operands[A if SPEC.out is None else SPEC.out]
     is_used = tl.full((), True, tl.int1)
     is_stored = is_used
     if SPEC.index is not None:
-        state, is_used = _state_in_pool(SPEC.index, block, operands, bounds, strides, SPEC)
-        # The rows of a padding entry are empty: it touches no state, and its sums are zero.
-        columns, rows = (columns, rows * is_used) if SPEC.reduced_axis else (columns * is_used, rows)
-        out = state
+        entry = rows.batch[len(rows.batch) - 1]
+        slot = tl.load(operands[SPEC.index] + entry * strides[SPEC.index][SPEC.rank - 1]).to(tl.int64)
+        source, is_used = _in_slot(operands[A], slot, slot_stride, SPEC), (slot >= 0) & (slot < slots)
+        rows, target = Rows(rows.i, rows.m, rows.n * is_used, rows.split, rows.batch), source
         if SPEC.store is not None:
-            out, is_stored = _state_in_pool(SPEC.store, block, operands, bounds, strides, SPEC)
-        if SPEC.out is not None:
-            operands = operands[: SPEC.out] + (out,) + operands[SPEC.out + 1 :]
-        operands = (state,) + operands[1:]
-    return (columns, rows), operands, is_used, is_stored
+            slot = tl.load(operands[SPEC.store] + entry * strides[SPEC.store][SPEC.rank - 1]).to(tl.int64)
+            target, is_stored = _in_slot(operands[A], slot, slot_stride, SPEC), (slot >= 0) & (slot < slots)
+    return rows, source, target, is_used, is_stored
 
 
 @triton.jit
-def _prefetch_later_tile(
-    operands: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
-) -> None:
-    """Ask L2 for what a later program will load. One element stands for each vector."""
-    exists = tl.num_programs(0) - tl.program_id(0) > SPEC.prefetch_distance
-    block = unravel_int64(tl.program_id(0) + tl.where(exists, SPEC.prefetch_distance, 0), divisors)
-    sizes, picked, _, _ = _pick(block, operands, bounds, strides, SPEC)
-    at, has_column, has_row, _ = tile_at(block, tl.full((), 0, tl.int64), sizes, SPEC, SPEC.tile.vector)
-    prefetch(picked[0], strides[0], at, exists & has_column & has_row)
+def _own_sequence(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    slots: tl.tensor,
+    tokens: tl.tensor,
+    entries: tl.tensor,
+    divisors: tl.tuple,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """A scan's rows, its first token, the one after its last, and the slot that it reads, which is -1 for padding.
 
-
-@triton.jit
-def _grouped(bounds: tl.tuple, divisors: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """The coordinates and the bounds for a program with several groups. They differ from row to row.
-
-    A group past the end of the batch gets the first entry's coordinate and no rows, so all of its accesses are masked.
+    It has one group: only a `static_n` config has more, and this backend supports none.
     """
-    ROWS: tl.constexpr = SPEC.tile.n if SPEC.reduced_axis else SPEC.tile.m
-    block = unravel_int64(tl.program_id(0) * SPEC.groups_per_block + rows_of_all_groups(SPEC) // ROWS, divisors)
-    exists = block[SPEC.rank - 1] < divisors[SPEC.rank - 1][0]
-    columns, rows = bounds[:2]
-    sizes = (tl.where(exists, columns, 0), rows) if SPEC.reduced_axis else (columns, tl.where(exists, rows, 0))
-    return block[: SPEC.rank - 1] + (tl.where(exists, block[SPEC.rank - 1], 0),), sizes + bounds[2:]
+    ENTRY: tl.constexpr = SPEC.rank - 2  # the axis of the entries
+    rows = _own_rows(tl.program_id(0), m, n, divisors, SPEC)
+    heads, entry = rows.batch[: ENTRY - 2], rows.batch[ENTRY - 2]
+    first, end = tl.full((), 0, tl.int64), tokens.to(tl.int64)
+    if SPEC.tokens.offsets is not None:
+        # Packed entries are numbered from -1 to `entries`. Those two are padding, for the tokens that no entry owns.
+        offsets, stride = operands[SPEC.tokens.offsets], strides[SPEC.tokens.offsets][ENTRY]
+        entry -= 1
+        start = tl.load(offsets + entry * stride, entry >= 0, 0).to(tl.int64)
+        stop = tl.where(entry < entries, tl.load(offsets + (entry + 1) * stride, entry < entries, 0).to(tl.int64), end)
+        first, end = tl.maximum(0, tl.minimum(start, end)), tl.minimum(stop, end)
+    slot, is_entry = entry, (entry >= 0) & (entry < entries)
+    if SPEC.tokens.index is not None:
+        index, stride = operands[SPEC.tokens.index], strides[SPEC.tokens.index][ENTRY]
+        slot = tl.load(index + entry * stride, is_entry, 0).to(tl.int64)
+    slot = tl.where(is_entry & (slot >= 0) & (slot < slots), slot, -1)
+    return Rows(rows.i, m, n, rows.split, heads + (entry, first)), first, end, slot
 
 
 @triton.jit
-def recurrent_step(
-    operands: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
-) -> None:
-    """A step, or an update with `reduce`."""
-    block, iterations = unravel_int64(tl.program_id(0), divisors), bounds[2]
-    if SPEC.groups_per_block > 1:
-        block, bounds = _grouped(bounds, divisors, SPEC)
-    wait_for_previous_kernel(SPEC)
-    sizes, picked, is_used, is_stored = _pick(block, operands, bounds, strides, SPEC)
+def _at_token(rows: Rows, token: tl.tensor) -> Rows:
+    return Rows(rows.i, rows.m, rows.n, rows.split, rows.batch[: len(rows.batch) - 1] + (token,))
 
-    # A short row is loaded once and stays in registers for every pass.
-    tile = first_tile(block, sizes, SPEC)
-    held = () if SPEC.looped else (tile, fetch(picked, strides, tile, SPEC, True))
-    # A looped kernel ignores the distance. It then counts iterations, and was tuned on the other backends' loops only.
-    if SPEC.prefetch_distance and not SPEC.looped:
-        _prefetch_later_tile(operands, bounds, divisors, strides, SPEC)
-    all_passes(picked, strides, block, sizes, iterations, held, is_used, is_stored, SPEC)
+
+@triton.jit
+def _slot_after_token(operands: tl.tuple, strides: tl.tuple, now: Rows, SPEC: tl.constexpr) -> tl.tensor:
+    """The slot that takes the state after this token."""
+    entry, token = now.batch[len(now.batch) - 2 :]
+    entry_stride, token_stride = strides[SPEC.tokens.store][SPEC.rank - 2 :]
+    return tl.load(operands[SPEC.tokens.store] + entry * entry_stride + token * token_stride).to(tl.int64)
+
+
+@triton.jit
+def _store_outputs(
+    operands: tl.tuple, strides: tl.tuple, rows: Rows, values: tl.tuple, is_used: tl.tensor, SPEC: tl.constexpr
+) -> None:
+    """Store a value for each row to each of the row outputs. Those of a padding entry are zeros."""
+    if SPEC.index is not None and len(SPEC.finish_inputs):  # otherwise its totals, which are zeros, make them so
+        values = [tl.where(is_used, value, 0) for value in values]
+    tile = Tile(rows.i, rows.split, rows.batch, rows.i < rows.m, tl.full((1, 1), True, tl.int1))
+    for k in tl.static_range(len(SPEC.row_outputs)):
+        store(operands[SPEC.row_outputs[k]], strides, tile, values[k:], SPEC.row_outputs[k], SPEC, ALIGNED=False)
+
+
+@triton.jit
+def _store_zeros(
+    operands: tl.tuple, strides: tl.tuple, rows: Rows, token: tl.tensor, end: tl.tensor, SPEC: tl.constexpr
+) -> None:
+    """The outputs of a padding entry's tokens."""
+    zero = tl.zeros((1, 1), tl.float32)
+    while token < end:
+        _store_outputs(operands, strides, _at_token(rows, token), (zero, zero), True, SPEC)
+        token += 1
+
+
+@triton.jit
+def _prefetch(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    divisors: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """Ask L2 for the tile that a later program will load. Core wants that only for a column-major state."""
+    exists = tl.num_programs(0) - tl.program_id(0) > SPEC.prefetch_distance
+    place = unravel(tl.program_id(0) + tl.where(exists, SPEC.prefetch_distance, 0), divisors, tl.int64)
+    row_tile, split = place[:2]
+    i = row_tile * SPEC.tile_m + tl.arange(0, SPEC.tile_m // SPEC.vector_m)[:, None] * SPEC.vector_m  # one in a vector
+    rows, source, _, _, _ = _follow_index(operands, strides, Rows(i, m, n, split, place[2:]), slots, slot_stride, SPEC)
+    offsets, mask = locate(strides, _only_if(exists, _tile(rows, 0, SPEC)), A, SPEC)
+    # Triton spreads a warp along the last axis here, which the transposes make the one that is contiguous.
+    arguments = [(source + offsets).T.to(tl.int64), mask.T.to(tl.int32)]
+    code: tl.constexpr = "{ .reg .pred go; setp.ne.b32 go, $2, 0; @go prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
+# Sums along a row. A formula gives each term as two factors, so that a sum can take it in with one fused multiply-add.
+
+
+@triton.constexpr_function
+def _reduction(FORMULA: tl.constexpr, k: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    """How a formula's terms combine: "sum", or in an epilogue also "max" or "min"."""
+    return SPEC.program.reductions[k] if FORMULA == "main" else "sum"
+
+
+@triton.constexpr_function
+def _identity(FORMULA: tl.constexpr, k: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    return SPEC.program.identity(_reduction(FORMULA, k, SPEC))
+
+
+@triton.constexpr_function
+def _height(FORMULA: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    """A norm is the same for every row of a state, so one row will do, unless the program has several states."""
+    return 1 if FORMULA == "norms" and SPEC.groups_per_block == 1 else SPEC.groups_per_block * SPEC.tile_m
+
+
+@triton.constexpr_function
+def _log2(size: tl.constexpr) -> tl.constexpr:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def _row_totals(FORMULA: tl.constexpr, terms: tl.tuple, tile: Tile, SPEC: tl.constexpr) -> tl.tuple:
+    """From pairs of factors to a total for each pair and row, (tile_m, 1). Elements past an edge count for nothing."""
+    COUNT: tl.constexpr = len(terms) // 2
+    inside = tile.has_column if FORMULA == "norms" else tile.has_row & tile.has_column
+    totals = ()
+    for k in tl.static_range(COUNT):
+        left, right = terms[2 * k], terms[2 * k + 1]
+        nothing = tl.full((_height(FORMULA, SPEC), SPEC.tile_n), _identity(FORMULA, k, SPEC), SPEC.real_type)
+        if SPEC.scatters and FORMULA != "norms":
+            left, right = tl.where(inside, left, nothing), tl.where(tile.has_column, right, 0)
+            totals += (_reduce_scatter(left, right, SPEC),)
+        else:
+            totals += (_reduce(FORMULA, k, COUNT, tl.where(inside, left * right, nothing), SPEC),)
+    return totals
+
+
+@triton.jit
+def _reduce(
+    FORMULA: tl.constexpr, k: tl.constexpr, COUNT: tl.constexpr, terms: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """Combine each row of the terms, which are number `k` of the formula's `COUNT`.
+
+    `tl.sum` adds in an order that follows the alignment of the loads, and a step's bits must not. So this adds in a
+    fixed order where alignment can vary, which is in a vectorized step of real numbers. Such a step has only one sum of
+    a whole tile in each formula. Two in the fixed order would take LLVM minutes to compile.
+    """
+    HEIGHT: tl.constexpr = terms.shape[0]
+    if _reduction(FORMULA, k, SPEC) != "sum":  # tl.max and tl.min pass over a NaN, so it is carried separately
+        nan = tl.sum(tl.where(terms != terms, terms, 0), 1, keep_dims=True)
+        if _reduction(FORMULA, k, SPEC) == "max":
+            total = tl.max(terms, 1, keep_dims=True) - nan
+        else:
+            total = tl.min(terms, 1, keep_dims=True) - nan
+    elif not SPEC.tile.vectorized or (COUNT > 1 and FORMULA != "norms"):
+        total = tl.sum(terms, 1, keep_dims=True)
+    elif SPEC.is_column_major:
+        # Each thread first adds the elements that it holds, which costs no shuffle. The transpose matters: Triton 3.6
+        # has compiled the fixed order wrongly for a tile whose neighbouring threads lay along its first axis.
+        THREADS: tl.constexpr = SPEC.tile.threads_m
+        of_threads = _pairwise(terms.T, 1, SPEC.tile_n // THREADS, THREADS * HEIGHT)
+        total = tl.reshape(_pairwise(of_threads, 1, THREADS, HEIGHT), (1, HEIGHT)).T
+    else:
+        total = tl.reshape(_pairwise(terms, HEIGHT, SPEC.tile_n, 1), (HEIGHT, 1))
+    return total
+
+
+@triton.jit
+def _pairwise(terms: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr, AFTER: tl.constexpr) -> tl.tensor:
+    """The sum along the middle axis of that shape, neighbours first."""
+    for level in tl.static_range(1, _log2(LENGTH) + 1):
+        terms = tl.sum(tl.reshape(terms, (BEFORE * LENGTH >> level, 2, AFTER)), 1)
+    return terms
+
+
+@triton.jit
+def _reduce_scatter(left: tl.tensor, right: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The row sums of `left * right` in a fixed order, for rows that each fill a warp.
+
+    `tl.sum` would take five shuffles for each row, and those would be most of a scan's work. Here, two threads that add
+    their totals each keep every second row, so each round has half the shuffles of the one before.
+    """
+    M: tl.constexpr = SPEC.tile_m
+    N: tl.constexpr = SPEC.tile_n
+    # Each thread adds up its own elements. Splitting off every second one lets half of the products be fused.
+    left_even, left_odd = tl.split(tl.reshape(left, (M, N // 2, 2)))
+    right_even, right_odd = tl.split(tl.reshape(tl.broadcast_to(right, (M, N)), (M, N // 2, 2)))
+    pairs = tl.fma(left_odd, right_odd, left_even * right_even)
+    totals = tl.reshape(_pairwise(pairs, M * 32, N // 64, 1), (M, 32))
+
+    # `tl.flip` makes the shuffle. `tl.gather` would too, but Triton would then keep the whole state in its layout.
+    # With several warps, neighbouring rows are in different ones, and cannot be exchanged by shuffles.
+    ROUNDS: tl.constexpr = _log2(min(M, 32)) if SPEC.threads == 32 else 0
+    lane = tl.arange(0, 32)[None, :]
+    for r in tl.static_range(ROUNDS):
+        even, odd = tl.split(tl.reshape(totals, (M >> (r + 1), 2, 32)).permute(0, 2, 1))
+        keeps_odd = (lane & (1 << r)) != 0
+        kept, sent = tl.where(keeps_odd, odd, even), tl.where(keeps_odd, even, odd)
+        received = tl.flip(tl.reshape(sent, (sent.numel >> (r + 1), 2, 1 << r)), 1)  # from lane ^ (1 << r)
+        totals = kept + tl.reshape(received, kept.shape)
+    # The low bits of a lane's number now say which row it has. The lanes that have the same row remain to be added.
+    return tl.reshape(_pairwise(totals, M >> ROUNDS, 32 >> ROUNDS, 1 << ROUNDS), (M, 1))
+
+
+# Rows that are too long for registers. These kernels ignore `SPEC.prefetch_distance`, which for a loop was tuned on the
+# other backends only.
+
+
+@triton.jit
+def looped_step(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    iterations: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    divisors: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """`step`, where a program's part of its rows is `iterations` tiles long."""
+    rows = _own_rows(tl.program_id(0), m, n, divisors, SPEC)
+    wait_for_previous_kernel(SPEC)
+    rows, source, target, is_used, is_stored = _follow_index(operands, strides, rows, slots, slot_stride, SPEC)
+    _all_passes((source,) + operands[1:], strides, rows, iterations, target, is_used, is_stored, SPEC)
+
+
+@triton.jit
+def looped_scan(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    iterations: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    tokens: tl.tensor,
+    entries: tl.tensor,
+    divisors: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """`scan`, with the state in scratch memory between tokens.
+
+    Triton may have one thread read there what another wrote, so a barrier follows each copy and each token.
+    """
+    SCRATCH: tl.constexpr = SPEC.tokens.state
+    TARGET: tl.constexpr = SPEC.tokens.target
+    wait_for_previous_kernel(SPEC)
+    rows, first, end, slot = _own_sequence(operands, strides, m, n, slots, tokens, entries, divisors, SPEC)
+    if (slot < 0) | (first >= end):
+        _store_zeros(operands, strides, rows, first, end, SPEC)
+        return
+
+    scratch = operands[SCRATCH]
+    _copy(_in_slot(operands[A], slot, slot_stride, SPEC), scratch, strides, rows, iterations, A, SCRATCH, SPEC)
+    token = first
+    while token < end:
+        now = _at_token(rows, token)
+        _all_passes(operands, strides, now, iterations, scratch, True, True, SPEC)
+        tl.debug_barrier()
+        if SPEC.tokens.store is not None:
+            next_slot = _slot_after_token(operands, strides, now, SPEC)
+            if (next_slot >= 0) & (next_slot < slots):
+                target = _in_slot(operands[TARGET], next_slot, slot_stride, SPEC)
+                _copy(scratch, target, strides, rows, iterations, SCRATCH, TARGET, SPEC)
+        token += 1
+
+    if TARGET is not None and SPEC.tokens.store is None:
+        target = _in_slot(operands[TARGET], slot, slot_stride, SPEC)
+        _copy(scratch, target, strides, rows, iterations, SCRATCH, TARGET, SPEC)
+
+
+@triton.jit
+def _all_passes(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    rows: Rows,
+    iterations: tl.tensor,
+    target: tl.tensor,
+    is_used: tl.tensor,
+    is_stored: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """The stages of `step`, with a pass along the rows for each sum."""
+    norms, probed = (), ()
+    if len(SPEC.program.norms.results):
+        norms = _pass("norms", operands, strides, rows, iterations, (), (), target, is_stored, SPEC)
+    if len(SPEC.program.probe.results):
+        probed = _pass("probe", operands, strides, rows, iterations, norms, (), target, is_stored, SPEC)
+    totals = _pass("main", operands, strides, rows, iterations, norms, probed, target, is_stored, SPEC)
+    inputs = load_inputs(operands, strides, _tile(rows, 0, SPEC), SPEC, ONLY_FINISH=True)
+    _store_outputs(operands, strides, rows, evaluate("finish", inputs, (), totals, SPEC), is_used, SPEC)
+
+
+@triton.constexpr_function
+def _count(FORMULA: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    """How many totals a formula has."""
+    return len(SPEC.program.reductions) if FORMULA == "main" else len(getattr(SPEC.program, FORMULA).results) // 2
+
+
+@triton.jit
+def _pass(
+    FORMULA: tl.constexpr,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    rows: Rows,
+    iterations: tl.tensor,
+    norms: tl.tuple,
+    probed: tl.tuple,
+    target: tl.tensor,
+    is_stored: tl.tensor,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """Evaluate a formula tile by tile, and return its totals for each row. "main" also stores the new state."""
+    COUNT: tl.constexpr = _count(FORMULA, SPEC)
+    partials = ()  # each is as wide as a tile, so that the threads meet only after the loop
+    for k in tl.static_range(COUNT):
+        partials += (tl.full((_height(FORMULA, SPEC), SPEC.tile_n), _identity(FORMULA, k, SPEC), SPEC.real_type),)
+
+    column_tile = rows.split * iterations
+    while column_tile < (rows.split + 1) * iterations:
+        if not SPEC.tile.vectorized:
+            # Warps that drift apart would write their parts of a cache line at different times.
+            tl.debug_barrier()
+        tile = _tile(rows, column_tile, SPEC)
+        terms = evaluate(FORMULA, load_inputs(operands, strides, tile, SPEC), norms, probed, SPEC)
+        if FORMULA == "main" and SPEC.out is not None:
+            state, terms = terms[: SPEC.parts], terms[SPEC.parts :]
+            store(target, strides, _only_if(is_stored, tile), state, SPEC.out, SPEC)
+        inside = tile.has_column if FORMULA == "norms" else tile.has_row & tile.has_column
+        updated = ()
+        for k in tl.static_range(COUNT):
+            left, right = terms[2 * k], terms[2 * k + 1]
+            if _reduction(FORMULA, k, SPEC) == "sum":
+                partial = primitive("fma", left, right, partials[k])
+            else:
+                partial = primitive(_reduction(FORMULA, k, SPEC), partials[k], left, left)
+            updated += (tl.where(inside, partial, partials[k]),)
+        partials = updated
+        column_tile += 1
+
+    totals = ()
+    for k in tl.static_range(COUNT):
+        totals += (_reduce(FORMULA, k, COUNT, partials[k], SPEC),)
+    return totals
 
 
 @triton.jit
 def _copy(
-    operands: tl.tuple,
-    bounds: tl.tuple,
+    source: tl.tensor,
+    target: tl.tensor,
     strides: tl.tuple,
-    block: tl.tuple,
-    SPEC: tl.constexpr,
+    rows: Rows,
+    iterations: tl.tensor,
     FROM: tl.constexpr,
     TO: tl.constexpr,
-) -> None:
-    """Copy long rows between the pool and the scratch memory."""
-    iteration = tl.full((), 0, tl.int64)
-    while iteration < bounds[2]:
-        tile = tile_at(block, iteration, bounds[:2], SPEC)
-        parts = load_operand(operands, FROM, strides[FROM], tile, tensor_spec(SPEC, FROM), SPEC, True)
-        store(operands[TO], strides[TO], tile, parts, tensor_spec(SPEC, TO), SPEC, True)
-        iteration += 1
-    tl.debug_barrier()
-
-
-@triton.jit
-def _save(
-    operands: tl.tuple,
-    bounds: tl.tuple,
-    strides: tl.tuple,
-    block: tl.tuple,
-    state: tl.tuple,
-    slot: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Store the state to that slot, if the pool has it."""
-    TO: tl.constexpr = SPEC.tokens.target
-    if (slot >= 0) & (slot < bounds[3]):
-        out = moved(operands[TO], slot * bounds[4], SPEC)
-        if SPEC.looped:
-            _copy(operands[:TO] + (out,) + operands[TO + 1 :], bounds, strides, block, SPEC, SPEC.tokens.state, TO)
-        else:
-            store(out, strides[TO], first_tile(block, bounds[:2], SPEC), state, tensor_spec(SPEC, TO), SPEC, True)
-
-
-@triton.jit
-def _scan(operands: tl.tuple, bounds: tl.tuple, strides: tl.tuple, sequence: tl.tuple, SPEC: tl.constexpr) -> None:
-    """Between tokens the state is in registers or, for long rows, in scratch memory.
-
-    Triton may have one thread read there what another wrote, so a barrier follows each copy and each token.
-    """
-    entry, first, end, slot = sequence
-    sizes, start, always = bounds[:2], entry + (first,), tl.full((), True, tl.int1)
-    at_slot, state = (moved(operands[0], slot * bounds[4], SPEC),) + operands[1:], ()
-    if SPEC.looped:
-        _copy(at_slot, bounds, strides, start, SPEC, 0, SPEC.tokens.state)
-    else:
-        parts = load_operand(at_slot, 0, strides[0], first_tile(start, sizes, SPEC), tensor_spec(SPEC, 0), SPEC, True)
-        state = [tl.zeros_like(part) for part in parts]  # only its shape and type are needed yet
-    token = first
-    while token < end:
-        block = entry + (token,)
-        if SPEC.tokens.store is not None:
-            written = slot_to_write(operands, strides, entry, token, SPEC.tokens.store)
-        if SPEC.looped:
-            all_passes(operands, strides, block, sizes, bounds[2], (), always, always, SPEC)
-            tl.debug_barrier()
-        else:
-            tile = first_tile(block, sizes, SPEC)
-            inputs = fetch(operands, strides, tile, SPEC, True)
-            # Triton spreads a value over the threads as suits the last load that leads to it. With this load before
-            # the loop, the state would follow a sum along a row, and every thread would hold and update all of it.
-            if token == first:
-                state = load_operand(at_slot, 0, strides[0], tile, tensor_spec(SPEC, 0), SPEC, True)
-            held = tile, inputs + (state,)
-            state = all_passes(operands, strides, block, sizes, bounds[2], held, always, always, SPEC)[: len(state)]
-        if SPEC.tokens.store is not None:
-            _save(operands, bounds, strides, block, state, written, SPEC)
-        token += 1
-    if SPEC.tokens.target is not None and SPEC.tokens.store is None:
-        _save(operands, bounds, strides, start, state, slot, SPEC)
-
-
-@triton.jit
-def _write_zeros(
-    operands: tl.tuple, bounds: tl.tuple, strides: tl.tuple, sequence: tl.tuple, SPEC: tl.constexpr
-) -> None:
-    """The outputs of a padding entry's tokens."""
-    entry, token, end, _ = sequence
-    zero = tl.zeros((1, 1), tl.float32)
-    while token < end:
-        write_row_outputs(operands, strides, entry + (token,), bounds[:2], (zero, zero), SPEC)
-        token += 1
-
-
-@triton.jit
-def recurrent_scan(
-    operands: tl.tuple, bounds: tl.tuple, divisors: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
-) -> None:
-    """A scan, token by token. It has one group: only a `static_n` config has more, and this backend supports none."""
-    wait_for_previous_kernel(SPEC)
-    sequence = sequence_of(operands, bounds, divisors, strides, as_constexpr(SPEC.tokens))
-    _, first, end, slot = sequence
-    if (slot >= 0) & (first < end):
-        _scan(operands, bounds, strides, sequence, SPEC)
-    else:
-        _write_zeros(operands, bounds, strides, sequence, SPEC)
+    """Copy long rows between the pool and the scratch memory, which are the operands `FROM` and `TO`."""
+    column_tile = tl.full((), 0, tl.int64)
+    while column_tile < iterations:
+        tile = _tile(rows, column_tile, SPEC)
+        store(target, strides, tile, load(source, strides, tile, FROM, SPEC), TO, SPEC)
+        column_tile += 1
+    tl.debug_barrier()

@@ -1,0 +1,113 @@
+"""What the kernels are told, with axes in the order that they index a tile: rows, columns, and then the batch.
+
+Core lists axes in the order of memory, and this module reorders them. `ger` and `rank_k` treat a column-major matrix
+as its row-major transpose. `recurrent` sums along the caller's rows, so its tiles keep the caller's rows and columns.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from geru.toolkit import KernelSpec, LaunchArgs, RecurrentSpec, TensorSpec, supports_pdl
+
+ROWS, COLUMNS = 0, 1
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array or a number that a kernel is given. `geru.toolkit.TensorSpec` explains the fields that it has too.
+
+    Attributes:
+        axes: The axes on which its stride may be other than 0, finest first.
+        has_unit_stride: Whether its stride on the first of those is known to be 1.
+        masked_axes: Those of the rows and the columns along which its accesses need a mask.
+        is_transposed: Whether it is a column-major operand of a row-major kernel.
+    """
+
+    dtype: str | None
+    itemsize: int
+    axes: tuple[int, ...]
+    has_unit_stride: bool
+    masked_axes: tuple[int, ...]
+    alignment: int
+    is_contiguous: bool
+    is_transposed: bool
+    scaled_by: tuple[int, ...]
+
+
+class Spec:
+    """A kernel's `SPEC`. It has the attributes of its `geru.toolkit.KernelSpec`, and these.
+
+    Attributes:
+        tile_m, tile_n: The rows and the columns of a tile.
+        vector_m, vector_n: The rows and the columns of one wide access. At least one of them is 1.
+        is_column_major: Whether neighbours in memory lie down a column of the tile.
+        operands: An `Operand` for each.
+        real_type: The type of the arithmetic, or of each part of a complex number.
+        parts: How many of the results of the formula "main" are the new matrix: 1, 2 if it is complex, or 0.
+        scatters: Whether a scan sums its rows with a reduce-scatter, for which a row must fill exactly one warp.
+        stages: How many iterations of a loop of `rank_k` are in flight.
+    """
+
+    def __init__(self, spec: KernelSpec, architecture: str = "", stages: int = 1) -> None:
+        """The interpreter has no architecture."""
+        self._spec, self.stages, self.supports_pdl = spec, stages, supports_pdl(architecture)
+        self.on_amd, self.is_interpreted = architecture.startswith("gfx"), not architecture
+        self._digest = hashlib.sha256(f"{spec!r} {architecture} {stages}".encode()).hexdigest()[:32]
+
+        tile, self.is_column_major = spec.tile, _is_column_major(spec)
+        vector = tile.vector if tile.vectorized else 1
+        is_scan = isinstance(spec, RecurrentSpec) and spec.tokens is not None and not spec.looped
+        self.scatters = is_scan and not self.is_column_major and 4 * WARP <= tile.n <= vector * WARP
+        if self.scatters:
+            # Triton spreads a token's vectors over the whole warp. If a row of the state were on fewer threads, it
+            # would shuffle those vectors for every token. So a 16-bit state may move in accesses of only 8 bytes.
+            vector = tile.n // WARP
+        self.tile_m, self.tile_n = _rows_first((tile.n, tile.m), spec)
+        self.vector_m, self.vector_n = _rows_first((vector, 1), spec)
+        self.operands = tuple(map(self._operand, spec.tensors))
+        self.real_type = getattr(tl, spec.real)
+        self.parts = len(spec.program.main.results) - 2 * len(spec.program.reductions)
+
+    def _operand(self, tensor: TensorSpec) -> Operand:
+        fine, coarse = (ROWS, COLUMNS) if self.is_column_major else (COLUMNS, ROWS)
+        return Operand(
+            dtype=tensor.dtype,
+            itemsize=tensor.itemsize,
+            axes=tuple({0: fine, 1: coarse}.get(axis, axis) for axis in tensor.axes),
+            has_unit_stride=0 in tensor.axes and (tensor.has_unit_stride or tensor.alignment > 0),
+            masked_axes=(fine,) * tensor.per_element + (coarse,) * tensor.per_row,
+            alignment=min(tensor.alignment, self.vector_n * tensor.itemsize) if self.scatters else tensor.alignment,
+            is_contiguous=tensor.is_contiguous,
+            is_transposed=tensor.shared_pitch > 0,
+            scaled_by=tensor.scaled_by,
+        )
+
+    def bits_of(self, number: float) -> int:
+        return np.array(number, self.real).view(self.real.replace("float", "int")).item()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._spec, name)
+
+    def __repr__(self) -> str:
+        """Triton keys its cache on the text of a constexpr, and names functions by it, so the text is short."""
+        return self._digest
+
+
+def arguments_of(spec: KernelSpec, args: LaunchArgs) -> tuple[Any, ...]:
+    """The arguments of a kernel between `operands` and `SPEC`: the strides, each of the bounds, and the divisors."""
+    strides = tuple(_rows_first(own, spec) for own in args.strides)
+    return strides, *_rows_first(args.bounds, spec), args.divisors
+
+
+def _is_column_major(spec: KernelSpec) -> bool:
+    return isinstance(spec, RecurrentSpec) and spec.reduced_axis == 1
+
+
+def _rows_first(values: tuple[int, ...], spec: KernelSpec) -> tuple[int, ...]:
+    """Reorder a value for each of core's axes."""
+    return values if _is_column_major(spec) else (*reversed(values[:2]), *values[2:])
