@@ -98,8 +98,8 @@ def test_a_plan_prints_its_formula_and_choices(monkeypatch):
         "  alpha    0.5\n"
         "  beta     1.0\n"
         "  backend  recorder, as it has the highest priority of those that take the call\n"
-        "  config   family=ger, kernel=scalar, threads=128, rows_per_thread=2 (its best guess)\n"
-        "  kernel   56 blocks of ger, flat, on float32, 128×1 threads, 4×1 elements each"
+        "  config   family=ger, kernel=scalar, threads=128, rows_per_thread=1 (its best guess)\n"
+        "  kernel   112 blocks of ger, flat, on float32, 128×1 threads, 2×1 elements each"
     )
 
 
