@@ -81,27 +81,28 @@ def locate(strides: tl.tuple, tile: Tile, K: tl.constexpr, SPEC: tl.constexpr) -
 
 
 @triton.jit
-def _pointers(base: tl.tensor, offsets: tl.tensor, OPERAND: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+def _finest_first(values: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """For complex128, Triton sees no neighbours on either axis of a tile, and so spreads a warp along the first."""
+    if not SPEC.is_column_major:
+        values = values.T
+    return values
+
+
+@triton.jit
+def _pointers(base: tl.tensor, offsets: tl.tensor, K: tl.constexpr, SPEC: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
     """`base + offsets`, with the hints from which Triton chooses the width of an access and the threads' layout."""
-    if OPERAND.dtype == "complex128":  # a pointer to float64, with a third axis for the parts
-        pointers = tl.multiple_of((base + 2 * offsets)[:, :, None] + tl.arange(0, 2)[None, None, :], [16, 16, 16])
+    if SPEC.operands[K].dtype == "complex128":  # a pointer to float64, with a third axis for the parts
+        elements = _finest_first(base + 2 * offsets, SPEC)
+        pointers = tl.multiple_of(elements[:, :, None] + tl.arange(0, 2)[None, None, :], [16, 16, 16])
     elif ALIGNMENT:
         pointers = tl.multiple_of(base + offsets, [ALIGNMENT, ALIGNMENT])
-    elif OPERAND.is_transposed:
+    elif SPEC.operands[K].is_transposed:
         # This puts neighbouring threads on neighbouring rows. Triton then transposes the tile in shared memory by
         # itself. The rows need not be contiguous: with no alignment known, every access is scalar.
         pointers = tl.max_contiguous(base + offsets, [offsets.shape[0], 1])
     else:
         pointers = base + offsets
     return pointers
-
-
-@triton.jit
-def _finest_first(values: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """For complex128, Triton sees no neighbours on either axis of a tile, and so spreads a warp along the first."""
-    if not SPEC.is_column_major:
-        values = values.T
-    return values
 
 
 @triton.jit
@@ -115,17 +116,16 @@ def load_parts(
     TYPE: tl.constexpr,
 ) -> tl.tuple:
     """The parts of operand `K` at those offsets, in that type. They are zeros where the mask is false."""
-    OPERAND: tl.constexpr = SPEC.operands[K]
-    if OPERAND.dtype == "complex128":
-        pointers = _pointers(base, _finest_first(offsets, SPEC), OPERAND, ALIGNMENT)
+    pointers = _pointers(base, offsets, K, SPEC, ALIGNMENT)
+    if SPEC.operands[K].dtype == "complex128":
         re, im = tl.split(tl.load(pointers, _finest_first(mask, SPEC)[:, :, None], 0))
         parts = _finest_first(re, SPEC).to(TYPE), _finest_first(im, SPEC).to(TYPE)
-    elif OPERAND.dtype == "complex64":  # a pointer to int64, so that one access moves both parts
-        bits = tl.load(_pointers(base, offsets, OPERAND, ALIGNMENT), mask, 0)
+    elif SPEC.operands[K].dtype == "complex64":  # a pointer to int64, so that one access moves both parts
+        bits = tl.load(pointers, mask, 0)
         re, im = bits.to(tl.int32), (bits >> 32).to(tl.int32)
         parts = re.to(tl.float32, bitcast=True).to(TYPE), im.to(tl.float32, bitcast=True).to(TYPE)
     else:
-        parts = (tl.load(_pointers(base, offsets, OPERAND, ALIGNMENT), mask, 0).to(TYPE),)
+        parts = (tl.load(pointers, mask, 0).to(TYPE),)
     return parts
 
 
@@ -182,8 +182,9 @@ def store(
     """Round the parts to the type of operand `K`, which starts at `base`, and store them to a tile of it."""
     OPERAND: tl.constexpr = SPEC.operands[K]
     offsets, mask = locate(strides, tile, K, SPEC)
+    pointers = _pointers(base, offsets, K, SPEC, OPERAND.alignment * ALIGNED)
     if OPERAND.dtype == "complex128":
-        offsets, mask = _finest_first(offsets, SPEC), _finest_first(mask, SPEC)[:, :, None]
+        mask = _finest_first(mask, SPEC)[:, :, None]
         stored = tl.join(_finest_first(parts[0], SPEC).to(tl.float64), _finest_first(parts[1], SPEC).to(tl.float64))
     elif OPERAND.dtype == "complex64":
         re = parts[0].to(tl.float32).to(tl.uint32, bitcast=True)
@@ -197,4 +198,4 @@ def store(
         stored = parts[0].to(tl.float32).to(base.dtype.element_ty)
     else:
         stored = parts[0].to(base.dtype.element_ty)
-    tl.store(_pointers(base, offsets, OPERAND, OPERAND.alignment * ALIGNED), stored, mask)
+    tl.store(pointers, stored, mask)
