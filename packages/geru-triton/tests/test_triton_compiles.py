@@ -99,7 +99,7 @@ def test_a_traced_launch_calls_tritons_launcher_directly(monkeypatch):
         ((function, arguments),) = trace.effects
         assert function is loaded.run
         assert example(arguments[:9]) == (100, 1, 1, 5, 7, (4, 1, 0), None, None, None)
-        assert example(arguments[9:]) == ((4096, 0.5), ((100, 1),), 2, 100, ((100, 0, 0),), None)
+        assert example(arguments[9:]) == ((4096, 0.5), 2, 100, ((100, 0, 0),), ((100, 1),), None)
     assert [call[0] for call in calls] == [0], "only the warm-up, which has no blocks, has run"
 
 
@@ -136,3 +136,25 @@ try: geru.geru(np.zeros((1, 1)), np.ones(1), np.ones(1), backend="triton")
 except geru.Error as error: print(error)
 """
     assert "It needs Triton 3.6 to" in python(tmp_path, "-c", script, TRITON_INTERPRET="1").stdout
+
+
+def test_the_reduce_scatter_is_right_and_has_the_same_bits_for_every_tile(tmp_path):
+    """The tiles have from 1 to 32 rows, on one warp or on several."""
+    script = """
+import numpy as np, geru
+from geru._kernels.row_tiles import RowTiles
+from geru._runtime.dispatch import forget_calls
+random = np.random.default_rng(0)
+for dtype, m, n in [("f", 1, 128), ("f", 37, 128), ("f", 19, 96), ("e", 33, 128), ("e", 5, 256)]:
+    S, x = random.normal(size=(1, m, n)).astype(dtype), random.normal(size=(2, 1, m)).astype("f")
+    y, query = random.normal(size=(2, 2, 1, n)).astype("f") / 16
+    expected, found = geru.scan(S.copy(), x, y, probe=y, query=query, backend="numpy"), []
+    for block in [(32, 4), (32, 8), (32, 16), (128, 8)]:
+        RowTiles._best_blocks = lambda self: [block]
+        forget_calls()
+        found.append(geru.scan(S.copy(), x, y, probe=y, query=query, backend="triton"))
+        np.testing.assert_allclose(found[-1], expected, atol=1e-5)
+        np.testing.assert_array_equal(found[-1], found[0])
+"""
+    done = python(tmp_path, "-c", script, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stderr

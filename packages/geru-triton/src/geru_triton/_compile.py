@@ -49,7 +49,7 @@ def types_of(spec: KernelSpec) -> tuple[Any, ...]:
     integer = "i64" if spec.int64_indexing else "i32"
     operands = tuple(f"*{_STORAGE[t.dtype]}" if t.dtype else _STORAGE[spec.real] for t in spec.tensors)
     strides = ((integer,) * spec.rank,) * len(spec.tensors)
-    return operands, strides, *(integer,) * bounds, (("i32",) * 3,) * divisors
+    return operands, *(integer,) * bounds, (("i32",) * 3,) * divisors, strides
 
 
 def source_of(spec: KernelSpec, architecture: str, stages: int = 1) -> ASTSource:

@@ -1,7 +1,9 @@
 """The `ger` family: `out = epilogue(beta * a + alpha * x yᵀ)`, in which no element needs another.
 
 `ger_tiled` gives each program a rectangle of the matrix. `ger_flat` gives it a run of memory, which suits narrow and
-tiny matrices. `SPEC` is a `_spec.Spec` of a `geru.toolkit.GerSpec`. docs/tutorials/triton.md leads up to this file.
+tiny matrices.
+
+`SPEC` is a `_spec.Spec` of a `geru.toolkit.GerSpec`. docs/tutorials/triton-shipped.md explains this file.
 """
 
 import triton
@@ -20,7 +22,7 @@ def update(operands: tl.tuple, strides: tl.tuple, tile: Tile, SPEC: tl.constexpr
 
 @triton.jit
 def ger_tiled(
-    operands: tl.tuple, strides: tl.tuple, m: tl.tensor, n: tl.tensor, divisors: tl.tuple, SPEC: tl.constexpr
+    operands: tl.tuple, m: tl.tensor, n: tl.tensor, divisors: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
 ) -> None:
     """One program updates one tile of an m × n matrix. It reads each `x` and `y` once, and broadcasts them."""
     # A panel is a group of column tiles that programs go down together. A tile's rows are `period` apart, starting
@@ -54,7 +56,7 @@ def ger_tiled(
 
 
 @triton.jit
-def ger_flat(operands: tl.tuple, strides: tl.tuple, count: tl.tensor, divisors: tl.tuple, SPEC: tl.constexpr) -> None:
+def ger_flat(operands: tl.tuple, count: tl.tensor, divisors: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr) -> None:
     """One program updates the next vectors in memory, of `count` elements in all, and gathers the `x` and `y` of each.
 
     Each row of its tile is one vector, whatever row and matrix that falls in.

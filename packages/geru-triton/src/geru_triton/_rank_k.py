@@ -26,7 +26,6 @@ class Factor(NamedTuple):
 @triton.jit
 def rank_k(
     operands: tl.tuple,
-    strides: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -35,6 +34,7 @@ def rank_k(
     k_stride_n: tl.tensor,
     k_stride_m: tl.tensor,
     divisors: tl.tuple,
+    strides: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
     """One program updates one tile or, if the spec is `streamed`, several tiles that lie one below the other."""

@@ -11,7 +11,7 @@ A program owns whole rows of a state S, and evaluates core's four formulas on th
 A call that lacks one of these has an empty formula there, which compiles to nothing. `step` and `scan` keep their rows
 in registers. `looped_step` and `looped_scan` are for longer rows, and go along them once for each sum.
 
-`SPEC` is a `_spec.Spec` of a `geru.toolkit.RecurrentSpec`. docs/tutorials/triton-sums.md leads up to this file.
+`SPEC` is a `_spec.Spec` of a `geru.toolkit.RecurrentSpec`. docs/tutorials/triton-shipped.md explains this file.
 """
 
 # Triton grows tuples while it compiles, and reads an annotation on a local as a constexpr.
@@ -39,13 +39,13 @@ class Rows(NamedTuple):
 @triton.jit
 def step(
     operands: tl.tuple,
-    strides: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     iterations: tl.tensor,
     slots: tl.tensor,
     slot_stride: tl.tensor,
     divisors: tl.tuple,
+    strides: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
     """Load some rows of a state, update them, and store them. With an index, the state is one of `slots` in a pool."""
@@ -74,7 +74,6 @@ def step(
 @triton.jit
 def scan(
     operands: tl.tuple,
-    strides: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     iterations: tl.tensor,
@@ -83,6 +82,7 @@ def scan(
     tokens: tl.tensor,
     entries: tl.tensor,
     divisors: tl.tuple,
+    strides: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
     """A step for each token of an entry. The state stays in registers from the first token to the last."""
@@ -412,13 +412,13 @@ def _reduce_scatter(left: tl.tensor, right: tl.tensor, SPEC: tl.constexpr) -> tl
 @triton.jit
 def looped_step(
     operands: tl.tuple,
-    strides: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     iterations: tl.tensor,
     slots: tl.tensor,
     slot_stride: tl.tensor,
     divisors: tl.tuple,
+    strides: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
     """`step`, where a program's part of its rows is `iterations` tiles long."""
@@ -431,7 +431,6 @@ def looped_step(
 @triton.jit
 def looped_scan(
     operands: tl.tuple,
-    strides: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     iterations: tl.tensor,
@@ -440,6 +439,7 @@ def looped_scan(
     tokens: tl.tensor,
     entries: tl.tensor,
     divisors: tl.tuple,
+    strides: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
     """`scan`, with the state in scratch memory between tokens.

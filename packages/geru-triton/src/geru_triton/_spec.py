@@ -99,9 +99,9 @@ class Spec:
 
 
 def arguments_of(spec: KernelSpec, args: LaunchArgs) -> tuple[Any, ...]:
-    """The arguments of a kernel between `operands` and `SPEC`: the strides, each of the bounds, and the divisors."""
+    """The arguments of a kernel between `operands` and `SPEC`: each of the bounds, the divisors, and the strides."""
     strides = tuple(_rows_first(own, spec) for own in args.strides)
-    return strides, *_rows_first(args.bounds, spec), args.divisors
+    return *_rows_first(args.bounds, spec), args.divisors, strides
 
 
 def _is_column_major(spec: KernelSpec) -> bool:

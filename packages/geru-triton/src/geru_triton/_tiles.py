@@ -89,7 +89,9 @@ def _finest_first(values: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pointers(base: tl.tensor, offsets: tl.tensor, K: tl.constexpr, SPEC: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+def _pointers(
+    base: tl.tensor, offsets: tl.tensor, K: tl.constexpr, SPEC: tl.constexpr, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
     """`base + offsets`, with the hints from which Triton chooses the width of an access and the threads' layout."""
     if SPEC.operands[K].dtype == "complex128":  # a pointer to float64, with a third axis for the parts
         elements = _finest_first(base + 2 * offsets, SPEC)
