@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from geru_triton._formulas import evaluate, primitive
-from geru_triton._tiles import COLUMNS, ROWS, Tile, load_inputs, load_parts, store, unravel, wait_for_previous_kernel
+from geru_triton._tiles import COLUMNS, ROWS, A, Tile, load_inputs, load_parts, store, unravel, wait_for_previous_kernel
 
 
 class Factor(NamedTuple):
@@ -79,7 +79,7 @@ def _update(
     # product = X[i] @ Y[j]ᵀ
     TILE_K: tl.constexpr = SPEC.tile_k
     zeros = tl.full((SPEC.tile_m, SPEC.tile_n), 0, SPEC.real_type)
-    product = (zeros, zeros)[: SPEC.parts]
+    product = (zeros, zeros)[: SPEC.tensors[A].parts]
     k_index = tl.arange(0, TILE_K)
     if SPEC.looped:
         for k_tile in tl.range(k_tiles, num_stages=SPEC.stages):
