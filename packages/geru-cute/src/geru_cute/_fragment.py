@@ -46,7 +46,7 @@ class BaseFragment(ABC):
         shape = self.vector if operand.per_element else 1, self.count if operand.per_row else 1
         registers = cute.make_rmem_tensor(shape, TYPES[operand.dtype or self.spec.real])
         if operand.dtype is None:
-            registers[0] = self.operands[k]
+            registers.fill(self.operands[k])
         else:
             for memory, own, inside in self._runs(k, registers):
                 _memory.load(memory, own, inside & self._is_wanted(operand))
