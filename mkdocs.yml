@@ -21,6 +21,7 @@ nav:
       - tutorials/triton.md
       - tutorials/triton-sums.md
       - tutorials/triton-rank-k.md
+      - tutorials/triton-shipped.md
       - tutorials/cute.md
       - tutorials/cute-copies.md
       - tutorials/cute-sums.md
