@@ -41,7 +41,7 @@ def rig(rig_on, monkeypatch):
 
 def update_by(kernel, rig, *operands):
     """Left to itself, a call this small would always take the scalar kernel."""
-    config = {"family": "ger", "kernel": kernel, "threads": 128, "rows_per_thread": 2}
+    config = {"family": "ger", "kernel": kernel, "threads": 128, "rows_per_thread": 1 if kernel == "scalar" else 2}
     rig.update(*operands, via=rig.call(geru.plan, *operands, config=config))
 
 
