@@ -11,7 +11,7 @@ from typing import Literal
 from geru._base.positions import OUT, A
 from geru._base.symbolic import computed, maximum, minimum
 from geru._ir.program import inputs_of
-from geru._kernels.job import Job, KernelConfig, KernelLaunch
+from geru._kernels.job import TUNED_BLOCKS, Job, KernelConfig, KernelLaunch
 from geru._kernels.sizes import (
     CACHE_LINE_BYTES,
     VECTOR_BYTES,
@@ -50,13 +50,12 @@ class GerConfig(KernelConfig):
 
 
 SCALAR, FLAT, TILED = GerConfig("scalar", 128, 2), GerConfig("flat", 128, 2), GerConfig("tiled", 256, 2)
-_TUNED = [(256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8)]
 
 
 def candidates(job: Job) -> list[GerConfig]:
     pieces = _pieces(job)
     best = _best(pieces[0]) if pieces else SCALAR
-    others = [GerConfig(kernel, *block) for block in _TUNED for kernel in ("tiled", "flat")]
+    others = [GerConfig(kernel, *block) for block in TUNED_BLOCKS for kernel in ("tiled", "flat")]
     return list(dict.fromkeys([best, TILED, FLAT, *others, SCALAR]))
 
 

@@ -11,6 +11,9 @@ from geru._kernels.specs import DeviceInfo, KernelSpec, LaunchArgs, TensorSpec
 from geru._ops.problem import Problem
 from geru._protocol.backend import Config
 
+#: The threads, and the rows for each, that tuning tries in `ger` and in `recurrent`.
+TUNED_BLOCKS = ((256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8))
+
 
 @dataclass(frozen=True)
 class KernelConfig:

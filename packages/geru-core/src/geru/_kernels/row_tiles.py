@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from geru._base.positions import OUT, A
 from geru._ir.program import formulas_of, inputs_of, primitives_of
-from geru._kernels.job import Job, KernelConfig
+from geru._kernels.job import TUNED_BLOCKS, Job, KernelConfig
 from geru._kernels.sizes import CACHE_LINE_BYTES, VECTOR_BYTES, blocks_that_fit, ceil_div, common_vector, power_of_two
 from geru._kernels.specs import Tile
 from geru._ops.recipe import parse
@@ -76,8 +76,7 @@ class RowTiles:
         self._is_looped = self._length > LONGEST_IN_REGISTERS * 4 // (space.itemsize if is_crowded else 4)
 
     def candidates(self) -> list[RecurrentConfig]:
-        tuned = [(256, 2), (128, 2), (128, 4), (256, 4), (64, 4), (128, 8)]
-        rounded = [RecurrentConfig(*block) for block in (*self._best_blocks(), *tuned)]
+        rounded = [RecurrentConfig(*block) for block in (*self._best_blocks(), *TUNED_BLOCKS)]
         static = [RecurrentConfig(*block, static_n=True) for block in [(128, 12), (128, 4), (256, 12)]]
         if self._is_looped:
             return list(dict.fromkeys(static + rounded if self._is_worth_holding() else rounded))
