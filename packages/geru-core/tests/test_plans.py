@@ -108,3 +108,18 @@ def test_a_plan_takes_no_backend():
     for op in (geru.geru, geru.step):
         with pytest.raises(TypeError, match="backend"):
             geru.plan(*operands, op=op)(*operands, backend="numpy")
+
+
+def test_a_pickle_whose_config_is_no_longer_offered_runs_with_the_default(monkeypatch):
+    installed = registry.Installed("recorder", "1", Recorder())
+    monkeypatch.setattr(registry, "working", lambda: (installed,))
+    monkeypatch.setattr("geru._api.planned.named", lambda *_: installed)
+    A, x = array(64, 64), array(64)
+    plan = geru.plan(A, x, x)
+    plan(A, x, x)
+    plan._calls.config = {"walk": "tiles", "threads": 256, "unroll": 2}
+    pickled = pickle.dumps(plan)
+    assert b"unroll" in pickled
+    pickle.loads(pickled)(A, x, x)
+    by_default, from_the_pickle = installed.backend.launches
+    assert from_the_pickle == by_default
