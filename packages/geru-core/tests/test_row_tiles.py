@@ -82,5 +82,5 @@ def test_16_bit_rows_of_three_times_a_power_of_two_fill_their_vectors(m, n, orde
     S = states(4096, m, n, "bfloat16", order)
     many, one = step_of(S), step_of(S[:1])
     assert many.even
-    assert many.tile.run == 8
+    assert many.tile.run == (4 if order == "row" else 8)
     assert order_of_sums(many) == order_of_sums(one)

@@ -16,7 +16,7 @@ from geru_cute._fragment import Registers
 from geru_cute._gram import Gram, SharedArray, dot_products
 from geru_cute._kernel import WARP, Arguments, BaseKernel
 from geru_cute._primitives import evaluate
-from geru_cute._warp import add_product, ballot, fma, lowest_bit, split, transposed, where
+from geru_cute._warp import add_product, ballot, fma, lowest_bit, opaque, split, transposed, where
 
 #: The bfloat16 parts that hold a value of each type: all of it, or the 16 bits that the error bound needs.
 PARTS = {"bfloat16": 1, "float16": 2, "float32": 2}
@@ -96,7 +96,7 @@ class StateRows:
 
     def __init__(self, spec: ChunkSpec, args: Arguments, group: Group) -> None:
         self.spec, self.tokens, self.group, self.entry = spec, spec.tokens, group, Entry(spec.tokens, args, group)
-        self.tensors = self.entry.tensors
+        self.args, self.tensors = args, self.entry.tensors
         self.partition = partition = Partition(spec, self.tensors, group)
         self.state = cute.make_rmem_tensor((2, spec.head_dim // 4), Float32)
         #: The number of the first token of the next chunk.
@@ -113,6 +113,11 @@ class StateRows:
         gram, by_position = functools.cache(functools.partial(Gram, partition)), {a.position: a for a in self.arrays}
         self.grams = {name: gram(self.keys, array) for name, array in self.readers.items()}
         self.norms = [gram(by_position[k], by_position[k]) for k in spec.normed]
+
+    def new_partition(self) -> Partition:
+        """`partition`, worked out again. Otherwise every operand's address stays in registers all along, and spills."""
+        group = Group(self.spec, self.args, opaque(cute.arch.block_idx()[0]))
+        return Partition(self.spec, Entry(self.tokens, self.args, group).tensors, group)
 
     @cute.jit
     def run(self, prefetch: Callable[[], None]) -> None:
@@ -131,23 +136,28 @@ class StateRows:
             for coord in _coordinates(fragment.shape):
                 self.state[self.partition.in_state(*coord)] = loaded[coord].to(Float32)
 
-        self.one_chunk(Int32(0), PARTS[str(self.spec.tensors[0].dtype)], prefetch, restore)
+        self.one_chunk(self.partition, Int32(0), PARTS[str(self.spec.tensors[0].dtype)], prefetch, restore)
 
         second = self.next[0]
 
         def if_one_starts(number: Int32) -> None:
             first = second + number
-            when(first == self.next[0], lambda: self.one_chunk(first, PARTS["float32"]))
+            when(first == self.next[0], lambda: self.one_chunk(self.new_partition(), first, PARTS["float32"]))
 
         repeat(self.entry.count - second, if_one_starts)
         if self.tokens.store is None:
             self.save(self.entry.slot)
 
     def one_chunk(
-        self, first: Int32, parts: int, prefetch: Callable[[], None] = _nothing, restore: Callable[[], None] = _nothing
+        self,
+        partition: Partition,
+        first: Int32,
+        parts: int,
+        prefetch: Callable[[], None] = _nothing,
+        restore: Callable[[], None] = _nothing,
     ) -> None:
         """Take the chunk that starts at token `first`. The state is multiplied as so many bfloat16 parts."""
-        spec, partition = self.spec, self.partition
+        spec = self.spec
         most = Int32(cutlass.min(self.entry.count - first, spec.chunk_size))
         gates, vectors = partition.gates(first, most), partition.vectors(first, most)
         values = partition.values(first, most)
@@ -248,7 +258,7 @@ class StateRows:
         """Write the state to that slot of the pool, if the call writes states and there is such a slot."""
         target = self.tokens.target
         if target is not None:
-            fragment = self.partition.state(target, slot)
+            fragment = self.new_partition().state(target, slot)
             values = cute.make_rmem_tensor(fragment.shape, Float32)
             for coord in _coordinates(fragment.shape):
                 values[coord] = self.state[self.partition.in_state(*coord)]

@@ -30,18 +30,33 @@ def copy(source: cute.Tensor, destination: cute.Tensor, inside: Boolean) -> None
 
 
 def load(memory: cute.Tensor, registers: cute.Tensor, inside: Boolean) -> None:
-    """A run that does not exist reads as zeros."""
-    if cute.size(memory) * memory.element_type.width == 16:
-        # Given many copies of 16 bits, the compilers wait for each before they start the next. In PTX they do not.
-        code = "{ .reg .pred go; setp.ne.b32 go, $2, 0; mov.b32 $0, 0; @go ld.global.u16 $0, [$1]; }"
-        operands = [memory.iterator.toint().ir_value(), Int32(inside).ir_value()]
-        word = Int32(llvm.inline_asm(Int32.mlir_type, operands, code, "=&r,l,r", has_side_effects=True))
-        cute.recast_tensor(registers, cutlass.Int16)[0] = cutlass.Int16(word)
-    else:
-        # ptxas assumes that a value loaded from one address is the same in the whole warp. If a skipped copy left
-        # registers that differ, a branch on them would leave the warp diverged.
-        registers.fill(0)
+    """A run that does not exist reads as zeros.
+
+    A load that may be skipped is written in PTX. `cute.copy` would put it in a branch, and the compilers then often
+    wait for one load before they start the next. They do so for copies of 16 bits too, even with no branch.
+    """
+    bits = cute.size(memory) * memory.element_type.width
+    always_exists = isinstance(inside.value, int) and inside.value
+    if always_exists and bits > 16:
         copy(memory, registers, inside)
+    else:
+        dtype = cutlass.Int16 if bits == 16 else Int32
+        words = cute.make_tensor(cute.recast_ptr(registers.iterator, dtype=dtype), bits // dtype.width)
+        for k, word in enumerate(_load_words(memory.iterator, bits, inside)):
+            words[k] = word.to(dtype)
+
+
+def _load_words(pointer: cute.Pointer, bits: int, inside: Boolean) -> list[Int32]:
+    """Clear some registers of 32 bits, and then load them under a predicate."""
+    kind, count = {16: "u16", 32: "b32", 64: "v2.b32", 128: "v4.b32"}[bits], max(1, bits // 32)
+    *words, address, condition = (f"${k}" for k in range(count + 2))
+    clear = " ".join(f"mov.b32 {word}, 0;" for word in words)
+    instruction = f"ld.global.{kind} {{{', '.join(words)}}}, [{address}];"
+    code = f"{{ .reg .pred go; setp.ne.b32 go, {condition}, 0; {clear} @go {instruction} }}"
+    operands = [pointer.toint().ir_value(), Int32(inside).ir_value()]
+    result_type = llvm.StructType.get_literal([Int32.mlir_type] * count) if count > 1 else Int32.mlir_type
+    result = llvm.inline_asm(result_type, operands, code, "=&r," * count + "l,r", has_side_effects=True)
+    return [Int32(llvm.extractvalue(Int32.mlir_type, result, [k]) if count > 1 else result) for k in range(count)]
 
 
 def prefetch(pointer: cute.Pointer, wanted: Boolean) -> None:

@@ -212,6 +212,8 @@ def output_fragment(rows: Rows, partition: Partition) -> Fragment:
     mXs = each(rows.mXs, lambda mX: cute.domain_offset((first, group.split), mX))
     size = Int64(cutlass.min(group.size[0] - first, Int64(tile_m))), Int64(1)
     fragment = Fragment(rows.spec, mXs, partition, (0, 0), size)
+    if rows.spec.even and rows.spec.reduce_scatter_width == 1:
+        fragment.has_row = [Boolean(True)] * len(fragment.has_row)
     fragment.has_row = [inside & group.exists for inside in fragment.has_row]
     return fragment
 

@@ -41,6 +41,11 @@ def lowest_bit(bits: Int32) -> Int32:
     return Int32(cute.arch.popc((bits & -bits) - 1))
 
 
+def opaque(value: Int32) -> Int32:
+    """The value, in a form that the compiler cannot match with any other."""
+    return _word("mov.b32 $0, $1;", "=r,r", value)
+
+
 def transposed(word: Int32) -> Int32:
     return _word("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", word)
 

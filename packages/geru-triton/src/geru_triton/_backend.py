@@ -53,8 +53,18 @@ class TritonBackend(KernelBackend):
     def configs(self, problem: Problem) -> Sequence[Config]:
         if self._interpreted and any(o and o.dtype.startswith(("bfloat16", "float8")) for o in problem.operands):
             raise geru.Unsupported("Triton's interpreter rounds bfloat16 and float8 wrongly")
+        configs, (down, along) = super().configs(problem), problem.a.strides[-2:]
         # In a scan, it is the reduce-scatter that makes 16 rows for each thread pay, and that needs rows of one warp.
-        return [own for own in super().configs(problem) if own.get("rows_per_thread") != 16 or problem.shape[-1] == 128]
+        configs = [own for own in configs if own.get("rows_per_thread") != 16 or problem.shape[-1] == 128]
+        # With core's first choice, a column-major scan would wait at many barriers, and a 16-bit step would spill.
+        is_column_major = 0 < abs(down) < abs(along)
+        if "scan" in problem.features:
+            is_slow = is_column_major
+        else:
+            is_slow = "step" in problem.features and problem.a.itemsize == 2 and not is_column_major
+        if is_slow:
+            configs.sort(key=lambda own: (own["threads"], own["rows_per_thread"]) != (64, 4))
+        return configs
 
     def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_triton._launch import CompiledKernel, InterpretedKernel

@@ -95,8 +95,7 @@ def scan(
         return
 
     source, whole_rows = _in_slot(operands[A], slot, slot_stride, SPEC), _tile(rows, 0, SPEC)
-    zeros = tl.full((SPEC.tile_m, SPEC.tile_n), 0, SPEC.real_type)
-    state = (zeros, zeros)[: SPEC.parts]  # only its shape and its type are needed yet
+    state = load(source, strides, whole_rows, A, SPEC)
     token = first
     while token < end:
         now = _at_token(rows, token)
@@ -104,9 +103,9 @@ def scan(
         if SPEC.tokens.store is not None:
             next_slot = _slot_after_token(operands, strides, now, SPEC)
         inputs = load_inputs(operands, strides, tile, SPEC)  # this token's x[i], y[j], alpha, decay, ...
-        # Triton spreads a value over the threads as suits the last load that leads to it. With this load before the
-        # loop, the state would follow a sum along a row, and every thread would hold and update all of it.
-        if token == first:
+        # This load never runs. Triton spreads a value over the threads as suits the last load that leads to it. With no
+        # load in the loop, the state would follow a sum along a row, and every thread would hold and update all of it.
+        if token < first:
             state = load(source, strides, whole_rows, A, SPEC)
         inputs += (state,)  # the formulas read the state as one more operand
 

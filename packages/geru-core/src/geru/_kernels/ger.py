@@ -136,11 +136,14 @@ def _best(job: Job) -> GerConfig:
         return square
     (columns, rows), itemsize = space.shape[:2], space.itemsize
     is_one_run, has_short_rows = _is_one_run(space), columns < SHORT_ROW_BYTES // itemsize
+    has_long_rows = columns > LONG_ROW_BYTES // itemsize
+    # A long `y` comes from L2, and unaligned 16-bit elements come one by one. So more rows should share each load.
+    tiled = replace(TILED, rows_per_thread=4) if has_long_rows and itemsize == 2 else TILED
     if is_one_run and columns % (CACHE_LINE_BYTES // itemsize) and columns <= CACHED_ROW_BYTES // itemsize:
         divides_too_often = itemsize == 2 and columns >= 4096 and _row_vector(space) < space.full_vector
-        return TILED if divides_too_often else FLAT
-    if columns > LONG_ROW_BYTES // itemsize:
-        return TILED
+        return tiled if divides_too_often else FLAT
+    if has_long_rows:
+        return tiled
     if not is_one_run and not has_short_rows and rows >= FEW_ROWS:
         return TILED
     if _row_vector(space) == space.full_vector and _has_vectors(space):

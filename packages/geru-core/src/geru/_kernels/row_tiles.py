@@ -79,7 +79,9 @@ class RowTiles:
 
     def candidates(self) -> list[RecurrentConfig]:
         rounded = [RecurrentConfig(*block) for block in (*self._best_blocks(), *TUNED_BLOCKS)]
-        static = [RecurrentConfig(*block, static_n=True) for block in [(128, 12), (128, 4), (256, 12)]]
+        # A scan's blocks last long. Small ones leave fewer multiprocessors idle at the end.
+        blocks = [(32, 12)] * (self._is_scan and not self._is_looped) + [(128, 12), (128, 4), (256, 12)]
+        static = [RecurrentConfig(*block, static_n=True) for block in blocks]
         if self._is_looped:
             return list(dict.fromkeys(static + rounded if self._is_worth_holding() else rounded))
         if not self._fills_vectors():
@@ -112,7 +114,9 @@ class RowTiles:
             if self._is_column_major:
                 return [(128, 8 // itemsize)]
             fills_the_card = self._is_scan and math.prod(space.shape[1:-1]) >= 64 * self._job.device.processors
-            return [(32, 16), (32, 8)] if itemsize == 4 and fills_the_card else [(32, 8)]
+            if self._is_scan and not fills_the_card:
+                return [(32, 4)]
+            return [(32, 16), (32, 8)] if itemsize == 4 and self._is_scan else [(32, 8)]
         return [(128, 4) if self._is_column_major else (64, 4)]
 
     def _fills_vectors(self) -> bool:
@@ -128,14 +132,15 @@ class RowTiles:
         if not self._is_step or self._is_scan or self._space.itemsize != 2:
             return False
         tile = self._rounded(config)
-        can_shrink = tile.rows_per_thread % 4 == 0 and (self._is_column_major or tile.threads_n % 4 == 0)
+        can_shrink = tile.rows_per_thread % 4 == 0 and (self._is_column_major or tile.threads_n > 1)
         return can_shrink and 4 * self._length == 3 * power_of_two(self._length)
 
     def _threefold(self, tile: Tile) -> Tile:
         """The same threads, on the same rows of the caller's matrix, but on three quarters of the columns."""
         if self._is_column_major:
             return replace(tile, rows_per_thread=tile.rows_per_thread // 4 * 3)
-        return Tile(tile.threads_n // 4, tile.threads_m * 4, tile.rows_per_thread // 4, tile.vector * 3, True, runs=3)
+        vector = tile.vector // 2 * 3  # three runs of half a vector
+        return Tile(tile.threads_n // 2, tile.threads_m * 2, tile.rows_per_thread // 2, vector, True, runs=3)
 
     def _is_worth_holding(self) -> bool:
         """Whether a long row should stay in registers all the same. With a probe, a loop would read it twice."""
@@ -205,8 +210,9 @@ class RowTiles:
         """A tile of powers of two that is no larger than the matrix needs, and so may have less than a warp."""
         space, device, threads, looped = self._space, self._job.device, config.threads, self._is_looped
         columns, height = (power_of_two(size, most=1 << 12) for size in space.shape[:2])
-        scalars = max(1, min(min(space.full_vector, 4) if self._is_column_major else 4, columns // device.warp))
-        vectorized = self._vector > 1 and (self._vector == space.full_vector or self._vector >= scalars)
+        most_scalars = min(space.full_vector, 4) if self._is_column_major else max(space.full_vector * looped, 4)
+        scalars = max(1, min(most_scalars, columns // device.warp))
+        vectorized = self._vector > 1 and (self._vector == space.full_vector or self._vector >= min(scalars, 4))
         vector = self._vector if vectorized else scalars
         vectors, vector_bytes = max(1, columns // vector), vector * space.itemsize
 
