@@ -1,7 +1,7 @@
 """The rank-1 update, `A += alpha * x yᵀ`, for NumPy, torch and CuPy arrays."""
 
 from geru import reference
-from geru._api.calls import ger, gerc, geru, her, rank_k, scan, step, syr
+from geru._api.calls import ger, gerc, geru, her, her2, rank_k, scan, step, syr, syr2
 from geru._api.epilogue import Epilogue
 from geru._api.lazy import Lazy, lazy
 from geru._api.plan import Plan, plan
@@ -22,6 +22,7 @@ __all__ = [
     "gerc",
     "geru",
     "her",
+    "her2",
     "lazy",
     "plan",
     "rank_k",
@@ -29,6 +30,7 @@ __all__ = [
     "scan",
     "step",
     "syr",
+    "syr2",
     "tune",
     "use",
 ]

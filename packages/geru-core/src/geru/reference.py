@@ -15,6 +15,7 @@ __all__ = [
     "gerc",
     "geru",
     "her",
+    "her2",
     "l2norm",
     "quantize",
     "rank_k",
@@ -25,6 +26,7 @@ __all__ = [
     "softplus",
     "step",
     "syr",
+    "syr2",
 ]
 
 
@@ -56,16 +58,37 @@ def ger(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, bet
     return geru(A, x, y, alpha, beta=beta)
 
 
-def syr(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
-    """`beta*A + alpha * x xᵀ`."""
-    return geru(A, x, x, alpha, beta=beta)
+def _queried(matrix: NDArray[Any], query: ArrayLike | None) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        return matrix if query is None else (matrix * _wide(query)[..., None, :]).sum(-1)
 
 
-def her(A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
-    """`beta*A + alpha * x xᴴ`, for a real `alpha` and `beta`."""
+def syr(
+    A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0, query: ArrayLike | None = None
+) -> NDArray[Any]:
+    """`beta*A + alpha * x xᵀ`, or that matrix times `query`."""
+    return _queried(geru(A, x, x, alpha, beta=beta), query)
+
+
+def her(
+    A: ArrayLike, x: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0, query: ArrayLike | None = None
+) -> NDArray[Any]:
+    """`beta*A + alpha * x xᴴ` for a real `alpha` and `beta`, or that matrix times `query`."""
     if np.iscomplexobj(alpha) or np.iscomplexobj(beta):
         raise TypeError("alpha and beta must be real for A to stay Hermitian; pass their .real")
-    return gerc(A, x, x, alpha, beta=beta)
+    return _queried(gerc(A, x, x, alpha, beta=beta), query)
+
+
+def syr2(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
+    """`beta*A + alpha * (x yᵀ + y xᵀ)`."""
+    return geru(geru(A, x, y, alpha, beta=beta), y, x, alpha)
+
+
+def her2(A: ArrayLike, x: ArrayLike, y: ArrayLike, alpha: ArrayLike = 1.0, *, beta: ArrayLike = 1.0) -> NDArray[Any]:
+    """`beta*A + alpha * x yᴴ + conj(alpha) * y xᴴ`, for a real `beta`."""
+    if np.iscomplexobj(beta):
+        raise TypeError("beta must be real for A to stay Hermitian; pass beta.real")
+    return gerc(gerc(A, x, y, alpha, beta=beta), y, x, _wide(alpha).conj())
 
 
 def rank_k(

@@ -162,7 +162,7 @@ class TorchAdapter(Adapter):
         trace(recipe, operands, written, backend)
 
     def differentiates(self, recipe: str) -> bool:
-        return Recipe(recipe).is_update
+        return Recipe(recipe).update_count > 0
 
     def is_traced_number(self, value: Any) -> bool:
         if isinstance(value, np.ndarray):  # to Dynamo, NumPy's scalars are 0-d arrays

@@ -25,7 +25,7 @@ def run_(keys: Any, *arguments: Any) -> None:
     tensors = call.tensors.values()
     if any(map(is_tracked, tensors)):
         is_real = is_plain_and_eager(tensors)
-        if Recipe(call.recipe).is_update:
+        if Recipe(call.recipe).update_count:
             # The history of the target changes first and its values second, so each must be sure of the other.
             call.replay(check_only=True) if is_real else call.check_shapes()
             record(inputs_to_record(call))
@@ -41,7 +41,7 @@ def needs_no_operator(call: Call) -> bool:
     target, tensors = call.operands[call.written[0]], call.tensors.values()
     return (
         is_plain_and_eager(tensors)
-        and Recipe(call.recipe).is_update
+        and Recipe(call.recipe).update_count > 0
         and _private.dual_levels._current_level < 0
         and target._base is None
         and not (target.is_leaf and target.requires_grad)

@@ -12,15 +12,25 @@ from torch import Tensor
 
 from geru.plugin import Recipe
 from geru_torch import _private
-from geru_torch._call import BETA, Call, X
+from geru_torch._call import ALPHA, BETA, Call, X
 from geru_torch._primitives import arithmetic_type, product, rounded
 from geru_torch._state import is_plain_and_eager, is_tracked
 
 
-def inputs_to_record(call: Call) -> tuple[Any, ...]:
-    """Taken before the update is made, for `record`."""
-    target, (matrix, x, y, alpha, beta) = call.operands[call.written[0]], call.operands[: BETA + 1]
-    recipe, dtype = Recipe(call.recipe), arithmetic_type(matrix)
+def inputs_to_record(call: Call) -> list[tuple[Any, ...]]:
+    """Taken before the call is made, for `record`. `syr2` and `her2` have the history of two updates in turn."""
+    recipe, target = Recipe(call.recipe), call.operands[call.written[0]]
+    updates = [call.operands[: BETA + 1]]
+    if recipe.update_count == 2:
+        alpha = call.operands[ALPHA]
+        updates.append((target, *call.operands[-2:], _conj(alpha) if recipe.conjugates else alpha, 1.0))
+    return [_inputs_of_update(recipe, target, *operands) for operands in updates]
+
+
+def _inputs_of_update(
+    recipe: Recipe, target: Tensor, matrix: Tensor, x: Tensor, y: Tensor, alpha: Any, beta: Any
+) -> tuple[Any, ...]:
+    dtype = arithmetic_type(matrix)
     y = y.conj() if recipe.conjugates else y
     # What the backward pass reads is copied: it may lie inside the target, or be overwritten before then.
     small = [v.clone() if isinstance(v, Tensor) else rounded(v, dtype) for v in (x, y, alpha, beta)]
@@ -30,9 +40,10 @@ def inputs_to_record(call: Call) -> tuple[Any, ...]:
     return target, None if matrix is target else matrix, *small, (keeps_matrix, own_axes)
 
 
-def record(inputs: tuple[Any, ...]) -> None:
-    """Give the target the history of the update. This changes no value."""
-    _private.apply_at_this_level(_Update, *inputs)
+def record(updates: list[tuple[Any, ...]]) -> None:
+    """Give the target the history of the updates. This changes no value."""
+    for inputs in updates:
+        _private.apply_at_this_level(_Update, *inputs)
 
 
 def _is(scalar: Any, number: float) -> bool:
@@ -77,7 +88,7 @@ def _product(matrix: Tensor, other: Tensor, own_axes: int) -> Tensor:
 
 
 class _Update(_private.SingleLevelFunction):
-    """The history of an update, for the inputs that `inputs_to_record` gives.
+    """The history of an update, for the inputs that `_inputs_of_update` gives.
 
     Those are the target, the matrix if that is another, x, y, alpha, beta, and a pair: whether beta is tracked, and
     how many axes follow the batch axes of x and y.

@@ -232,3 +232,5 @@ OPERATION_OF: dict[Callable[..., Any], Operation] = {
 
 syr = public_call(symmetric.syr)
 her = public_call(symmetric.her)
+syr2 = public_call(symmetric.syr2)
+her2 = public_call(symmetric.her2)

@@ -55,7 +55,7 @@ class Plan:
         self._alpha, self._beta = kept[ALPHA], kept[BETA]
         defaults = {parsed.declared[k].name: value for k, value in kept.items()}
         self._arguments = _with_defaults(operation.arguments, defaults | operation.kept_by_plans(parsed.parts))
-        self._returns_matrix, self._returns_result = operation.is_update, bool(parsed.row_outputs)
+        self._returns_matrix, self._returns_result = operation.returns_matrix(parsed.parts), bool(parsed.row_outputs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "backend" in kwargs:

@@ -105,8 +105,10 @@ class Operation(ABC):
     #: Whether an entry's bits must not depend on the batch. Its kernels then may not either.
     batch_invariant = False
     #: Whether, without parts, it is `beta*A + alpha * x yᵀ` up to rounding, for vectors or for factors. It then has
-    #: that formula's derivatives, and returns the matrix that it wrote.
+    #: that formula's derivatives.
     is_update = False
+    #: Whether it is that update and then another, as `Recipe.update_count` describes.
+    is_two_updates = False
     #: Whether it differs from the update only in its arithmetic. A backend with the feature "programs" then runs it.
     is_only_arithmetic = False
     #: Whether its formula runs for each of several tokens in turn, on a matrix that is carried from one to the next.
@@ -132,6 +134,10 @@ class Operation(ABC):
     @abstractmethod
     def formula(self, parts: Parts) -> str:
         """The formula, for people to read."""
+
+    def returns_matrix(self, parts: Parts) -> bool:
+        """Whether the public call returns the matrix that it wrote."""
+        return self.is_update
 
     def kept_by_plans(self, parts: Parts) -> dict[str, Any]:
         """The arguments, other than numbers, that keep their planned values when a plan's caller omits them."""

@@ -83,9 +83,9 @@ class Problem:
         library: The array library: "numpy", "torch", "cupy", or the name of a plugin's adapter.
         device: Where all the arrays are.
         recipe: The operation and then its parts, with spaces between: "geru", "gerc", "rank_k" or "rank_kc" and an
-            epilogue's steps; "syr"; "her"; or "step" or "scan" and which of "probe", "query", "skip", "gate", "index",
-            "store", "unstored" and "offsets" it has. Words for any lazy values come last, and their leaves then stand
-            in for the lazy arguments.
+            epilogue's steps; "syr" or "her", and "query" if it has one; "syr2"; "her2"; or "step" or "scan" and which
+            of "probe", "query", "skip", "gate", "index", "store", "unstored" and "offsets" it has. Words for any lazy
+            values come last, and their leaves then stand in for the lazy arguments.
         a, x, y: The matrix, and the vectors or the factors.
         alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
         out: Equal to `a` when the matrix is updated in place.
@@ -125,7 +125,7 @@ class Problem:
 
     @property
     def conjugate(self) -> bool:
-        """Whether `y` is conjugated, as by `gerc`. Never true of a real `y`."""
+        """Whether `y` is conjugated, as by `gerc`. Except in `her2`, never true of a real `y`."""
         return parse(self.recipe).operation.conjugates
 
     @property

@@ -1,75 +1,162 @@
-"""The symmetric and Hermitian updates, `beta*A + alpha * x xᵀ` and `beta*A + alpha * x xᴴ`.
+"""The symmetric and Hermitian updates: `syr` and `her` of rank 1, and `syr2` and `her2` of rank 2.
 
 The plain update rounds `(alpha*x[i]) * x[j]`, which is not `(alpha*x[j]) * x[i]`. Here the elements (i, j) and (j, i)
-go through the same roundings, so a symmetric matrix stays exactly symmetric.
+go through the same roundings, so a symmetric matrix stays exactly symmetric. A GPU's compiler may fuse a product with
+the sum that takes it, and so skip a rounding. In a kernel, no plain sum here takes a plain product.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from geru._base.positions import ALPHA, BETA, A, X, Y
+from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
 from geru._ir.functions import scaled
 from geru._ir.lowering import Lowering, Number
 from geru._ir.pair import Pair
 from geru._ir.tape import Value, apply
-from geru._ops.operation import Call, Operation, Parameter, Parts
+from geru._ops.operation import FRESH, Call, Operation, Parameter, Parts
 
 _MUST_BE_REAL = "{name} is {dtype}, but must be real for A to stay Hermitian; pass {name}.real"
+#: The positions of the operands that a query adds.
+_QUERY, _RESULT = OUT + 1, OUT + 2
+#: An update of rank 2 takes each vector again, along the other axis of the matrix.
+_Y_BY_ROW, _X_BY_COLUMN = OUT + 1, OUT + 2
 
 
-def syr(A: Any, x: Any, alpha: Any = 1.0, *, beta: Any = 1.0, out: Any = None, backend: str | None = None) -> Call:
+def syr(
+    A: Any, x: Any, alpha: Any = 1.0, *, beta: Any = 1.0, query: Any = None, out: Any = None, backend: str | None = None
+) -> Call:
     """Write `beta*A + alpha * x xᵀ` into `A`, or into `out`, and return what was written.
 
     `A` is square, real or complex, and both triangles are read and written. If it is finite and exactly symmetric,
-    it stays so. The arguments are as in `geru`.
+    it stays so. The other arguments are as in `geru`.
+
+    Args:
+        query: `(..., n)`. With it, the call returns the new matrix times `query`, from the same pass and before the
+            matrix is rounded. That result is new, and has the type of `x`, or of `A` if complex.
     """
-    return "syr", backend, (A, x, x, alpha, beta, out)
+    if query is None:
+        return "syr", backend, (A, x, x, alpha, beta, out)
+    return "syr query", backend, (A, x, x, alpha, beta, out, query, FRESH)
 
 
-def her(A: Any, x: Any, alpha: Any = 1.0, *, beta: Any = 1.0, out: Any = None, backend: str | None = None) -> Call:
-    """`syr` for a Hermitian matrix: `beta*A + alpha * x xᴴ`. A complex `alpha` or `beta` is a TypeError."""
-    return "her", backend, (A, x, x, alpha, beta, out)
+def her(
+    A: Any, x: Any, alpha: Any = 1.0, *, beta: Any = 1.0, query: Any = None, out: Any = None, backend: str | None = None
+) -> Call:
+    """`syr` for a Hermitian matrix: `beta*A + alpha * x xᴴ`.
+
+    A complex `alpha` or `beta` is a TypeError. `query` is not conjugated.
+    """
+    if query is None:
+        return "her", backend, (A, x, x, alpha, beta, out)
+    return "her query", backend, (A, x, x, alpha, beta, out, query, FRESH)
+
+
+def syr2(
+    A: Any, x: Any, y: Any, alpha: Any = 1.0, *, beta: Any = 1.0, out: Any = None, backend: str | None = None
+) -> Call:
+    """Write `beta*A + alpha * (x yᵀ + y xᵀ)` into `A`, or into `out`, in one pass, and return what was written.
+
+    `A` is as in `syr`, and likewise stays exactly symmetric. The other arguments are as in `geru`.
+    """
+    return "syr2", backend, (A, x, y, alpha, beta, out, y, x)
+
+
+def her2(
+    A: Any, x: Any, y: Any, alpha: Any = 1.0, *, beta: Any = 1.0, out: Any = None, backend: str | None = None
+) -> Call:
+    """`syr2` for a Hermitian matrix: `beta*A + alpha * x yᴴ + conj(alpha) * y xᴴ`. A complex `beta` is a TypeError."""
+    return "her2", backend, (A, x, y, alpha, beta, out, y, x)
 
 
 class Symmetric(Operation):
-    is_update = True
+    """What the two ranks share."""
+
     is_only_arithmetic = True
 
-    def __init__(self, arguments: Callable[..., Call], conjugates: bool) -> None:
-        super().__init__(arguments.__name__, arguments, with_real_y="syr")
-        self.conjugates = conjugates
+    def __init__(self, arguments: Callable[..., Call], conjugates: bool, with_real_y: str = "") -> None:
+        super().__init__(arguments.__name__, arguments, with_real_y)
+        self.conjugates, self._if_complex = conjugates, _MUST_BE_REAL if conjugates else ""
 
-    def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
-        if parts:
-            return None
-        if_complex = _MUST_BE_REAL if self.conjugates else ""
+    def returns_matrix(self, parts: Parts) -> bool:
+        return "query" not in parts
+
+    def _first_parameters(self, name_of_y: str, if_alpha_is_complex: str = "") -> list[Parameter]:
         return [
             Parameter("A", ("m", "n"), is_square=True),
             Parameter("x", ("m",)),
-            Parameter("x", ("n",)),
-            Parameter("alpha", may_be_number=True, if_complex=if_complex),
-            Parameter("beta", may_be_number=True, if_complex=if_complex),
+            Parameter(name_of_y, ("n",)),
+            Parameter("alpha", may_be_number=True, if_complex=if_alpha_is_complex),
+            Parameter("beta", may_be_number=True, if_complex=self._if_complex),
             Parameter("out", ("m", "n"), types=None, written=True),
         ]
 
+    def _transposed(self, element: Number) -> Number:
+        """An element of `vᵀ`, or of `vᴴ`, given that of `v`."""
+        return element.conjugate() if self.conjugates else element
+
+
+class Rank1(Symmetric):
+    """Its one part is "query"."""
+
+    is_update = True
+
+    def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
+        found = self._first_parameters("x", self._if_complex)
+        if parts == ("query",):
+            return [*found, Parameter("query", ("n",), sums_rows=True), Parameter("the result", ("m",), written=True)]
+        return None if parts else found
+
     def features(self, parts: Parts) -> dict[str, str]:
-        return {"symmetric": "symmetric updates"}
+        of_query = {"programs": "a query of a symmetric update", "step": "sums along rows"}
+        return {"symmetric": "symmetric updates"} | (of_query if parts else {})
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
-        alpha, x = call.read(ALPHA), call.read(X)
-        y = call.read(Y).conjugate() if self.conjugates else call.read(Y)
-        # `x * y` alone could overflow or underflow where the term does not. Moving a power of two rounds nothing.
-        root = _near_square_root(alpha, call)
-        inverse = apply("rcp", root)
-        alpha, x, y = _times(_times(alpha, inverse), inverse), _times(x, root), _times(y, root)
-        if not call.for_kernel:
-            return _product(call.read(BETA), call.read(A)) + _product(alpha, _product(x, y, drops_at_zero=False))
-        old = call.scaled_matrix()
-        new = old + alpha * _commuting_product(x, y) if call.in_pairs else apply("fma", alpha, x * y, old)
-        return new.unless(alpha.equals(0), old)
+        alpha, x_i, x_j = _balanced(call, X, Y)
+        x_j = self._transposed(x_j)
+        new = _updated(call, alpha, _commuting_product(x_i, x_j) if call.in_pairs else _product(call, x_i, x_j))
+        if parts:
+            call.write_row(_RESULT, call.reduce("sum", new, call.read(_QUERY)))
+        return new
 
     def formula(self, parts: Parts) -> str:
-        return f"beta*A + alpha * x x{'ᴴ' if self.conjugates else 'ᵀ'}"
+        new = f"beta*A + alpha * x x{'ᴴ' if self.conjugates else 'ᵀ'}"
+        return f"T = {new}; return T @ query" if parts else new
+
+
+class Rank2(Symmetric):
+    """The two terms of the element (i, j) are those of (j, i) in the other order, and a sum of two commutes."""
+
+    is_two_updates = True
+
+    def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
+        return None if parts else [*self._first_parameters("y"), Parameter("y", ("m",)), Parameter("x", ("n",))]
+
+    def features(self, parts: Parts) -> dict[str, str]:
+        return {"symmetric-rank-2": "symmetric updates of rank 2"}
+
+    def lower(self, call: Lowering, parts: Parts) -> Number:
+        alpha, x_i, y_j, y_i, x_j = _balanced(call, X, Y, _Y_BY_ROW, _X_BY_COLUMN)
+        if not call.tape.is_complex:
+            return _updated(call, alpha, _unfused_product(call, x_i, y_j) + _unfused_product(call, x_j, y_i))
+        # The second term of `her2` needs the conjugate of `alpha`, which it gets if `alpha` goes with `x`.
+        first = _product(call, _product(call, alpha, x_i), self._transposed(y_j))
+        second = _product(call, self._transposed(_product(call, alpha, x_j)), y_i)
+        old = _scaled_matrix(call)
+        return (old + (first + second)).unless(alpha.equals(0), old)
+
+    def formula(self, parts: Parts) -> str:
+        return "beta*A + alpha * x yᴴ + conj(alpha) * y xᴴ" if self.conjugates else "beta*A + alpha * (x yᵀ + y xᵀ)"
+
+
+def _balanced(call: Lowering, *vectors: int) -> list[Number]:
+    """`alpha` brought near 1, and then an element of the vector at each position, scaled to make up for that.
+
+    The product of two vectors could overflow or underflow where the term does not. A power of two rounds nothing.
+    """
+    alpha = call.read(ALPHA)
+    root = _near_square_root(alpha, call)
+    inverse = apply("rcp", root)
+    return [_times(_times(alpha, inverse), inverse), *(_times(call.read(k), root) for k in vectors)]
 
 
 def _near_square_root(alpha: Number, call: Lowering) -> Value:
@@ -85,24 +172,51 @@ def _times(number: Number, real: Value) -> Number:
     return Pair(number.re * real, number.im * real) if isinstance(number, Pair) else number * real
 
 
+def _scaled_matrix(call: Lowering) -> Number:
+    return call.scaled_matrix() if call.for_kernel else _in_arrays(scaled, call.read(BETA), call.read(A))
+
+
+def _updated(call: Lowering, alpha: Number, term: Number) -> Number:
+    """`beta*A + alpha*term`, where a zero scalar drops what it multiplies."""
+    old = _scaled_matrix(call)
+    if not call.for_kernel:
+        return old + _in_arrays(scaled, alpha, term)
+    new = old + alpha * term if call.in_pairs else apply("fma", alpha, term, old)
+    return new.unless(alpha.equals(0), old)
+
+
+def _product(call: Lowering, p: Number, q: Number) -> Number:
+    """`p * q`, rounded alike in every element."""
+    return p * q if call.for_kernel else _in_arrays(Value.__mul__, p, q)
+
+
+def _unfused_product(call: Lowering, p: Value, q: Value) -> Value:
+    """A real `p * q` that is rounded even if a sum takes it.
+
+    A compiler cannot turn this multiply-add back into a product, because adding 0 changes -0.
+    """
+    return apply("fma", p, q, 0.0) if call.for_kernel else p * q
+
+
 def _commuting_product(x: Pair, y: Pair) -> Pair:
     """A fused multiply-add rounds only one of the two products in the imaginary part, so this averages both orders."""
     xy, yx = x * y, y * x
     return Pair(xy.re, (xy.im + yx.im) * 0.5)
 
 
-def _product(factor: Value, value: Value, drops_at_zero: bool = True) -> Value:
-    """`factor * value` in an array library, rounded alike in every element.
+def _in_arrays(times: Callable[[Value, Value], Value], factor: Value, value: Value) -> Value:
+    """`times(factor, value)` in an array library, rounded alike in every element.
 
     A library may fuse the operations of a complex product in its vector loop, and not in the loop's tail. With a
     purely real or imaginary factor there is nothing to fuse.
     """
-    times = scaled if drops_at_zero else Value.__mul__
     if not value.tape.is_complex:
         return times(factor, value)
     half = factor * 0.5
     return times(half + half.conjugate(), value) + times(half - half.conjugate(), value)
 
 
-SYR = Symmetric(syr, conjugates=False)
-HER = Symmetric(her, conjugates=True)
+SYR = Rank1(syr, conjugates=False)
+HER = Rank1(her, conjugates=True, with_real_y="syr")
+SYR2 = Rank2(syr2, conjugates=False)
+HER2 = Rank2(her2, conjugates=True)

@@ -81,7 +81,7 @@ def _undeclared(installed: Installed, problem: Problem) -> str | None:
         return f"it takes arrays on {' or '.join(sorted(backend.devices))} devices, and these are on {problem.device}"
     missing, own = problem.features - backend.features, parsed.features
     if parsed.operation.is_only_arithmetic and "programs" in backend.features:
-        missing = missing.difference(own)
+        missing = missing.difference(parsed.operation.features(()))  # its parts may need more than arithmetic
     return f"it does not support {', '.join((FEATURES | own)[name] for name in sorted(missing))}" if missing else None
 
 

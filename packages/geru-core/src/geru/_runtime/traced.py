@@ -56,6 +56,15 @@ class Recipe:
         return parse(self.text).operation.is_update and not parse(self.text).parts
 
     @property
+    def update_count(self) -> int:
+        """How many updates in turn it is, up to rounding: 1 if `is_update`, 2 for `syr2` and `her2`, and otherwise 0.
+
+        The second has the last two operands as its `x` and `y`, and a `beta` of 1. If the call `conjugates`, the
+        second conjugates `alpha` too.
+        """
+        return 2 if parse(self.text).operation.is_two_updates else int(self.is_update)
+
+    @property
     def conjugates(self) -> bool:
         """Whether `y` is conjugated."""
         return parse(self.text).operation.conjugates
