@@ -46,6 +46,14 @@ def reduce(A, x, y, alpha, index):
     return totals
 
 
+def rank_2(A, x, y, alpha, index):
+    return geru.syr2(A, x, y, alpha, beta=0.5)
+
+
+def queried(A, x, y, alpha, index):
+    return geru.syr(A, x, alpha, query=y)
+
+
 def step(A, x, y, alpha, index):
     return geru.step(A, x, y, alpha, decay=0.5, probe=y, query=y)
 
@@ -86,9 +94,10 @@ class Traffic(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def arguments(mesh, placements):
+def arguments(mesh, placements, function=update):
     """Whole, and sharded. `x` is cut in a way of its own, `y` is replicated, and the rest are plain."""
-    A, x, y, alpha = random(SHAPE, (B, M), N, B)
+    columns = M if function in (rank_2, queried) else N
+    A, x, y, alpha = random((B, M, columns), (B, M), columns, B)
     index, rest = torch.tensor([2, -1, 0], device=DEVICE), [Replicate()] * (mesh.ndim - 1)
     cuts = placements, [*rest, Shard(1)], [*rest, Replicate()]
     sharded = [distribute_tensor(t.clone(), mesh, cut) for t, cut in zip((A, x, y), cuts, strict=True)]
@@ -99,11 +108,11 @@ def is_refused(function, mesh, placements):
     cuts_rows = any(p == Shard(2) and mesh.size(d) > 1 for d, p in enumerate(placements))
     if function is packed and Shard(0) in placements:
         return True
-    return cuts_rows and function in (reduce, step, pooled, lazy_and_unstored, scan, packed)
+    return cuts_rows and function in (reduce, queried, step, pooled, lazy_and_unstored, scan, packed)
 
 
 def check_values(function, mesh, placements, run):
-    plain, sharded = arguments(mesh, placements)
+    plain, sharded = arguments(mesh, placements, function)
     if is_refused(function, mesh, placements):
         with pytest.raises(ValueError, match=r"use Shard\(1\)"):
             function(*sharded)
@@ -115,7 +124,7 @@ def check_values(function, mesh, placements, run):
 
 def check_gradients(function, mesh, placements):
     gradients = []
-    for A, *others, index in arguments(mesh, placements):
+    for A, *others, index in arguments(mesh, placements, function):
         inputs = [t.requires_grad_() for t in (A, *others)]
         with geru.use(None):
             result = function(matrix := A.clone(), *others, index)
@@ -148,9 +157,9 @@ def main():
     layouts = [(line, (way,)) for way in ways] + [
         (grid, pair) for pair in itertools.combinations_with_replacement(ways[:3], 2)
     ]
-    for (mesh, placements), function in itertools.product(
-        layouts, (update, rank_k, into_out, reduce, step, pooled, lazy_and_unstored, pooled_with_no_sum, scan, packed)
-    ):
+    updates = update, rank_k, into_out, reduce, rank_2, queried
+    steps = step, pooled, lazy_and_unstored, pooled_with_no_sum, scan, packed
+    for (mesh, placements), function in itertools.product(layouts, updates + steps):
 
         def watched(*arguments, function=function):
             with Traffic() as traffic:
@@ -159,7 +168,7 @@ def main():
             return result
 
         check_values(function, mesh, placements, watched)
-        if function in (update, rank_k, step, pooled) and not is_refused(function, mesh, placements):
+        if function in (update, rank_k, rank_2, step, pooled) and not is_refused(function, mesh, placements):
             check_gradients(function, mesh, placements)
     for function, placements in [(update, (Shard(1), Shard(2))), (pooled, (Shard(0), Shard(1)))]:
         compiler = "inductor" if DEVICE == "cuda" else "aot_eager"

@@ -1,6 +1,7 @@
 """DTensor. Each rank makes the call on its own shard of the matrix, and the other operands come to it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -127,6 +128,8 @@ def run_on_shards(*arguments: Any) -> None:
     if is_recorded:  # autograd allows no write to what `to_local` returns
         local |= {k: local[k].clone() for k in targets}
 
+    if shards.cuts(shards.rank - 2) or shards.cuts(shards.rank - 1):
+        call = replace(call, recipe=shards.recipe.on_a_block)
     run_(*call.with_operands(local).with_batch_axes(len(shape) - 2).pack())
 
     def whole(k: int, placements: Sequence[Placement]) -> DTensor:

@@ -12,6 +12,8 @@ from geru._ir.lowering import Lowering, Number
 Call: TypeAlias = tuple[str, str | None, Sequence[Any]]
 #: The words of a recipe after the first, such as an epilogue's steps.
 Parts: TypeAlias = tuple[str, ...]
+#: The last part of a call on one block of a square matrix. The block need not be square.
+BLOCK = "block"
 
 
 class Fresh:

@@ -85,7 +85,8 @@ class Problem:
         recipe: The operation and then its parts, with spaces between: "geru", "gerc", "rank_k" or "rank_kc" and an
             epilogue's steps; "syr" or "her", and "query" if it has one; "syr2"; "her2"; or "step" or "scan" and which
             of "probe", "query", "skip", "gate", "index", "store", "unstored" and "offsets" it has. Words for any lazy
-            values come last, and their leaves then stand in for the lazy arguments.
+            values come last, and their leaves then stand in for the lazy arguments. A symmetric update of a shard ends
+            in "block", and its matrix need not be square.
         a, x, y: The matrix, and the vectors or the factors.
         alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
         out: Equal to `a` when the matrix is updated in place.

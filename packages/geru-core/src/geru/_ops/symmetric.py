@@ -2,7 +2,8 @@
 
 The plain update rounds `(alpha*x[i]) * x[j]`, which is not `(alpha*x[j]) * x[i]`. Here the elements (i, j) and (j, i)
 go through the same roundings, so a symmetric matrix stays exactly symmetric. A GPU's compiler may fuse a product with
-the sum that takes it, and so skip a rounding. In a kernel, no plain sum here takes a plain product.
+the sum that takes it, and so skip a rounding. So in a kernel each term is the result of a multiply-add, or goes into
+one.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from geru._ir.functions import scaled
 from geru._ir.lowering import Lowering, Number
 from geru._ir.pair import Pair
 from geru._ir.tape import Value, apply
-from geru._ops.operation import FRESH, Call, Operation, Parameter, Parts
+from geru._ops.operation import BLOCK, FRESH, Call, Operation, Parameter, Parts
 
 _MUST_BE_REAL = "{name} is {dtype}, but must be real for A to stay Hermitian; pass {name}.real"
 #: The positions of the operands that a query adds.
@@ -80,9 +81,9 @@ class Symmetric(Operation):
     def returns_matrix(self, parts: Parts) -> bool:
         return "query" not in parts
 
-    def _first_parameters(self, name_of_y: str, if_alpha_is_complex: str = "") -> list[Parameter]:
+    def _first_parameters(self, parts: Parts, name_of_y: str, if_alpha_is_complex: str = "") -> list[Parameter]:
         return [
-            Parameter("A", ("m", "n"), is_square=True),
+            Parameter("A", ("m", "n"), is_square=BLOCK not in parts),
             Parameter("x", ("m",)),
             Parameter(name_of_y, ("n",)),
             Parameter("alpha", may_be_number=True, if_complex=if_alpha_is_complex),
@@ -96,31 +97,30 @@ class Symmetric(Operation):
 
 
 class Rank1(Symmetric):
-    """Its one part is "query"."""
+    """Its parts are "query" and `BLOCK`."""
 
     is_update = True
 
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
-        found = self._first_parameters("x", self._if_complex)
-        if parts == ("query",):
+        found = self._first_parameters(parts, "x", self._if_complex)
+        if parts in (("query",), ("query", BLOCK)):
             return [*found, Parameter("query", ("n",), sums_rows=True), Parameter("the result", ("m",), written=True)]
-        return None if parts else found
+        return found if parts in ((), (BLOCK,)) else None
 
     def features(self, parts: Parts) -> dict[str, str]:
-        of_query = {"programs": "a query of a symmetric update", "step": "sums along rows"}
-        return {"symmetric": "symmetric updates"} | (of_query if parts else {})
+        return {"symmetric": "symmetric updates"} | _features_of(parts)
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
         alpha, x_i, x_j = _balanced(call, X, Y)
         x_j = self._transposed(x_j)
         new = _updated(call, alpha, _commuting_product(x_i, x_j) if call.in_pairs else _product(call, x_i, x_j))
-        if parts:
+        if "query" in parts:
             call.write_row(_RESULT, call.reduce("sum", new, call.read(_QUERY)))
         return new
 
     def formula(self, parts: Parts) -> str:
         new = f"beta*A + alpha * x x{'ᴴ' if self.conjugates else 'ᵀ'}"
-        return f"T = {new}; return T @ query" if parts else new
+        return f"T = {new}; return T @ query" if "query" in parts else new
 
 
 class Rank2(Symmetric):
@@ -129,10 +129,11 @@ class Rank2(Symmetric):
     is_two_updates = True
 
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
-        return None if parts else [*self._first_parameters("y"), Parameter("y", ("m",)), Parameter("x", ("n",))]
+        found = [*self._first_parameters(parts, "y"), Parameter("y", ("m",)), Parameter("x", ("n",))]
+        return found if parts in ((), (BLOCK,)) else None
 
     def features(self, parts: Parts) -> dict[str, str]:
-        return {"symmetric-rank-2": "symmetric updates of rank 2"}
+        return {"symmetric-rank-2": "symmetric updates of rank 2"} | _features_of(parts)
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
         alpha, x_i, y_j, y_i, x_j = _balanced(call, X, Y, _Y_BY_ROW, _X_BY_COLUMN)
@@ -146,6 +147,12 @@ class Rank2(Symmetric):
 
     def formula(self, parts: Parts) -> str:
         return "beta*A + alpha * x yᴴ + conj(alpha) * y xᴴ" if self.conjugates else "beta*A + alpha * (x yᵀ + y xᵀ)"
+
+
+def _features_of(parts: Parts) -> dict[str, str]:
+    """A backend with arithmetic of its own knows these operations only without parts."""
+    found = {"programs": f"a {parts[0]} of a symmetric update"} if parts else {}
+    return found | ({"step": "sums along rows"} if "query" in parts else {})
 
 
 def _balanced(call: Lowering, *vectors: int) -> list[Number]:

@@ -11,7 +11,7 @@ from typing import Any
 from geru._base.positions import OUT, A, X
 from geru._base.types import arithmetic_of
 from geru._ops import rules
-from geru._ops.operation import Fresh, Role
+from geru._ops.operation import BLOCK, Fresh, Role
 from geru._ops.recipe import lined_up, parse, shape_of_call
 from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Config
@@ -53,7 +53,7 @@ class Recipe:
 
         `x` and `y` are vectors or factors, as their roles say.
         """
-        return parse(self.text).operation.is_update and not parse(self.text).parts
+        return parse(self.text).operation.is_update and parse(self.text).parts in ((), (BLOCK,))
 
     @property
     def update_count(self) -> int:
@@ -78,6 +78,11 @@ class Recipe:
     def sums_rows(self) -> bool:
         """Whether any result depends on a whole row."""
         return any(parameter.sums_rows for parameter in parse(self.text).parameters)
+
+    @property
+    def on_a_block(self) -> str:
+        """The recipe of the same call on one block of its matrix, such as a shard, with the operands cut to fit."""
+        return f"{self.text} {BLOCK}" if parse(self.text).parameters[A].is_square else self.text
 
     def own_axes(self, position: int, ndim: int, rank: int) -> tuple[int | None, ...]:
         """For each of the call's `rank` axes, the axis that an operand with `ndim` axes has there, or None."""
