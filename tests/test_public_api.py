@@ -53,6 +53,18 @@ def test_plans_take_their_arguments_by_name():
     assert (geru.plan(**update)(**update) == 3).all()
 
 
+def test_the_symmetric_updates_and_their_plans_take_their_arguments_by_name():
+    v = np.ones(2)
+    common = {"A": np.ones((2, 2)), "x": v, "alpha": 1, "beta": 2, "out": np.empty((2, 2))}
+    for ops, own, expected in [
+        ((geru.syr, geru.her), {"query": v}, [6, 6]),
+        ((geru.syr2, geru.her2), {"y": v}, [[4, 4], [4, 4]]),
+    ]:
+        for op in ops:
+            for call in (op, geru.plan(**common, **own, op=op)):
+                assert call(**common, **own).tolist() == expected
+
+
 def test_every_public_field_is_in_its_docstring_and_every_method_has_one():
     for name, value in public_values():
         for member, attribute in (

@@ -183,6 +183,8 @@ def complex_numbers_and_lazy_bits(A, x, y):
 @program(lambda new, k: tuple(torch.complex(t, t.flip(0)) for t in square(new, k)))
 def symmetric_updates(A, x, y):
     geru.syr(A, x, 0.5j)
+    geru.syr2(A, A[:, 0], y, 0.25, beta=0.5j)
+    geru.her2(A, x, geru.her(A, y, 0.125, query=x), 0.125j)
     return geru.her(A, y, beta=-2, out=torch.empty_like(A))
 
 

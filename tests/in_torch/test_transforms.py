@@ -35,6 +35,16 @@ def plain_rank_k(A, x, y, alpha):
     return (0.5 * A * alpha + alpha * (x[:, None] * y * alpha + x.cos()[:, None] * y.exp())).sin().sum()
 
 
+def symmetric(A, x, y, alpha):
+    T = geru.syr2(A[:, 1:] * alpha, x, y[1:], alpha, beta=0.5)
+    return geru.syr(T, x, alpha, query=y[:3], backend="torch").sin().sum()
+
+
+def plain_symmetric(A, x, y, alpha):
+    T = alpha * (0.5 * A[:, 1:] + x[:, None] * y[1:] + y[1:, None] * x + x[:, None] * x)
+    return (T @ y[:3]).sin().sum()
+
+
 def step(A, x, y, alpha):
     return geru.step(A * alpha, x, y, alpha, probe=y, query=y, backend="torch").sin().sum()
 
@@ -103,6 +113,7 @@ EAGER_ONLY = {
 PAIRS = {
     "update": (update, plain_update),
     "rank k": (rank_k, plain_rank_k),
+    "symmetric": (symmetric, plain_symmetric),
     "step": (step, plain_step),
     "lazy": (lazy_step, plain_lazy_step),
 }
@@ -193,7 +204,9 @@ def test_errors_under_transforms(backend, device):
     assert torch.equal(A, before)
 
 
-@pytest.mark.parametrize("form", ["in place", "a view", "out", "aliased", "symmetric", "numbers", "real vectors"])
+@pytest.mark.parametrize(
+    "form", ["in place", "a view", "out", "aliased", "symmetric", "rank 2", "numbers", "real vectors"]
+)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_first_and_second_derivatives_on_the_backend(backend, device, launches, dtype, form):
     def function(A, x, y, alpha, beta):
@@ -208,6 +221,9 @@ def test_first_and_second_derivatives_on_the_backend(backend, device, launches, 
             geru.geru(A, A[..., 0], A[0, 1], A[:, 0, 0], beta=A[1, 1, 1])
         elif form == "symmetric":
             geru.her(geru.syr(A[..., :2], x, alpha, beta=beta), y[1:], alpha.real)
+        elif form == "rank 2":
+            geru.her2(geru.syr2(A[..., :2], x, y[1:], alpha, beta=beta), x, A[..., 0], alpha)
+            return geru.her2(A[..., 1:], x, y[:2], 0.5j if dtype.is_complex else 0.5, out=x.new_zeros((2, 2, 2)))
         elif form == "numbers":
             geru.gerc(A, x, y, 0.5j if dtype.is_complex else 0.0, beta=-2)
         else:
@@ -218,6 +234,16 @@ def test_first_and_second_derivatives_on_the_backend(backend, device, launches, 
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
     assert {name for name, _ in launches} == {backend}
+
+
+@pytest.mark.parametrize("scale", [0, 1])
+def test_the_derivatives_of_a_complex_query(device, scale):
+    def function(A, x, query, alpha):
+        out = torch.zeros_like(A)
+        return geru.her(A, x, alpha.real, beta=0.5, query=query, out=out), out
+
+    *arrays, alpha = random(device, (2, 3, 3), (2, 3), 3, 2, dtype=torch.complex128)
+    assert torch.autograd.gradcheck(function, [v.requires_grad_() for v in (*arrays, alpha * scale)], fast_mode=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

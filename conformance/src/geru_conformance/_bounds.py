@@ -71,8 +71,17 @@ class Arithmetic:
 
     def update(self, op: str, A: Any, x: Any, y: Any, alpha: Any, beta: Any) -> Bounded:
         alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))
-        size = reference.geru(*map(_size, (A, x, y, alpha)), beta=_size(beta))
-        return Bounded(getattr(reference, op)(A, x, y, alpha, beta=beta), 8 * self.eps * size + self.tiny)
+        on_sizes = reference.syr2 if op in ("syr2", "her2") else reference.geru
+        size = on_sizes(*map(_size, (A, x, y, alpha)), beta=_size(beta))
+        vectors = (x,) if op in ("syr", "her") else (x, y)
+        return Bounded(getattr(reference, op)(A, *vectors, alpha, beta=beta), 8 * self.eps * size + self.tiny)
+
+    def query(self, op: str, A: Any, x: Any, alpha: Any, beta: Any, query: Any) -> Bounded:
+        """The result of "syr" or "her" with a query."""
+        alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))
+        size = reference.syr(*map(_size, (A, x, alpha)), beta=_size(beta), query=_size(query))
+        value = getattr(reference, op)(A, x, alpha, beta=beta, query=query)
+        return Bounded(value, (8 + A.shape[-1]) * self.eps * size + self.tiny)
 
     def rank_k(self, A: Any, X: Any, Y: Any, alpha: Any, beta: Any, conjugate: bool) -> Bounded:
         alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))

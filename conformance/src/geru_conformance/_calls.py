@@ -11,7 +11,7 @@ import geru
 from geru_conformance._arrays import LAYOUTS, Array
 from geru_conformance._features import Choices
 from geru_conformance._lazy import Lazy
-from geru_conformance._rig import COMPLEX_TYPES, QUANTIZED, REAL_TYPES, SYMMETRIC, TYPES, Rig
+from geru_conformance._rig import COMPLEX_TYPES, OF_ONE_VECTOR, QUANTIZED, REAL_TYPES, SYMMETRIC, TYPES, Rig
 
 #: For each size, the ranges of m and of n.
 _SIZES = {
@@ -31,6 +31,7 @@ _DEPTHS = {
 }
 _STAND_INS = {"float8_e4m3fn": "int8", "float8_e5m2": "int8", "bfloat16": "float16"}
 _STAND_INS |= {"float64": "float32", "complex128": "complex64"}
+_REAL_SCALARS = [("her", "alpha"), ("her", "beta"), ("her2", "beta")]
 _ACTIVATIONS = [("relu",), ("silu",), ("tanh",), ("gelu", "none"), ("gelu", "tanh"), ("clamp", -1, 0.5)]
 
 
@@ -100,7 +101,7 @@ class Call:
         return self.draw.choice([0.75, -1.5, 2, *[0.5 - 1j] * (self.dtype.startswith("complex") and not is_real)])
 
     def scalar(self, name: str, *own: int) -> Any:
-        kind, is_real = self.choices[name], self.choices.get("op") == "her"
+        kind, is_real = self.choices[name], (self.choices.get("op"), name) in _REAL_SCALARS
         if kind in ("none", "one", "zero"):
             return {"none": None, "one": 1.0, "zero": 0.0}[kind]
         if kind == "number":
@@ -136,8 +137,9 @@ class Call:
         return steps + [("quantize", draw.choice([0.03, 1.0]))] * ("quantize" in kind)
 
     def update(self) -> None:
-        x, y = self.vectors()
-        self.updated(self.choices["op"], x, x if self.choices["op"] in SYMMETRIC else y)
+        op, (x, y) = self.choices["op"], self.vectors()
+        query = None if self.choices["query"] == "none" else y
+        self.updated(op, x, x if op in OF_ONE_VECTOR else y, query=query)
 
     def rank_k(self) -> None:
         self.updated("rank_k", *self.factors(), conjugate=self.choices["conjugate"] == "yes")

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 
 from geru_conformance._arrays import LAYOUTS
-from geru_conformance._rig import SYMMETRIC, TYPES
+from geru_conformance._rig import OF_ONE_VECTOR, SYMMETRIC, TYPES
 
 #: A value for each feature. `_calls.py` turns that into a call.
 Choices = dict[str, str]
@@ -39,7 +39,7 @@ _OF_STEPS = _COMMON | {
     "lazy values": ("none", "elementwise", "with norms"),
 }
 FEATURES = {
-    "update": _OF_UPDATES | {"op": ("geru", "gerc", *SYMMETRIC)},
+    "update": _OF_UPDATES | {"op": ("geru", "gerc", *SYMMETRIC), "query": ("none", "an array")},
     "rank_k": _OF_UPDATES
     | {
         "operand layout": (*_COMMON["operand layout"], "column"),
@@ -56,9 +56,12 @@ def conflict(first: Choice, second: Choice) -> bool:
     both = dict([first, second])
     is_complex = both.get("type", "").startswith("complex")
     conjugated, epilogue = both.get("lazy bit") == "conj", both.get("epilogue", "none")
+    has_query = both.get("query", "none") != "none"
+    is_symmetric = has_query or both.get("op") in SYMMETRIC
     return (
         (epilogue != "none" and (is_complex or conjugated))
-        or (both.get("op") in SYMMETRIC and (epilogue != "none" or both.get("size") in _NEVER_SQUARE))
+        or (is_symmetric and (epilogue != "none" or both.get("size") in _NEVER_SQUARE))
+        or (has_query and "op" in both and both["op"] not in OF_ONE_VECTOR)
         or (both.get("lazy values", "none") != "none" and (is_complex or conjugated))
         or (both.get("skip and gate", "none") != "none" and both.get("result") == "none")
         or (both.get("store") == "other slots" and "none" in (both.get("index"), both.get("batch")))

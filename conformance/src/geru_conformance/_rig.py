@@ -19,8 +19,9 @@ TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 REAL_TYPES, COMPLEX_TYPES = TYPES[:4], TYPES[4:]
 #: The types that `quantize` writes.
 QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
-#: The updates that take one vector, each with the update that takes it twice.
-SYMMETRIC = {"syr": "geru", "her": "gerc"}
+#: The updates that take one vector, and all those that keep a matrix symmetric or Hermitian.
+OF_ONE_VECTOR = ("syr", "her")
+SYMMETRIC = (*OF_ONE_VECTOR, "syr2", "her2")
 #: How a skip begins when the place cannot express the case. The report leaves those out.
 NOT_APPLICABLE = "not applicable"
 #: The environment variable that carries the command line to the tests.
@@ -129,29 +130,35 @@ class Rig:
         steps: Steps | None = None,
         op: str = "geru",
         conjugate: bool = False,
+        query: Array | None = None,
         via: Callable[..., Any] | None = None,
     ) -> None:
         """Make the call, or have `via` make it, and check every byte of every argument's memory.
 
-        For a symmetric `op`, `y` is `x` again. For "rank_k", which alone takes `conjugate`, they are the factors.
+        For "syr" and "her", which alone take `query`, `y` is `x` again. For "rank_k", which alone takes `conjugate`,
+        they are the factors.
         """
         target, bounds, operands = (out or A, Arithmetic(A.host.dtype), [v for step in steps or () for v in step])
         exact: dict[str, Any] = {"A": wide(A), "alpha": wide(alpha), "beta": wide(beta)}
         if op == "rank_k":
             matrix = bounds.rank_k(X=wide(x), Y=wide(y), conjugate=conjugate, **exact)
         else:
-            matrix = bounds.update(SYMMETRIC.get(op, op), x=wide(x), y=wide(y), **exact)
+            matrix = bounds.update(op, x=wide(x), y=wide(y), **exact)
         matrix, reductions = bounds.epilogue(matrix, [tuple(map(wide, s)) for s in steps or ()], target.host.dtype)
         outputs = [("the matrix", target, matrix)]
         reduced = [step for step in steps or () if step[0] == "reduce"]
         outputs += [(f"the {s[1]}", s[2], bounded) for s, bounded in zip(reduced, reductions, strict=True)]
-        args: tuple[Any, ...] = A, x, alpha
+        args = (A, x, alpha) if op in OF_ONE_VECTOR else (A, x, y, alpha)
         kwargs = {"beta": native(beta), "out": native(out)} | ({"conjugate": True} if conjugate else {})
         if op not in SYMMETRIC:
-            args, kwargs["epilogue"] = (A, x, y, alpha), None if steps is None else chain(steps)
-        with self.checking([A, x, y, alpha, beta, out, *operands], outputs):
+            kwargs["epilogue"] = None if steps is None else chain(steps)
+        with self.checking([A, x, y, alpha, beta, out, query, *operands], outputs):
             run = via or (self._in_another_config(op) if self.config_number else self._on_backend(op))
-            assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
+            if query is None:
+                assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
+            else:
+                result = bounds.query(op, x=wide(x), query=wide(query), **exact)
+                self._check_new_result(run(*map(native, args), **kwargs, query=query.native), result, A, x)
 
     def step(
         self,
@@ -185,11 +192,14 @@ class Rig:
             if o is None or out:
                 assert got is native(out)
             else:
-                got, lender = self.place.download(got), S if S.host.dtype.kind == "c" else x
-                assert got.dtype == (bounds.real if isinstance(lender, Lazy) else lender.host.dtype)
-                o.check(got, "the output")
+                self._check_new_result(got, o, S, x)
         idle = tokens == 0
         assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that was not to be written"
+
+    def _check_new_result(self, result: Any, expected: Bounded, matrix: Array, x: Array | Lazy) -> None:
+        got, lender = self.place.download(result), matrix if matrix.host.dtype.kind == "c" else x
+        assert got.dtype == (Arithmetic(matrix.host.dtype).real if isinstance(lender, Lazy) else lender.host.dtype)
+        expected.check(got, "the output")
 
     def scan(self, *args: Any, **kwargs: Any) -> None:
         self.step(*args, **kwargs, op="scan")

@@ -14,9 +14,9 @@ import numpy as np
 import geru
 from geru_conformance._arrays import LAYOUTS, Array, Memory
 from geru_conformance._lazy import Lazy, as_passed
-from geru_conformance._rig import TYPES, Rig, chain
+from geru_conformance._rig import SYMMETRIC, TYPES, Rig, chain
 
-OPERATIONS = ("geru", "syr", "rank_k", "step", "scan")
+OPERATIONS = ("geru", "syr", "syr2", "rank_k", "step", "scan")
 #: The most rows and columns that a view may have.
 _LARGEST = [*[(40, 48), (20, 300), (300, 12)] * 3, (5, 2500), (5, 2500), (2, 20_000)]
 #: The most entries, heads, and tokens or columns of a factor.
@@ -48,9 +48,10 @@ class Sequence:
         draw, is_recurrent = self.draw, op in ("step", "scan")
         self.dtype = draw.choice([dtype for dtype in ("float32", "float32", *TYPES) if rig.place.has(dtype)])
         self.batch_axes = draw.choice([1, 1, 2, 0])
-        self.largest = (40, 40) if op == "syr" else draw.choice(_LARGEST)
+        self.largest = (40, 40) if op in SYMMETRIC else draw.choice(_LARGEST)
         possible = {
             "probe": is_recurrent,
+            "query": op == "syr",
             "index": is_recurrent and self.batch_axes > 0,
             "store": is_recurrent,
             "offsets": op == "scan" and self.batch_axes > 0,
@@ -90,7 +91,7 @@ class Sequence:
 
     def arguments(self, mistake: str) -> Arguments:
         now, op = self.now, self.op
-        m, n = now["m"], now["m" if op == "syr" else "n"]
+        m, n = now["m"], now["m" if op in SYMMETRIC else "n"]
         i, j, step = now["first row"], now["first column"], now["column step"]
         batch = (slice(now["entries"]), slice(now["heads"]))[: self.batch_axes]
         pool = (slice(_ENTRIES + 1), *batch[1:]) if "index" in self.parts else batch
@@ -105,7 +106,7 @@ class Sequence:
             lead = (slice(now["depth"]) if op in ("scan", "rank_k") else 0, *batch)
         x, y = self.xs[(*lead, slice(i, i + m))], self.ys[(*lead, slice(j, j + n))]
         query, result = self.ys[(*lead, slice(n))], self.results[(*lead, slice(m))]
-        if now["x"] != "its own" and op in ("geru", "syr", "step"):
+        if now["x"] != "its own" and op in ("geru", *SYMMETRIC, "step"):
             x = whole[(*batch, rows, j if now["x"] == "in the matrix" else -1)]
         if now["y"] != "its own" and op != "rank_k":
             y = whole[(*[0] * self.batch_axes, i, columns)] if now["y"] == "in the matrix" else y[_first_row(y)]
@@ -129,6 +130,8 @@ class Sequence:
         if op == "rank_k":
             x, y = (factor.view(lambda host: np.moveaxis(host, 0, -1)) for factor in (x, y))
         found = {"A": matrix, "x": x, "y": x if op == "syr" else y, "alpha": alpha, "out": out}
+        if "query" in self.parts:
+            found["query"] = y
         if "epilogue" in self.parts:
             totals = self.results[(0, *batch, slice(m))]
             found["steps"] = [("bias", self.ys[(0,) * (1 + self.batch_axes)][:n]), ("reduce", "mean", totals)]
