@@ -8,7 +8,7 @@ import torch
 from blocked_lu import blocked_lu
 from decode import PADDING, decode, drafts, requests
 from deferred import Deferred
-from least_squares import fit
+from least_squares import fit, solve
 from lora import merge_, merged_in_float8
 from lu import lu
 from sherman_morrison import replace_row
@@ -56,9 +56,7 @@ def test_a_merged_lora_is_the_exact_sum_rounded_once(device):
 @pytest.mark.parametrize(("samples", "forgetting"), [(30, 1.0), (30, 0.9), (1000, 0.95)])
 def test_least_squares_agrees_with_the_normal_equations(device, samples, forgetting):
     inputs, targets = torch.randn(samples, 5, 6).double(), torch.randn(samples, 5).double()
-    worth = forgetting ** torch.arange(samples).flip(0).double()
-    normal = torch.einsum("s,sfi,sfj->fij", worth, inputs, inputs) + 0.1 * forgetting**samples * torch.eye(6).double()
-    expected = torch.linalg.solve(normal, torch.einsum("s,sfi,sf->fi", worth, inputs, targets))
+    expected = solve(inputs.numpy(), targets.numpy(), 0.1, forgetting)
     got = fit(inputs.to(device), targets.to(device), 0.1, forgetting)
     np.testing.assert_allclose(got.cpu(), expected, atol=1e-7)
 
