@@ -46,7 +46,7 @@ FEATURES = {
     "Any strides, batches, `out=`": ["layouts", "batches", "out"],
     "Device `alpha` and `beta`": ["scalars", "zeros"],
     "Over 2³¹ elements": ["large"],
-    "`syr` and `her`": ["symmetric"],
+    "`syr`, `her`, `syr2`, `her2`": ["symmetric"],
     "Rank k": ["rank-k"],
     "Epilogues": ["epilogue", "reduce", "quantize"],
     "Recurrent step": ["step", "index", "skip-and-gate", "store"],
@@ -218,7 +218,7 @@ def plugin_api() -> None:
 
 @_paragraph()
 def api() -> None:
-    calls = ["geru", "gerc", "ger", "syr", "her", "rank_k", "step", "scan"]
+    calls = ["geru", "gerc", "ger", "syr", "her", "syr2", "her2", "rank_k", "step", "scan"]
     first = [*calls, "lazy", "Lazy", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         _entry_with_members(geru, name)
