@@ -11,7 +11,7 @@ from typing import Any
 from geru._base.positions import OUT, A, X
 from geru._base.types import arithmetic_of
 from geru._ops import rules
-from geru._ops.operation import Fresh, Role
+from geru._ops.operation import BLOCK, Fresh, Role
 from geru._ops.recipe import lined_up, parse, shape_of_call
 from geru._protocol.adapter import Adapter
 from geru._protocol.backend import Config
@@ -53,7 +53,16 @@ class Recipe:
 
         `x` and `y` are vectors or factors, as their roles say.
         """
-        return parse(self.text).operation.is_update and not parse(self.text).parts
+        return parse(self.text).operation.is_update and parse(self.text).parts in ((), (BLOCK,))
+
+    @property
+    def update_count(self) -> int:
+        """How many updates in turn it is, up to rounding: 1 if `is_update`, 2 for `syr2` and `her2`, and otherwise 0.
+
+        The second has the last two operands as its `x` and `y`, and a `beta` of 1. If the call `conjugates`, the
+        second conjugates `alpha` too.
+        """
+        return 2 if parse(self.text).operation.is_two_updates else int(self.is_update)
 
     @property
     def conjugates(self) -> bool:
@@ -69,6 +78,11 @@ class Recipe:
     def sums_rows(self) -> bool:
         """Whether any result depends on a whole row."""
         return any(parameter.sums_rows for parameter in parse(self.text).parameters)
+
+    @property
+    def on_a_block(self) -> str:
+        """The recipe of the same call on one block of its matrix, such as a shard, with the operands cut to fit."""
+        return f"{self.text} {BLOCK}" if parse(self.text).parameters[A].is_square else self.text
 
     def own_axes(self, position: int, ndim: int, rank: int) -> tuple[int | None, ...]:
         """For each of the call's `rank` axes, the axis that an operand with `ndim` axes has there, or None."""
