@@ -64,7 +64,8 @@ class TiledKernel(BaseKernel[GerSpec]):
         thread_n, thread_m = cute.idx2crd(thread, (tile.threads_n, tile.threads_m))
         row, column = position[0] * tile.m + thread_m, position[1] * tile.n + thread_n * tile.vector
         start = cute.domain_offset((row, head), mA).iterator
-        lead = Int32(cutlass.min(_elements_before(start, CACHE_LINE_BYTES), body))
+        # A row past the end may have another alignment. Whole vectors keep its loads of `y` inside the body.
+        lead = Int32(cutlass.min(_elements_before(start, CACHE_LINE_BYTES) & -tile.vector, body))
         return Int32(cutlass.select_(column + lead < body, lead, lead - body))
 
     def load(self, fragment: Fragment, mXs: list[Any], position: Any, size: Any, thread: Int32) -> Registers:

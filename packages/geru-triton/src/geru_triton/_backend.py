@@ -41,7 +41,7 @@ class TritonBackend(KernelBackend):
 
     def device_info(self, architecture: str, card: str) -> DeviceInfo:
         """Only on Hopper can `tl.dot` have four warps work as one, or give float64 to tensor cores."""
-        info = super().device_info(architecture, card)
+        info = replace(super().device_info(architecture, card), max_scalars=4)
         if architecture == "sm_90":
             return replace(info, mma_rows=64)
         return replace(info, mma_types=info.mma_types - {"float64"})

@@ -1,4 +1,4 @@
-"""The configs of the `rank_k` family. They come from sweeps at 8192², on an H200.
+"""The configs of the `rank_k` family. They come from sweeps at 8192², on an H200 and an H100.
 
 With a small k, memory is the limit, and many small blocks keep it busiest. As k grows, so does the cost of loading the
 factor of the columns, and a block takes more tiles to spread that over.
@@ -37,7 +37,7 @@ BY_FMAS: Table = {
 _FLOAT32 = {
     16: RankKConfig(128, 64, 64, 1),
     32: RankKConfig(128, 64, 32, 8),
-    64: RankKConfig(128, 128, 16, 32, 256),
+    64: RankKConfig(128, 128, 16, 64, 256),
     65: RankKConfig(128, 64, 64, 1),
 }
 ON_TENSOR_CORES: Table = {
@@ -60,6 +60,7 @@ ON_TENSOR_CORES: Table = {
         16: RankKConfig(128, 64, 32, 1),
         32: RankKConfig(128, 64, 16, 4),
         64: RankKConfig(256, 64, 32, 32, prefetch=False),
+        65: RankKConfig(128, 64, 32, 1, 168),
     },
     (16, 8): {16: RankKConfig(128, 32, 32, 1)},
 }

@@ -210,9 +210,10 @@ class RowTiles:
         """A tile of powers of two that is no larger than the matrix needs, and so may have less than a warp."""
         space, device, threads, looped = self._space, self._job.device, config.threads, self._is_looped
         columns, height = (power_of_two(size, most=1 << 12) for size in space.shape[:2])
-        most_scalars = min(space.full_vector, 4) if self._is_column_major else max(space.full_vector * looped, 4)
-        scalars = max(1, min(most_scalars, columns // device.warp))
-        vectorized = self._vector > 1 and (self._vector == space.full_vector or self._vector >= min(scalars, 4))
+        scalars = max(1, min(min(space.full_vector, 4) if self._is_column_major else 4, columns // device.warp))
+        vectorized = self._vector > 1 and (self._vector == space.full_vector or self._vector >= scalars)
+        if looped and space.itemsize == 2 and not self._is_column_major:
+            scalars = device.max_scalars
         vector = self._vector if vectorized else scalars
         vectors, vector_bytes = max(1, columns // vector), vector * space.itemsize
 

@@ -27,6 +27,7 @@ class DeviceInfo:
         shared_bytes: The shared memory of one multiprocessor.
         mma_types: The real types that the backend multiplies on tensor cores.
         mma_rows: The rows of the largest result that it can get from one instruction there: 16, or 64.
+        max_scalars: How many 16-bit elements of an unaligned row a thread should load in each iteration of a loop.
     """
 
     warp: int = 32
@@ -38,6 +39,7 @@ class DeviceInfo:
     shared_bytes: int = 64 << 10
     mma_types: frozenset[str] = frozenset()
     mma_rows: int = 16
+    max_scalars: int = 8
 
 
 @dataclass(frozen=True, slots=True)
