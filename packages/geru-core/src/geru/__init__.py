@@ -2,6 +2,7 @@
 
 from geru import reference
 from geru._api.calls import ger, gerc, geru, her, her2, rank_k, scan, step, syr, syr2
+from geru._api.deferred import Deferred
 from geru._api.epilogue import Epilogue
 from geru._api.lazy import Lazy, lazy
 from geru._api.plan import Plan, plan
@@ -12,6 +13,7 @@ from geru._runtime.registry import backends
 
 __all__ = [
     "BackendUnavailable",
+    "Deferred",
     "Epilogue",
     "Error",
     "Lazy",

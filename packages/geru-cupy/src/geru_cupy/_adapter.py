@@ -68,6 +68,9 @@ class CupyAdapter(Adapter):
     def stream(self, ordinal: int) -> int:
         return cupy.cuda.get_current_stream(ordinal).ptr
 
+    def is_capturing(self, device: Device) -> bool:
+        return cupy.cuda.get_current_stream(device.ordinal).is_capturing()
+
     def device_name(self, device: Device) -> str:
         return cupy.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode(errors="replace")
 

@@ -177,6 +177,24 @@ class TorchAdapter(Adapter):
     def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
         return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), _device_of(array)
 
+    def untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from geru_torch._dynamo import untraced
+
+        return untraced(function, *args, **kwargs)
+
+    def alias(self, array: Any) -> Any:
+        return array.detach()
+
+    def mode_of(self, array: Any) -> AbstractContextManager[object]:
+        is_inference = array.is_inference()
+        return nullcontext() if is_inference == is_inference_mode_enabled() else torch.inference_mode(is_inference)
+
+    def is_capturing(self, device: Device) -> bool:
+        if device.ordinal == self.current_device():
+            return torch.cuda.is_current_stream_capturing()
+        with self.on_device(device):
+            return torch.cuda.is_current_stream_capturing()
+
     def on_device(self, device: Device) -> AbstractContextManager[object]:
         return torch.cuda.device(device.ordinal) if device.kind == _GPU else nullcontext()
 

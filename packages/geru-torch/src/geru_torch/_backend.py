@@ -14,7 +14,7 @@ class TorchBackend(Backend):
     libraries = frozenset({"torch"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "autograd", "epilogue", "step", "programs"}
-        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan", "deferred"}
     )
 
     needs = "torch 2.11 to 2.16"

@@ -1,5 +1,6 @@
 """What only torch.compile needs. Importing this imports Dynamo, which takes seconds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,3 +28,8 @@ def run_in_forward_mode(*arguments: Any) -> None:
         run_(*arguments)
     finally:
         compiled_in_forward_mode.reset(token)
+
+
+@torch.compiler.disable(reason="a geru.Deferred keeps state on the host")
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

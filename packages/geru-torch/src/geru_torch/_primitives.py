@@ -107,6 +107,15 @@ def owners(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return tokens, torch.searchsorted(offsets.long().contiguous(), tokens, side="right") - 1
 
 
+def products_from(values: Tensor) -> Tensor:
+    return torch.nn.functional.pad(values.flip(-1).cumprod(-1).flip(-1), (0, 1), value=1)
+
+
+def put(buffer: Tensor, positions: Tensor, vectors: Tensor) -> None:
+    shape = (*buffer.shape[:-2], 1, buffer.shape[-1])
+    buffer.scatter_(-2, positions[..., None].long().expand(shape), vectors[..., None, :].to(buffer.dtype).expand(shape))
+
+
 def table(dtype: torch.dtype, device: torch.device, recorded: bool) -> dict[str, Callable[..., Any]]:
     """The primitives of an arithmetic type. In a recorded call "load" copies, as the arguments get overwritten."""
 
@@ -143,6 +152,9 @@ def table(dtype: torch.dtype, device: torch.device, recorded: bool) -> dict[str,
         "softplus": lambda v: torch.logaddexp(v, v.new_zeros(())),
         "tanh": torch.tanh,
         **{function.__name__: function for function in (scaled, add_outer, product, rint, binade, gather, owners)},
+        "positions": lambda values: torch.arange(values.shape[-1], device=values.device),
+        "products_from": products_from,
+        "put": put,
         "scatter": recorded_scatter if recorded else scatter,
         "row_sum": functools.partial(torch.sum, dim=-1, keepdim=True),
         "row_max": functools.partial(torch.amax, dim=-1, keepdim=True),

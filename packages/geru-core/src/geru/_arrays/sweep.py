@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from geru._arrays.blocks import Blocks, Cuts, is_array
+from geru._arrays.buffer import buffer_launch
 from geru._arrays.memory import check_memory
 from geru._arrays.token_sweep import TokenSweep
 from geru._base.positions import OUT, A, X, Y
 from geru._base.types import name_of
 from geru._ir.arrays import Table, array_functions
 from geru._ir.lowering import Stored
+from geru._ops.buffer import OnBuffer
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
 
@@ -138,7 +140,13 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "product"(x, y): `x @ y.mT`, for a backend that takes rank k.
         "owners"(offsets, count): for a backend that takes scans, `tokens = arange(count)`, and
             `searchsorted(offsets, tokens, side="right") - 1`.
+        For a backend that takes deferred updates, "scaled", "product", and these:
+        "positions"(values): `arange` of the last axis's length.
+        "products_from"(values): for each position on the last axis, and one more, the product from there to the end.
+        "put"(buffer, positions, vectors): for each matrix of the batch, `buffer[position, :] = vector`, with a cast.
     """
+    if isinstance(parse(problem.recipe).operation, OnBuffer):
+        return buffer_launch(problem, table)
     # Only the order of the strides matters, and that holds for all the sizes that the function serves.
     steps = [abs(stride) for stride in problem.out.strides]
     ranks = [sum(other < step for other in steps) for step in steps]

@@ -1,7 +1,7 @@
 """What an operation writes its formula with: operands in, and a `Program` out."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
@@ -9,7 +9,7 @@ from geru._base.types import arithmetic_of
 from geru._ir.functions import scaled, scaled_if_loaded, storable
 from geru._ir.pair import Pair
 from geru._ir.program import Program
-from geru._ir.tape import Tape, Value, apply
+from geru._ir.tape import Formula, Tape, Value, apply
 
 #: A `Value`; or in a kernel's complex arithmetic, a `Pair`. They have the same operators.
 Number = Any
@@ -90,10 +90,14 @@ class Lowering:
         value = self.tape.record("const", real)
         return Pair(value, self.tape.record("const", 0.0)) if self.in_pairs else value
 
+    def carried(self) -> Number:
+        """The value that a `loop` carries from one update to the next."""
+        parts = [self.tape.record("total", k) for k in range(1 + self.in_pairs)]
+        return Pair(*parts) if self.in_pairs else parts[0]
+
     def product(self) -> Number:
         """An element of the product of the factors. Whatever multiplies them also conjugates them, where it must."""
-        parts = [self.tape.record("total", k) for k in range(1 + self.in_pairs)]
-        value: Number = Pair(*parts) if self.in_pairs else parts[0]
+        value = self.carried()  # it comes in the same totals
         return -value if self.operands[X].neg != self.operands[Y].neg else value
 
     def sum_of_squares(self, value: Value) -> Value:
@@ -107,7 +111,7 @@ class Lowering:
 
     def reduce(self, how: str, value: Number, factor: Number | None) -> Number:
         """The "sum", "mean", "max" or "min" along the row of the new matrix, for `write_row` to use."""
-        self._reductions += ["sum" if how == "mean" else how] * len(self._parts(value))
+        self._reductions += ["sum" if how == "mean" else how] * len(self.parts(value))
         total = self._total(value, factor, self._terms)
         return apply("div", total, self.tape.record("input", len(self.operands), 0)) if how == "mean" else total
 
@@ -122,7 +126,11 @@ class Lowering:
         norms = formula(factor for value in self._normed.values() for factor in (value, value))
         return Program(formula(self._probe_terms), main, tuple(self._reductions), formula(self._row_values), norms)
 
-    def _parts(self, value: Number) -> list[Value]:
+    def written(self, values: Mapping[int, Number]) -> Formula:
+        """The formula for what is stored to the operands at those positions."""
+        return self.tape.formula(part for position, value in values.items() for part in self._written(value, position))
+
+    def parts(self, value: Number) -> list[Value]:
         return [value.re, value.im] if self.in_pairs else [value]
 
     def _lazy_bits(self, value: Number, position: int) -> Number:
@@ -131,13 +139,13 @@ class Lowering:
         return -value if stored.neg else value
 
     def _written(self, value: Number, position: int) -> list[Value]:
-        parts = self._parts(self._lazy_bits(value, position))
+        parts = self.parts(self._lazy_bits(value, position))
         return [storable(part, str(self.operands[position].dtype)) for part in parts]
 
     def _total(self, value: Number, factor: Number | None, into: list[Value]) -> Number:
         """Add a term to those that are combined along a row, and return what will come of it."""
         one = self.tape.record("const", 1.0)
-        terms = [(part, one) for part in self._parts(value * factor)] if self.in_pairs else [(value, factor or one)]
+        terms = [(part, one) for part in self.parts(value * factor)] if self.in_pairs else [(value, factor or one)]
         totals = [self.tape.record("total", len(into) // 2 + k) for k in range(len(terms))]
         into += itertools.chain(*terms)
         return Pair(*totals) if self.in_pairs else totals[0]

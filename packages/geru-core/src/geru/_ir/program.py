@@ -26,6 +26,8 @@ class Program:
             Its inputs are the same all along a row.
         norms: Terms to sum along a row before all else. They are the same in every row. `probe` and `main` read the
             sums as their norms.
+        loop: In a call on a deferred matrix's buffer, what is done for each pending update. Its totals are carried from
+            one to the next. `BufferSpec` says what `main` and `finish` are there.
     """
 
     probe: Formula
@@ -33,6 +35,7 @@ class Program:
     reductions: tuple[str, ...]
     finish: Formula
     norms: Formula = NOTHING
+    loop: Formula = NOTHING
 
     @property
     def probe_reductions(self) -> tuple[str, ...]:
@@ -51,7 +54,7 @@ class Program:
 
 
 def formulas_of(program: Program) -> tuple[Formula, ...]:
-    return program.norms, program.probe, program.main, program.finish
+    return program.norms, program.probe, program.main, program.finish, program.loop
 
 
 def inputs_of(*formulas: Formula) -> tuple[int, ...]:

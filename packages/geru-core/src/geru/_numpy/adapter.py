@@ -46,6 +46,9 @@ class NumpyAdapter(Adapter):
         is_number = array.ndim == 0 and np.can_cast(array.dtype, np.clongdouble)
         return array.item() if is_number and not getattr(array, "mask", False) else None
 
+    def alias(self, array: Any) -> Any:
+        return array.view(np.ndarray)
+
     def copy(self, array: Any) -> Any:
         return array.copy()
 

@@ -28,7 +28,7 @@ class NumpyBackend(Backend):
     libraries = frozenset({"numpy"})
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "epilogue", "step", "programs"}
-        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan", "deferred"}
     )
 
     def configs(self, problem: Problem) -> Sequence[Config]:

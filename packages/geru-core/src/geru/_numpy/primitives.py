@@ -59,6 +59,16 @@ def owners(offsets: Any, count: int) -> tuple[Any, Any]:
     return tokens, np.searchsorted(offsets, tokens, side="right") - 1
 
 
+def products_from(values: Any) -> Any:
+    products = np.ones((*values.shape[:-1], values.shape[-1] + 1), values.dtype)
+    np.multiply.accumulate(values[..., ::-1], axis=-1, out=products[..., -2::-1])
+    return products
+
+
+def put(buffer: Any, positions: Any, vectors: Any) -> None:
+    buffer[(*np.indices(buffer.shape[:-2], sparse=True), positions[..., 0])] = vectors
+
+
 @functools.cache
 def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
     dtype = np.dtype(arithmetic)
@@ -94,6 +104,9 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "softplus": lambda v: np.logaddexp(v, load(0)),
         "tanh": np.tanh,
         **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter, row_dot, owners)},
+        "positions": lambda values: np.arange(values.shape[-1]),
+        "products_from": products_from,
+        "put": put,
         "scaled_in_place": functools.partial(scaled, in_place=True),
         "add_outer_in_place": functools.partial(add_outer, in_place=True),
         "product": lambda x, y: x @ y.swapaxes(-1, -2),

@@ -31,13 +31,23 @@ class Role(NamedTuple):
         spans: Its last axes. "matrix" is `(m, n)`, "rows" is `(m,)`, "columns" is `(n,)`, and "batch" is none but
             batch axes. A "row factor" is `(m, k)` and a "column factor" `(n, k)`. An "index" runs along the first batch
             axis of the matrix. In a scan, "token slots" has a slot for each token, and "bounds" is the offsets.
+            An "internal" operand is one of core's own arrays, such as a deferred matrix's buffer.
         written: Whether it is an output.
         may_be_number: Whether a number can stand for it.
     """
 
     name: str
     spans: Literal[
-        "matrix", "rows", "columns", "batch", "row factor", "column factor", "index", "token slots", "bounds"
+        "matrix",
+        "rows",
+        "columns",
+        "batch",
+        "row factor",
+        "column factor",
+        "index",
+        "token slots",
+        "bounds",
+        "internal",
     ]
     written: bool = False
     may_be_number: bool = False
@@ -88,9 +98,13 @@ class Parameter:
     is_square: bool = False
     #: Whether it has no value for an empty row.
     needs_elements: bool = False
+    #: Whether core made it, and so need not check its shape. Its axes then have names of their own.
+    is_internal: bool = False
 
     @property
     def role(self) -> Role:
+        if self.is_internal:
+            return Role(self.name, "internal")
         spans = (_SPANS_OF_INDICES if self.is_index else _SPANS)["".join(self.axes)]
         return Role(self.name, spans, self.written, self.may_be_number)
 
@@ -131,7 +145,7 @@ class Operation(ABC):
 
     @abstractmethod
     def lower(self, call: Lowering, parts: Parts) -> Number:
-        """An element of the new matrix."""
+        """An element of the new matrix; or the whole `Program`, if that has a `loop`."""
 
     @abstractmethod
     def formula(self, parts: Parts) -> str:

@@ -35,8 +35,8 @@ class RankK(Operation):
 
     is_update = True
 
-    def __init__(self, name: str, conjugates: bool) -> None:
-        super().__init__(name, rank_k_arguments, with_real_y="rank_k")
+    def __init__(self, name: str, conjugates: bool, with_real_y: str = "rank_k") -> None:
+        super().__init__(name, rank_k_arguments, with_real_y)
         self.conjugates = conjugates
 
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:

@@ -92,8 +92,10 @@ def lower(
     """The program of a call. `Lowering` describes `natives` and `numbers_in_memory`."""
     parsed, lowering = parse(recipe), Lowering(operands, natives, numbers_in_memory)
     parsed.lazy.lower(lowering)
-    new_matrix = parsed.operation.lower(lowering, parsed.parts)
-    return lowering.program(new_matrix if parsed.writes_matrix or parsed.has_tokens else None)
+    lowered = parsed.operation.lower(lowering, parsed.parts)
+    if isinstance(lowered, Program):
+        return lowered
+    return lowering.program(lowered if parsed.writes_matrix or parsed.has_tokens else None)
 
 
 def lower_arguments(recipe: str, operands: tuple[Stored, ...], names: Sequence[str]) -> Formula:

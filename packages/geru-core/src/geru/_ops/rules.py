@@ -103,7 +103,7 @@ def argument_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Iterator[tuple[
         if k in parsed.lazy.leaves:
             leaves = [(parsed.parameters[n], shapes[n]) for n in parsed.lazy.leaves[k] if n in shapes]
             yield parameter, _lazy_shape(parameter, leaves)
-        elif k in shapes and k != A and not parameter.is_index:
+        elif k in shapes and k != A and not (parameter.is_index or parameter.is_internal):
             yield parameter, shapes[k]
 
 

@@ -173,6 +173,22 @@ class Adapter(ABC):
         """Shape, strides in elements, type and device, in a way that a compiler can trace. Plans need it."""
         raise TypeError(f"{type(self).__name__} does not support plans while tracing")
 
+    def untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a function while `tracing`, so that the compiler leaves it out of its graph and runs it as it is."""
+        raise TypeError(f"{type(self).__name__} does not support a Deferred while tracing")
+
+    def alias(self, array: Any) -> Any:
+        """A plain array on the same memory, whose layout stays as it is whatever is done to the given one."""
+        return array[...]
+
+    def mode_of(self, array: Any) -> AbstractContextManager[object]:
+        """A context in which the array may be written, and new arrays can be written whenever that one can."""
+        return nullcontext()
+
+    def is_capturing(self, device: Device) -> bool:
+        """Whether the current stream of that GPU is being captured in a graph."""
+        return False
+
     def has(self, device: Device) -> bool:
         """Whether this build of the library can make arrays there."""
         return device.kind == "cpu"

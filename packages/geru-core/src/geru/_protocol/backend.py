@@ -19,6 +19,7 @@ FEATURES = {
     "lazy-bits": "torch's lazy conj and neg bits",
     "autograd": "calls that autograd records",
     "full-decay": "a decay with one value for each element",
+    "deferred": "deferred updates",
 }
 
 #: One way to run a problem. It holds JSON values, because tuning stores it.

@@ -85,6 +85,11 @@ def _undeclared(installed: Installed, problem: Problem) -> str | None:
     return f"it does not support {', '.join((FEATURES | own)[name] for name in sorted(missing))}" if missing else None
 
 
+def is_offered(problem: Problem) -> bool:
+    """Whether any working backend declares all that the problem needs."""
+    return any(not _undeclared(installed, problem) for installed in registry.working())
+
+
 def _as_seen_by(installed: Installed, problem: Problem) -> Problem:
     return problem if installed.backend.symbolic_sizes else with_each_size(problem, int)
 

@@ -82,6 +82,10 @@ class Dispatcher:
             self.latest[recipe, backend] = entries[0]
         return result
 
+    def run(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
+        if self.run_cached(recipe, backend, operands, _is_sampled()) is None:
+            self.run_cold(adapter, recipe, backend, operands)
+
     def run_cold(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         shape, takes_symbols = operands[A].shape, self._takes_symbols.get((recipe, backend), True)
         tracer = Tracer(
@@ -120,9 +124,18 @@ def adapter_of(recipe: str, operands: Sequence[Any]) -> Adapter:
     return adapters[library_of(type(operands[A])) or describe(recipe, operands)[0]]
 
 
+class StandIn:
+    """It may be passed as a call's matrix, and then makes the call in its own way."""
+
+    def _run(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+
 def call(recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
     """Any public call. `operands` is in launch order, with None as `out` in place. Returns the last output."""
     library = library_of(type(operands[0]))  # first, since it may add to `adapters`, and Dynamo reads that only once
+    if not library and isinstance(operands[0], StandIn):
+        return operands[0]._run(recipe, backend, operands)
     adapter = adapters.get(library) or adapter_of(recipe, operands)
     if adapter.tracing():
         return trace(adapter, recipe, list(operands), backend)

@@ -5,9 +5,9 @@ That is written here once, as ordinary code, and run on the symbols of `_base/sy
 returns the call's last output, or its matrix if it has none. If a guard fails, it does nothing and returns None.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from geru._base.positions import OUT, A, X
 from geru._base.symbolic import Symbol, Trace, computed, example, is_symbolic, perform
 from geru._base.types import ITEMSIZES
 from geru._ops.operation import FRESH
-from geru._ops.problem import GPU_KINDS, Problem
+from geru._ops.problem import GPU_KINDS, Operand, Problem
 from geru._ops.recipe import parse
 from geru._protocol.adapter import Adapter, ArrayInfo
 from geru._protocol.backend import Backend
@@ -43,11 +43,18 @@ class Tracer:
     check: Callable[[Problem], None] = lambda problem: None
     #: If so, the entry only raises what the call would raise.
     check_only: bool = False
+    #: By position, the addresses of arrays that core made itself. Their memory is not checked.
+    addresses: Mapping[int, Any] = field(default_factory=dict)
     #: Once it is known, the backend that runs the call.
     backend: Backend | None = None
 
     def entry(self, operands: Sequence[Any]) -> Entry:
         """Later calls must match these operands in all but their sizes, their addresses and the values of numbers."""
+        symbols = self.parameters(operands)
+        return self.trace.function(self.call(symbols, symbols))
+
+    def parameters(self, operands: Sequence[Any]) -> list[Any]:
+        """The entry's next parameters, with the guards that make them like these operands."""
         trace, infos = self.trace, describe(self.recipe, operands)[1]
         symbols: list[Any] = [trace.parameter(value) for value in operands]
         numbers = [k for k, role in enumerate(parse(self.recipe).roles) if role.may_be_number and k not in infos]
@@ -59,7 +66,7 @@ class Tracer:
             if type(operands[k]) is not float:
                 symbols[k] = computed(as_number, parse(self.recipe).roles[k].name, symbols[k])
             trace.guard("type({}) is {}", True, symbols[k], type(example(symbols[k])))
-        return trace.function(self.call(symbols, symbols))
+        return symbols
 
     def guarded(self, symbols: Sequence[Symbol]) -> list[Any]:
         """For arrays, None and `FRESH`. The last two become constants, and an array that comes twice one symbol."""
@@ -103,23 +110,30 @@ class Tracer:
         """The problem, in symbols, and by position the addresses of the caller's arrays."""
         values = example(tuple(operands))
         library, infos = describe(self.recipe, values)
-        infos = {k: self._in_symbols(info, operands[k], owners[k]) for k, info in infos.items()}
+        infos = {k: self._in_symbols(info, operands[k], self._address(k, owners[k])) for k, info in infos.items()}
         problem = problem_of(self.recipe, values, library, infos)
-        for k in infos:
-            operand, capacity = problem.operands[k], self.adapter.capacity(owners[k])
-            if (
-                operand
-                and capacity is not None
-                and 0 not in operand.shape
-                and operand.span[1] * operand.itemsize > capacity
-            ):
-                name = problem.roles[k].name
-                raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
+        for k in infos.keys() - self.addresses.keys():
+            self.check_memory(problem.roles[k].name, problem.operands[k], owners[k])
         addresses = {k: info.address for k, info in infos.items()}
         return problem, {OUT: addresses[A]} | addresses
 
-    def _in_symbols(self, info: ArrayInfo, array: Symbol, owner: Symbol) -> ArrayInfo:
-        info = replace(info, address=computed(self.adapter.address, owner))
+    def check_memory(self, name: str, operand: Operand | None, owner: Symbol) -> None:
+        capacity = self.adapter.capacity(owner)
+        if (
+            operand
+            and capacity is not None
+            and 0 not in operand.shape
+            and operand.span[1] * operand.itemsize > capacity
+        ):
+            raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
+
+    def _address(self, position: int, owner: Symbol) -> Any:
+        """`owner` is the matrix if that is also `out`."""
+        known = self.addresses.get(A if position == OUT else position)
+        return computed(self.adapter.address, owner) if known is None else known
+
+    def _in_symbols(self, info: ArrayInfo, array: Symbol, address: Any) -> ArrayInfo:
+        info = replace(info, address=address)
         if self.is_exact:
             return info
         shape, strides, unit = self.adapter.layout(array)
@@ -156,9 +170,7 @@ class Tracer:
 
         by_address, on_gpu = backend.takes == "addresses", device.kind in GPU_KINDS
         if by_address:
-            operands = [
-                computed(adapter.address, v) if is_array else v for v, is_array in zip(owners, arrays, strict=True)
-            ]
+            operands = [self._address(k, owner) if arrays[k] else owner for k, owner in enumerate(owners)]
         stream = trace.call(adapter.stream, device.ordinal) if on_gpu else 0
         if backend.symbolic_sizes:
             choice.compiled.launch(stream, *operands)

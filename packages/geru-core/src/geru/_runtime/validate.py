@@ -20,7 +20,7 @@ ARRAY = "a NumPy array, a torch tensor or a CuPy array"
 
 def as_number(name: str, value: Any) -> float | complex | None:
     """A scalar argument as a float or a complex, or None if it is not a number."""
-    if type(value) is int and abs(value) < 1e308:  # the usual case after a float, and the checks below are slow
+    if isinstance(value, float) or (type(value) is int and abs(value) < 1e308):  # the checks below are slow
         return float(value)
     if library := library_of(type(value)):
         value = adapters[library].number(value)

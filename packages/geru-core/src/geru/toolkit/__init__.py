@@ -22,10 +22,13 @@ from geru._kernels.specs import (
     Tile,
     Tokens,
 )
+from geru._ops.buffer import APPEND_AT, READ_AT, lane_strides
 from geru._ops.problem import program_of
 from geru.toolkit._backend import Kernel, KernelBackend, supports_pdl
 
 __all__ = [
+    "APPEND_AT",
+    "READ_AT",
     "ChunkSpec",
     "DeviceInfo",
     "FactorSpec",
@@ -43,6 +46,7 @@ __all__ = [
     "Tokens",
     "blocks",
     "check_memory",
+    "lane_strides",
     "program_of",
     "supports_pdl",
     "sweep",

@@ -1,0 +1,286 @@
+"""`Deferred`, a matrix that holds its latest updates back."""
+
+import math
+import operator
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from geru._base.errors import Unsupported
+from geru._base.interrupts import uninterrupted
+from geru._base.positions import OUT
+from geru._base.types import FLOATING, INDICES, arithmetic_of, name_of
+from geru._ops.buffer import APPENDS, READ, ReadOperands
+from geru._ops.problem import Problem
+from geru._protocol.adapter import Adapter
+from geru._runtime import registry
+from geru._runtime.buffer import Buffer, backend_in_force, defers
+from geru._runtime.choice import VARIABLE, ambient_backend, environment, is_offered, used
+from geru._runtime.dispatch import StandIn, add_and_run, call, direct_calls, replay
+from geru._runtime.lines import ALL, for_each_axis, is_plain, line_entry
+from geru._runtime.validate import validate
+
+MOST_UPDATES = 64
+
+
+class Deferred(StandIn):
+    """A matrix, a batch or a pool that keeps its latest updates as vectors, and is written once for many of them.
+
+    Its *value* is `A` with the pending updates applied. Pass it in place of `A` to `geru`, `gerc` or `ger`, and read it
+    by indexing and with `@`. Any other call flushes it first. `A` is not copied, and is out of date until a flush.
+    Leaving a `with` block flushes, and so do converting it to an array and dropping it.
+
+    Args:
+        A: Anything that the update could write in place.
+        capacity: How many updates each matrix may have pending, from 1 to 64. By default it follows from the shape.
+        buffer_dtype: The type of the pending vectors. By default it is the arithmetic type, which costs no accuracy.
+
+    Attributes:
+        shape, dtype: Those of `A`.
+        capacity: As given or chosen.
+    """
+
+    #: NumPy and CuPy then leave `v @ D` to this class.
+    __array_priority__ = 1000.0
+
+    def __init__(self, A: Any, capacity: int | None = None, *, buffer_dtype: Any = None) -> None:
+        library = registry.library_of(type(A))
+        adapter = registry.adapters.get(library)
+        if adapter is not None and adapter.tracing():
+            adapter.untraced(Deferred.__init__, self, A, capacity, buffer_dtype=buffer_dtype)
+            return
+        problem = _an_update_of(A, adapter)
+        assert adapter is not None
+        self.shape, self.dtype = A.shape, A.dtype
+        self.capacity = _checked_capacity(capacity, *A.shape[-2:])
+        self._given, self._adapter, self._tracing = A, adapter, adapter.tracing
+        dtype = _checked_type(buffer_dtype, problem.a.dtype)
+        self._buffer = Buffer(adapter, adapter.alias(A), problem, self.capacity, dtype)
+        self._appends = APPENDS if math.prod(A.shape) else {}
+        weakref.finalize(self, self._buffer.flush)
+
+    def _run(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        """A public call that has this for its matrix."""
+        if self._tracing():
+            return self._adapter.untraced(Deferred._run, self, recipe, backend, operands)
+        buffer = self._buffer
+        _, x, y, alpha, beta, out, *others = operands
+        plain = (buffer.matrix, x, y, alpha, beta, None if out is self else out, *others)
+        if backend is None and (used.get() is not False or VARIABLE in environment):
+            backend = ambient_backend()
+        if recipe in self._appends and plain[OUT] is None and (backend is None or defers(backend)):
+            buffer.append(recipe, backend, plain)
+            return self
+        buffer.refuse_if_recorded(plain)
+        replay(recipe, plain, backend, check_only=True)  # bad input must leave the updates pending
+        buffer.flush()
+        result = call(recipe, backend, plain)
+        return self if result is buffer.matrix else result
+
+    def flush(self, index: Any = None) -> Any:
+        """Write the pending updates to `A`, and return `A`.
+
+        Args:
+            index: Slots on the first batch axis: a number, a sequence, or an int32 or int64 vector on the device of
+                `A`. Only those are flushed. As in `step`, a slot outside the pool is padding.
+        """
+        if self._tracing():
+            return self._adapter.untraced(Deferred.flush, self, index)
+        self._buffer.flush(None if index is None else self._mask_of(index))
+        return self._given
+
+    def _mask_of(self, index: Any) -> Any:
+        """1 for the matrices of those slots, and 0 for the others."""
+        if len(self.shape) == 2:
+            raise ValueError(f"index picks slots on the first batch axis, and A of shape {tuple(self.shape)} has none")
+        slots, is_array = self.shape[0], isinstance(index, self._adapter.array_type)
+        index = index if is_array else np.array(index, ndmin=1)
+        if index.ndim > 1 or (name_of(index.dtype) not in INDICES and math.prod(index.shape)):
+            raise TypeError(f"index has shape {tuple(index.shape)} and type {index.dtype}; pass int32 or int64 slots")
+        # Padding goes to one of the two ends, which are then cut off.
+        mask, shifted = self._buffer.zeros((slots + 2,), "float32"), index.clip(-1, slots) + 1
+        with self._adapter.mode_of(self._given):
+            mask[shifted if is_array else shifted.tolist()] = 1
+        return mask[1:-1].reshape(slots, *[1] * (len(self.shape) - 3))
+
+    def __getitem__(self, key: Any) -> Any:
+        """That part of the value, as a new array. A row, a column or an element, or a part of one, folds nothing."""
+        if self._tracing():
+            return self._adapter.untraced(Deferred.__getitem__, self, key)
+        buffer = self._buffer
+        if buffer.owes_a_fold:
+            buffer.fold_what_is_owed()
+        backend = backend_in_force() if used.get() is not False or VARIABLE in environment else None
+        entries = direct_calls.entries((buffer.key, backend))
+        arguments = key, buffer.matrix, buffer.arrays, buffer.addresses
+        for entry in entries:  # a sweep takes turns between two, so their order stays as it is
+            if (result := entry(*arguments)) is not None:
+                return result
+
+        part, items = buffer.matrix[key], for_each_axis(key, len(self.shape))  # the first raises for a bad key
+        if 0 in part.shape:
+            return self._adapter.copy(part)
+        if items is None or all(type(item) is slice for item in items[-2:]):
+            buffer.flush()
+            return self._adapter.copy(buffer.matrix[key])
+        if is_plain(key):
+            return add_and_run(entries, line_entry(buffer, key, backend), arguments)
+        whole_line = self[tuple(ALL if type(item) is slice else operator.index(item) for item in items)]
+        return whole_line[(*(item for item in items if type(item) is slice), ...)]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        """As on an array. Whole matrices are replaced with no fold, and any other key flushes first."""
+        if self._tracing():
+            return self._adapter.untraced(Deferred.__setitem__, self, key, values)
+        buffer, values = self._buffer, values.flush() if isinstance(values, Deferred) else values
+        buffer.refuse_if_recorded([values])
+        # Trying the assignment on a copy raises what it would raise, and keeps values that are a view of the matrix.
+        checked = self._adapter.copy(buffer.matrix[key])
+        if isinstance(checked, np.generic):
+            checked = np.asarray(checked)
+        checked[...] = values
+        batch_key = _of_whole_matrices(key, len(self.shape))
+        if batch_key is None:
+            buffer.flush()
+        buffer.before_a_write()
+        self._assign(key, checked, batch_key)
+
+    @uninterrupted
+    def _assign(self, key: Any, values: Any, batch_key: tuple[Any, ...] | None) -> None:
+        self._buffer.matrix[key] = values
+        if batch_key is not None:
+            self._buffer.forget(batch_key)
+
+    def __matmul__(self, other: Any) -> Any:
+        """As on an array. With a vector, it reads `A` once and folds nothing."""
+        return self._product(other, is_on_the_right=True)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        """Likewise."""
+        return self._product(other, is_on_the_right=False)
+
+    def _product(self, other: Any, is_on_the_right: bool) -> Any:
+        """The product of `A` and a vector takes the pending updates just as a line of `A` does."""
+        if self._tracing():
+            return self._adapter.untraced(Deferred._product, self, other, is_on_the_right)
+        buffer, other = self._buffer, other.flush() if isinstance(other, Deferred) else other
+        buffer.refuse_if_recorded([other])
+        if buffer.owes_a_fold:
+            buffer.fold_what_is_owed()
+
+        def of_matrix() -> Any:
+            return buffer.matrix @ other if is_on_the_right else other @ buffer.matrix
+
+        line, arrays = of_matrix(), buffer.arrays
+        is_vector = isinstance(other, self._adapter.array_type) and other.ndim == 1
+        if not (is_vector and name_of(line.dtype) in FLOATING and math.prod(self.shape)):
+            buffer.flush()
+            return of_matrix()
+        along, across = (arrays.xs, arrays.ys) if is_on_the_right else (arrays.ys, arrays.xs)
+        counts = arrays.row_counts if is_on_the_right else arrays.column_counts
+        arithmetic = arithmetic_of(name_of(line.dtype))
+        with np.errstate(all="ignore"):  # the part of the buffer that is not in use may hold anything
+            factors = self._converted(across, arithmetic) @ self._converted(other, arithmetic)
+        result = self._adapter.empty(line, line.shape)
+        operands = ReadOperands(line[..., None], along, factors, 1.0, 1.0, None, arrays.decays, counts, result)
+        buffer.run(READ.name, backend_in_force(), operands)
+        return result
+
+    def _converted(self, array: Any, dtype: str) -> Any:
+        if name_of(array.dtype) == dtype:
+            return array
+        converted = self._adapter.empty_of_type(array, array.shape, dtype)
+        converted[...] = array
+        return converted
+
+    def __enter__(self) -> "Deferred":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.flush()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        """That of `A`."""
+        return len(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.flush(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.flush().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._given.__dlpack_device__()
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        if not hasattr(self._given, "__cuda_array_interface__"):
+            raise AttributeError("__cuda_array_interface__")
+        return self.flush().__cuda_array_interface__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Deferred cannot be copied or pickled; copy or pickle the array that its flush() returns")
+
+    def __repr__(self) -> str:
+        return f"Deferred(shape={tuple(self.shape)}, dtype={name_of(self.dtype)}, capacity={self.capacity})"
+
+
+def _an_update_of(A: Any, adapter: Adapter | None) -> Problem:
+    """This raises unless an update could write `A` in place, and some backend could defer that."""
+    if adapter is None or A.ndim < 2:
+        validate("geru", (A, A, A, 1.0, 1.0, None))  # which raises
+    assert adapter is not None
+    if adapter.describe(A).tracked:
+        raise TypeError("autograd records A, and cannot follow deferred updates; pass A.detach(), or use torch.no_grad")
+    x, y = (adapter.empty(A, (size,)) for size in A.shape[-2:])
+    problem = validate("geru", (A, x, y, 1.0, 1.0, None))
+    if not is_offered(replace(problem, features=problem.features | {"deferred"})):
+        raise Unsupported(f"no installed backend can defer updates of {problem.library} arrays on {problem.device}")
+    return problem
+
+
+def _checked_capacity(capacity: Any, m: int, n: int) -> int:
+    """An update's share of a fold is `m n / capacity`, and a read's work is about `(m + n) capacity / 4`."""
+    if capacity is None:
+        best = 2 * math.sqrt(m * n / max(1, m + n))
+        return min(MOST_UPDATES, 2 ** math.floor(math.log2(max(1, best)) + 0.6))
+    if isinstance(capacity, bool) or not hasattr(capacity, "__index__"):
+        raise TypeError(f"capacity must be an integer from 1 to {MOST_UPDATES}, or None, not {type(capacity).__name__}")
+    if not 1 <= capacity <= MOST_UPDATES:
+        raise ValueError(f"capacity is {capacity}; it must be from 1 to {MOST_UPDATES}")
+    return operator.index(capacity)
+
+
+def _checked_type(buffer_dtype: Any, of_matrix: str) -> str:
+    if buffer_dtype is None:
+        return arithmetic_of(of_matrix)
+    name = name_of(str(getattr(buffer_dtype, "__name__", buffer_dtype)))
+    allowed = [own for own in FLOATING if ("complex" in own) == ("complex" in of_matrix)]
+    if name not in allowed:
+        raise TypeError(
+            f"buffer_dtype is {buffer_dtype}; for A of type {of_matrix} it must be one of {', '.join(allowed)}"
+        )
+    return name
+
+
+def _of_whole_matrices(key: Any, rank: int) -> tuple[Any, ...] | None:
+    """The key's items for the batch axes, if it picks whole matrices."""
+    if (items := for_each_axis(key, rank)) is not None:
+        return tuple(items[:-2]) if all(type(item) is slice and item == ALL for item in items[-2:]) else None
+    items = list(key) if type(key) is tuple else [key]
+    while items and (items[-1] is ... or (type(items[-1]) is slice and items[-1] == ALL)):
+        if any(item is ... for item in items[:-1]):
+            return None
+        items.pop()
+    if any(item is ... or item is None for item in items):
+        return None
+    # A mask takes as many axes as it has, and anything else takes one.
+    axes = sum(np.ndim(item) if "bool" in str(getattr(item, "dtype", "")) else 1 for item in items)
+    return tuple(items) if axes <= rank - 2 else None

@@ -1,0 +1,187 @@
+"""A deferred matrix's buffer: appending to it, and folding it into the matrix. `_ops/buffer.py` says what it holds.
+
+The counts are on the device, and the kernels decide which matrices are due. The host keeps only an upper bound, with
+which it leaves out the folds that would have nothing to do.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from geru._base.interrupts import uninterrupted
+from geru._base.positions import OUT
+from geru._base.symbolic import Trace
+from geru._ops.buffer import APPENDS, FOLD, SETTLE, BufferOperands
+from geru._ops.problem import GPU_KINDS, Problem
+from geru._protocol.adapter import Adapter
+from geru._runtime.choice import ambient_backend, choose
+from geru._runtime.dispatch import add_and_run, direct_calls, replayed_calls, run_first
+from geru._runtime.entry import Entry, Tracer
+from geru._runtime.registry import named
+
+
+def defers(backend: str | None) -> bool:
+    """Whether calls that go to that backend, or to automatic choice, can work on a buffer."""
+    return backend is None or "deferred" in named(backend).backend.features
+
+
+def backend_in_force() -> str | None:
+    """For a read or a flush. Pending updates must stay within reach, so a backend that cannot defer is passed over."""
+    backend = ambient_backend()
+    return backend if backend is None or defers(backend) else None
+
+
+class Buffer:
+    def __init__(self, adapter: Adapter, matrix: Any, problem: Problem, capacity: int, dtype: str) -> None:
+        """`problem` is that of an update of the matrix."""
+        self.adapter, self.matrix, self.layout, self.capacity = adapter, matrix, problem.a, capacity
+        (*batch, m, n), arithmetic, device = problem.shape, problem.arithmetic, problem.device
+        self.arrays = BufferOperands(
+            xs=self.zeros((*batch, capacity, m), dtype),
+            ys=self.zeros((*batch, capacity, n), dtype),
+            decays=self.zeros((*batch, capacity), arithmetic),
+            row_counts=self.zeros((*batch, m), "int32"),
+            column_counts=self.zeros((*batch, n), "int32"),
+            due=self.zeros(batch, "float32"),
+            scale=self.zeros(batch, arithmetic),
+        )
+        self.addresses = tuple(map(adapter.address, self.arrays))
+        #: Buffers with the same key share their entries. It is a string because that keeps its hash.
+        self.key = repr((type(matrix), problem.a, device, capacity, dtype))
+        self._device, self._is_on_host = device, device.kind == "cpu"
+        self._may_be_captured = device.kind in GPU_KINDS
+
+        #: No matrix has more updates pending than this, and if it is exact they all have this many.
+        self._most, self._is_exact = 0, True
+        #: Whether a graph has captured a write. It may be replayed at any time, so the host can never know the counts.
+        self._is_captured = False
+        #: Whether the buffer was settled, and the fold then failed. That fold must come before anything else.
+        self.owes_a_fold = False
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Any:
+        with self.adapter.mode_of(self.matrix):
+            array = self.adapter.empty_of_type(self.matrix, tuple(shape), dtype)
+            array[...] = 0
+        return array
+
+    def append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
+        """`operands` are the six of an update of the matrix in place."""
+        if self.owes_a_fold or self._may_be_captured:
+            self.before_a_write()
+        try:
+            if self._most + 1 < self.capacity:
+                self._most += 1  # first, so that it is a bound wherever Ctrl-C may come
+                self._append(recipe, backend, operands)
+            else:
+                self._append_and_fold(recipe, backend, operands)
+        except BaseException:
+            self._is_exact = False
+            raise
+
+    def _append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
+        entries, arguments = direct_calls.entries((self.key, recipe, backend)), (*operands, self.arrays, self.addresses)
+        if run_first(entries, arguments) is None:
+            add_and_run(entries, self._append_entry(recipe, backend, operands), arguments)
+
+    def _append_entry(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Entry:
+        """The buffer's arrays never change, so it neither checks them nor asks for their addresses."""
+        self.refuse_if_recorded(operands)
+        with closing(Trace()) as trace:
+            tracer = self.tracer(trace, recipe, backend)
+            symbols = tracer.parameters(operands)
+            arrays, addresses = trace.parameter(self.arrays), trace.parameter(self.addresses)
+            own = range(len(self.arrays))
+            symbols += [arrays[k] for k in own]
+            tracer = replace(tracer, recipe=APPENDS[recipe], addresses={OUT + 1 + k: addresses[k] for k in own})
+            entry = trace.function(tracer.call(symbols, symbols))
+        self.run(FOLD.name, backend, self._fold_operands(), check_only=True)  # it must compile before it is needed
+        return entry
+
+    def refuse_if_recorded(self, operands: Sequence[Any]) -> None:
+        arrays = [operand for operand in operands if isinstance(operand, self.adapter.array_type)]
+        if self.adapter.intercepts(arrays) and any(self.adapter.describe(array).tracked for array in arrays):
+            raise TypeError("autograd cannot follow a Deferred; detach the call's tensors, or use torch.no_grad")
+
+    def tracer(self, trace: Trace, recipe: str, backend: str | None) -> Tracer:
+        return Tracer(
+            trace=trace, adapter=self.adapter, recipe=recipe, choose=lambda own: choose(own, backend), is_exact=True
+        )
+
+    @uninterrupted
+    def _append_and_fold(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
+        self._append(recipe, backend, operands)
+        self._fold(backend)
+        if self._is_exact:
+            self._most = 0
+        else:
+            self._count_again()
+
+    def flush(self, wanted: Any = None) -> None:
+        """Fold all that is pending, or that of the matrices for which `wanted`, which broadcasts to the batch, is 1."""
+        self.before_a_write()
+        if self._most or self._is_captured:
+            with self.adapter.mode_of(self.matrix):
+                self._settle_and_fold(backend_in_force(), wanted)
+
+    @uninterrupted
+    def _settle_and_fold(self, backend: str | None, wanted: Any) -> None:
+        arrays, was_most = self.arrays, self._most
+        self.run(FOLD.name, backend, self._fold_operands(), check_only=True)
+        alpha = 1.0 if wanted is None else wanted
+        self.run(SETTLE.name, backend, (self.matrix, arrays.xs, arrays.ys, alpha, 1.0, None, *arrays))
+        self._is_exact = False
+        # A processor takes time for each zero of the buffer. A GPU hardly does, and would need a kernel for each k.
+        self._fold(backend, max(2, was_most) if self._is_on_host else None)
+        if wanted is None and not self._is_captured:
+            self._most, self._is_exact = 0, True
+        else:
+            self._count_again()
+
+    def forget(self, batch_key: Any) -> None:
+        """Drop the pending updates of those matrices."""
+        self._is_exact = False
+        with self.adapter.mode_of(self.matrix):
+            self.arrays.row_counts[batch_key] = 0
+            self.arrays.column_counts[batch_key] = 0
+
+    def before_a_write(self) -> None:
+        if self._may_be_captured and self.adapter.is_capturing(self._device):
+            self._is_captured, self._most, self._is_exact = True, self.capacity - 1, False
+        if self.owes_a_fold:
+            self.fold_what_is_owed()
+
+    @uninterrupted
+    def fold_what_is_owed(self) -> None:
+        with self.adapter.mode_of(self.matrix):
+            self._fold(backend_in_force())
+
+    def _count_again(self) -> None:
+        """Only on the host can the counts be read. Elsewhere the bound stays, and each append is followed by a fold."""
+        if self._is_on_host:
+            counts = self.adapter.to_numpy(self.arrays.row_counts)[..., :1]
+            self._most, self._is_exact = int(counts.max()), bool(counts.min() == counts.max())
+
+    def _fold(self, backend: str | None, updates: int | None = None) -> None:
+        """A GPU's kernel skips the matrices that are not due. On the host, this leaves them out."""
+        self.owes_a_fold = True
+        if self._is_on_host and not self._is_exact and not (due := self.adapter.to_numpy(self.arrays.due)).all():
+            self._fold_each_that_is_due(backend, updates, due)
+        else:
+            self.run(FOLD.name, backend, self._fold_operands((), updates))
+        self.owes_a_fold = False
+
+    def _fold_each_that_is_due(self, backend: str | None, updates: int | None, due: Any) -> None:
+        for slot in np.unique(np.nonzero(due)[0]).tolist() if due.any() else ():
+            self.run(FOLD.name, backend, self._fold_operands((slot,), updates))
+            self.arrays.due[slot], self.arrays.scale[slot] = 0, 1  # in case a later slot fails
+
+    def _fold_operands(self, slot: tuple[int, ...] = (), updates: int | None = None) -> tuple[Any, ...]:
+        arrays, whole = self.arrays, (*slot, ...)
+        X, Y = (own[(*whole, slice(updates), slice(None))].swapaxes(-1, -2) for own in (arrays.xs, arrays.ys))
+        return self.matrix[whole], X, Y, arrays.due[whole], arrays.scale[whole], None
+
+    def run(self, recipe: str, backend: str | None, operands: Sequence[Any], check_only: bool = False) -> None:
+        replayed_calls[check_only].run(self.adapter, recipe, backend, operands)
