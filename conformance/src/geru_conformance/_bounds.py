@@ -53,7 +53,7 @@ def _half_ulp(value: NDArray[Any], error: NDArray[Any], dtype: np.dtype[Any]) ->
     return np.ldexp(float(limits.eps), np.frexp(size)[1] - 2)
 
 
-def _size(value: Any) -> Any:
+def size_of(value: Any) -> Any:
     return abs(np.real(value)) + abs(np.imag(value))
 
 
@@ -72,20 +72,20 @@ class Arithmetic:
     def update(self, op: str, A: Any, x: Any, y: Any, alpha: Any, beta: Any) -> Bounded:
         alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))
         on_sizes = reference.syr2 if op in ("syr2", "her2") else reference.geru
-        size = on_sizes(*map(_size, (A, x, y, alpha)), beta=_size(beta))
+        size = on_sizes(*map(size_of, (A, x, y, alpha)), beta=size_of(beta))
         vectors = (x,) if op in ("syr", "her") else (x, y)
         return Bounded(getattr(reference, op)(A, *vectors, alpha, beta=beta), 8 * self.eps * size + self.tiny)
 
     def query(self, op: str, A: Any, x: Any, alpha: Any, beta: Any, query: Any) -> Bounded:
         """The result of "syr" or "her" with a query."""
         alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))
-        size = reference.syr(*map(_size, (A, x, alpha)), beta=_size(beta), query=_size(query))
+        size = reference.syr(*map(size_of, (A, x, alpha)), beta=size_of(beta), query=size_of(query))
         value = getattr(reference, op)(A, x, alpha, beta=beta, query=query)
         return Bounded(value, (8 + A.shape[-1]) * self.eps * size + self.tiny)
 
     def rank_k(self, A: Any, X: Any, Y: Any, alpha: Any, beta: Any, conjugate: bool) -> Bounded:
         alpha, beta = self.judged(np.asarray(alpha)), self.judged(np.asarray(beta))
-        size = reference.rank_k(*map(_size, (A, X, Y, alpha)), beta=_size(beta))
+        size = reference.rank_k(*map(size_of, (A, X, Y, alpha)), beta=size_of(beta))
         value = reference.rank_k(A, X, Y, alpha, beta=beta, conjugate=conjugate)
         return Bounded(value, (16 + 2 * X.shape[-1]) * self.eps * size + self.tiny)
 
@@ -107,10 +107,10 @@ class Arithmetic:
         in_state, in_output = function(np.zeros((*S.shape[:-2], 1, 1)), ones, [1], query=[1], **indices)
 
         def on_absolute_values(added: dict[str, Any]) -> tuple[Any, Any]:
-            sizes = {k: v if k in indices else _size(v) + added.get(k, 0) for k, v in values.items()}
+            sizes = {k: v if k in indices else size_of(v) + added.get(k, 0) for k, v in values.items()}
             if "probe" in sizes:  # a negative probe turns its subtraction into a sum
                 sizes["probe"] = -sizes["probe"]
-            return function(_size(S), **sizes)
+            return function(size_of(S), **sizes)
 
         def bounded(value: Any, least: Any, most: Any, terms: Any) -> Bounded:
             with np.errstate(all="ignore"):
@@ -122,6 +122,12 @@ class Arithmetic:
         stored = bounded(state, least[0], most[0], terms * in_state)
         terms = terms * in_output + S.shape[-1] + 2 * ("skip" in values) + 2 * ("gate" in values)
         return stored, None if o is None else bounded(o, least[1], most[1], terms), in_state[..., 0, 0]
+
+    def deferred(self, value: Any, size: Any, updates: Any, buffer_dtype: Any, more_terms: Any = 0) -> Bounded:
+        """The bound of a scan. `size` is the formula of those updates, taken on absolute values."""
+        eps = max(self.eps, float(ml_dtypes.finfo(buffer_dtype or self.real).eps))
+        error = (8 * updates * eps + more_terms * self.eps) * size + self.tiny
+        return Bounded(np.asarray(value), np.asarray(error), is_vague=True)
 
     def leaf(self, value: Any) -> Bounded:
         """An array or a number in a lazy value. It may be wider than the arithmetic type."""
