@@ -16,7 +16,7 @@ class NumbaBackend(Backend):
     symbolic_sizes = True
     features = frozenset(
         {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "step", "programs"}
-        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan"}
+        | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan", "deferred"}
     )
     promises = frozenset({"batch-invariance"})
     needs = "Numba 0.62 to 0.68"
@@ -30,16 +30,25 @@ class NumbaBackend(Backend):
         from geru_numba._machine import check_processor
 
         check_processor()
+        if _is_on_a_buffer(problem):
+            return [{}]
         return [{"block": size} for size in (1 << 17, 1 << 15, 1 << 19)]
 
     @uninterrupted
     def compile(self, problem: Problem, config: Config) -> Compiled:
-        from geru_numba._launch import compiled
+        from geru_numba import _buffer, _launch
 
-        return compiled(problem, int(config["block"]))
+        return (
+            _buffer.compiled(problem) if _is_on_a_buffer(problem) else _launch.compiled(problem, int(config["block"]))
+        )
 
     @uninterrupted
     def fingerprint(self) -> str:
         from geru_numba._machine import fingerprint
 
         return fingerprint()
+
+
+def _is_on_a_buffer(problem: Problem) -> bool:
+    """Whether it is an append, a settle or a read of a deferred matrix. A fold runs as `rank_k` does."""
+    return "deferred" in problem.features and "rank-k" not in problem.features

@@ -9,14 +9,16 @@ The order of a sum depends on neither the processor nor any address.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from llvmlite import ir
 
 from geru.toolkit import Formula, Program
 from geru_numba import _words as w
-from geru_numba._stored import BYTES, PARTS, decoded, encoded
+from geru_numba._elements import Elements, parts_of
+from geru_numba._loops import changed_if, fits, loop, repeat
+from geru_numba._stored import BYTES
 from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 
 #: The bytes of arithmetic values in a step of the inner loop. The first is two registers of AVX-512 or four of AVX2,
@@ -43,7 +45,7 @@ class Access(NamedTuple):
 
     @property
     def parts(self) -> int:
-        return 2 if self.dtype.startswith("complex") else 1
+        return parts_of(self.dtype)
 
 
 class Output(NamedTuple):
@@ -112,27 +114,8 @@ class _Writer:
     def write(self) -> None:
         b = self._builder
         self._scalars |= self._evaluate(_ONCE, INT64(0), 1)
-        with b.if_then(b.icmp_signed(">", self._outer, INT64(0))):
-            self._loop(INT64(0), self._outer, 1, [], self._outer_step)
+        loop(b, INT64(0), self._outer, 1, [], self._outer_step)
         b.ret_void()
-
-    def _loop(self, start: Any, end: Any, width: int, carried: list[Vector], body: Callable[..., Any]) -> list[Any]:
-        """Run `carried = body(position, *carried)` once, and again while a step fits. Returns the next of both."""
-        b, before, inside, after = self._builder, self._builder.block, *self._new_blocks(2)
-        last = b.sub(end, INT64(width))
-        b.branch(inside)
-        b.position_at_end(inside)
-        phis = [b.phi(value.type) for value in (start, *carried)]
-        following = [b.add(phis[0], INT64(width)), *body(*phis)]
-        for phi, first, later in zip(phis, (start, *carried), following, strict=True):
-            phi.add_incoming(first, before)
-            phi.add_incoming(later, b.block)
-        b.cbranch(b.icmp_signed("<=", following[0], last), inside, after)
-        b.position_at_end(after)
-        return following
-
-    def _new_blocks(self, count: int) -> list[Any]:
-        return [self._builder.append_basic_block() for _ in range(count)]
 
     def _outer_step(self, i: Any) -> list[Vector]:
         b = self._builder
@@ -140,13 +123,8 @@ class _Writer:
         self._scalars |= self._evaluate(_OUTER, INT64(0), 1)
         j, totals = INT64(0), [self._load(output.array, INT64(0), 1)[0] for output in self._held]
         for width, end in self._inner_loops():
-            before, earlier = b.block, (j, *totals)
-            with b.if_then(b.icmp_signed("<=", b.add(j, INT64(width)), end)):
-                later, inside = self._inner_loop(width, j, end, totals), b.block
-            j, *totals = phis = [b.phi(value.type) for value in earlier]
-            for phi, skipped, ran in zip(phis, earlier, later, strict=True):
-                phi.add_incoming(skipped, before)
-                phi.add_incoming(ran, inside)
+            inner_loop = functools.partial(self._inner_loop, width, j, end, totals)
+            j, *totals = changed_if(b, fits(b, j, end, width), [j, *totals], inner_loop)
         for output, total in zip(self._held, totals, strict=True):
             self._store(output.array, INT64(0), [total])
         return []
@@ -156,7 +134,7 @@ class _Writer:
         self._spread = {k: self._primitives.picked(v, [0] * width) for k, v in self._scalars.items()}
         vector = ir.VectorType(self._real, width)
         starts = [ir.Constant(vector, [Program.identity(output.how)] * width) for output in self._held]
-        j, *partial = self._loop(j, end, width, starts, functools.partial(self._inner_step, width))
+        j, *partial = repeat(self._builder, j, end, width, starts, functools.partial(self._inner_step, width))
         return [j, *(self._folded(o.how, *pair) for o, *pair in zip(self._held, totals, partial, strict=True))]
 
     def _inner_loops(self) -> list[tuple[int, Any]]:
@@ -220,32 +198,18 @@ class _Writer:
             partial = combine(picked(partial, range(count // 2)), picked(partial, range(count // 2, count)))
         return combine(total, partial)
 
-    def _pointers(self, array: int, j: Any, width: int) -> list[Any]:
-        """A pointer to one vector of all the parts in memory; or if the array is strided, one to each part."""
-        b, access = self._builder, self._tile.arrays[array]
-        part = PARTS[access.dtype]
-        if access.in_inner_loop == "strided":
-            offsets = (b.mul(b.add(j, INT64(k)), self._inner_strides[array]) for k in range(width))
-            elements = [b.bitcast(b.gep(self._rows[array], [offset]), part.as_pointer()) for offset in offsets]
-            return [b.gep(element, [INT64(k)]) for element in elements for k in range(access.parts)]
-        first = b.gep(b.bitcast(self._rows[array], part.as_pointer()), [b.mul(j, INT64(access.parts))])
-        return [b.bitcast(first, ir.VectorType(part, width * access.parts).as_pointer())]
+    def _elements(self, array: int, j: Any, width: int) -> Elements:
+        access = self._tile.arrays[array]
+        stride = self._inner_strides[array] if access.in_inner_loop == "strided" else None
+        return Elements(self._primitives, access.dtype, self._rows[array], stride, j, width)
 
     def _load(self, array: int, j: Any, width: int) -> list[Vector]:
         """A vector for each part."""
-        b, access, pointers = self._builder, self._tile.arrays[array], self._pointers(array, j, width)
-        if access.in_inner_loop == "strided":
-            stored = ir.Constant(ir.VectorType(PARTS[access.dtype], len(pointers)), None)
-            for k, pointer in enumerate(pointers):
-                stored = b.insert_element(stored, b.load(pointer, align=1), INT32(k))
-        else:
-            stored = b.load(pointers[0], align=1)
-        if access.prefetches and width > 1:
-            self._prefetch(array, pointers[0], stored.type)
-        v = decoded(self._primitives, stored, access.dtype, self._tile.real)
-        if access.parts == 1:
-            return [v]
-        return [self._primitives.picked(v, [2 * k + part for k in self._order(width)]) for part in range(2)]
+        elements = self._elements(array, j, width)
+        parts = elements.load(self._tile.real, self._order(width))
+        if self._tile.arrays[array].prefetches and width > 1:
+            self._prefetch(array, elements.pointers[0], width * len(parts))
+        return parts
 
     def _order(self, width: int) -> list[int]:
         """Which complex element each place in a vector holds. This order is its own inverse.
@@ -259,23 +223,15 @@ class _Writer:
         starts = (first + k * quarter for first in range(0, width, 4 * quarter) for k in (0, 2, 1, 3))
         return [start + k for start in starts for k in range(quarter)]
 
-    def _prefetch(self, array: int, pointer: Any, vector: Any) -> None:
+    def _prefetch(self, array: int, pointer: Any, parts: int) -> None:
         b, byte_pointer = self._builder, INT8.as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
         prefetch = b.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         ahead = b.gep(b.bitcast(pointer, byte_pointer), [self._aheads[array]])
-        size = vector.count * BYTES[self._tile.arrays[array].dtype]
+        size = parts * BYTES[self._tile.arrays[array].dtype]
         for offset in range(0, size, _CACHE_LINE_BYTES):
             b.call(prefetch, [b.gep(ahead, [INT64(offset)]), *map(INT32, _READ_DATA_INTO_FIRST_LEVEL)])
 
     def _store(self, array: int, j: Any, parts: Sequence[Vector]) -> None:
-        b, access, width = self._builder, self._tile.arrays[array], parts[0].type.count
-        v = parts[0]
-        if access.parts == 2:
-            v = self._primitives.picked(
-                v, [k + part * width for k in self._order(width) for part in range(2)], parts[1]
-            )
-        stored = encoded(self._primitives, v, access.dtype)
-        for k, pointer in enumerate(self._pointers(array, j, width)):
-            own = b.extract_element(stored, INT32(k)) if access.in_inner_loop == "strided" else stored
-            b.store(own, pointer, align=1)
+        width = parts[0].type.count
+        self._elements(array, j, width).store(parts, self._order(width))
