@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 import geru
 from geru._api.plan import Request
 from geru._kernels.families import Schedule
+from geru._runtime.choice import choose
+from geru._runtime.dispatch import forget_calls, replayed_calls
 from geru.toolkit import supports_pdl
 from geru_cute._backend import CuteBackend
 
@@ -173,6 +176,40 @@ def product(name, backend, architecture, **options):
     X, Y = (array(k, size, dtype=factors).T if transposed else array(size, k, dtype=factors) for size in (4096, n))
     (spec,) = of_call(geru.rank_k, array(4096, n, dtype=dtype), X, Y, on=(backend, architecture), **options)
     return spec
+
+
+#: The matrix, the type of the buffer, and `beta`.
+DEFERRED = {
+    "float32": (array(2048, 2048), None, 1.0),
+    "complex128": (array(2048, 2048, dtype="complex128"), None, 0.5j),
+    "a batch in 16 bits": (array(3, 2, 77, 33, dtype="float16").mT, "bfloat16", array(3, 2)),
+}
+
+
+def check_deferred(name, architecture, backend, ptx_of):
+    """The kernels of an append, a read, and a flush."""
+    (a, buffer_dtype, beta), found = DEFERRED[name], {}
+
+    def note(problem, named):
+        device = replace(backend.device_info(architecture, "a card"), processors=132)
+        schedule = Schedule(problem, device, partial(backend.supports, architecture=architecture))
+        (launch,), _ = schedule.launches(schedule.configs[0])
+        found[problem.recipe] = launch.spec
+        return choose(problem, "numpy")
+
+    with (
+        mock.patch("geru._runtime.buffer.choose", note),
+        mock.patch.object(replayed_calls[False], "_choose", note),
+        geru.Deferred(np.zeros_like(a), buffer_dtype=buffer_dtype) as D,
+    ):
+        forget_calls()
+        geru.geru(D, D[..., 0], D[..., 0, :], beta=beta)
+    forget_calls()
+    assert sorted(found) == ["append_geru", "fold", "read", "settle"]
+    for spec in found.values():
+        ptx = ptx_of(spec, architecture)
+        assert f".target {architecture}" in ptx
+        assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global|cp\.async", ptx).start()
 
 
 #: The state, the type of the vectors, and whether the tokens are packed.

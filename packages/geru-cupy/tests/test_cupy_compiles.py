@@ -7,7 +7,7 @@ from geru.plugin import Device
 from geru_cupy._adapter import CupyAdapter
 from geru_cupy._backend import CupyBackend
 from geru_cupy._compile import compile_kernel, newest_known
-from tests.kernels import NVIDIA, PRODUCTS, check_product, check_ptx, product, specs
+from tests.kernels import DEFERRED, NVIDIA, PRODUCTS, check_deferred, check_product, check_ptx, product, specs
 from tests.plugins import python
 from tests.sample import features_of_kernel, sample
 
@@ -21,6 +21,11 @@ def test_with_no_gpu_and_16_byte_accesses(name, architecture):
 def test_products(name):
     spec = product(name, CupyBackend(), "sm_90")
     check_product(spec, "sm_90", compile_kernel(spec, "sm_90", "ptx").decode())
+
+
+@pytest.mark.parametrize("name", DEFERRED)
+def test_deferred_updates(name):
+    check_deferred(name, "sm_90", CupyBackend(), lambda *what: compile_kernel(*what, "ptx").decode())
 
 
 def test_the_entry_function_has_the_name_of_its_family():

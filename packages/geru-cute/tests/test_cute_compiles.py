@@ -8,9 +8,11 @@ from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
 from tests.kernels import (
     CHUNKS_ON_NVIDIA,
+    DEFERRED,
     NVIDIA,
     PRODUCTS_ON_NVIDIA,
     check_chunk,
+    check_deferred,
     check_product,
     check_ptx,
     product,
@@ -33,6 +35,11 @@ def test_products(name, architecture):
     is_fast = spec.real == "float32" or architecture in FAST_FLOAT64
     assert spec.tensor_cores == (is_fast and name != "small k")
     check_product(spec, architecture, ptx(spec, architecture))
+
+
+@pytest.mark.parametrize("name", DEFERRED)
+def test_deferred_updates(name):
+    check_deferred(name, "sm_90", CuteBackend(), ptx)
 
 
 @pytest.mark.parametrize(("name", "architecture"), CHUNKS_ON_NVIDIA)

@@ -11,6 +11,7 @@ from geru_triton import _launch, _stored
 from geru_triton._backend import TritonBackend
 from geru_triton._compile import compile_kernel
 from tests.kernels import (
+    DEFERRED,
     FLOAT8,
     NVIDIA,
     OTHERS,
@@ -18,6 +19,7 @@ from tests.kernels import (
     PRODUCTS_ON_NVIDIA,
     WIDE,
     array,
+    check_deferred,
     check_product,
     check_ptx,
     product,
@@ -37,6 +39,11 @@ def binary():
 @pytest.mark.parametrize(("name", "architecture"), sample(NVIDIA, "triton", features_of_kernel))
 def test_with_no_gpu_and_16_byte_accesses(name, architecture):
     check_ptx(name, architecture, TritonBackend(), lambda *what: compile_kernel(*what).asm["ptx"])
+
+
+@pytest.mark.parametrize("name", DEFERRED)
+def test_deferred_updates(name):
+    check_deferred(name, "sm_90", TritonBackend(), lambda *what: compile_kernel(*what).asm["ptx"])
 
 
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA + [(name, "gfx942") for name in PRODUCTS])

@@ -25,7 +25,7 @@ class CupyBackend(KernelBackend):
     api_version = 2
     priority = 30
     symbolic_sizes = True
-    families = frozenset({"ger", "recurrent", "rank_k"})
+    families = frozenset({"ger", "recurrent", "rank_k", "buffer"})
     promises = frozenset({"batch-invariance"})
     needs = "CuPy 14, and NVIDIA driver 525 or later for its CUDA 12 build, or 580 or later for CUDA 13"
 

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from geru.toolkit import (
+    APPEND_AT,
+    READ_AT,
+    BufferSpec,
     FactorSpec,
     Formula,
     GerSpec,
@@ -106,14 +109,35 @@ def _rank_k(spec: RankKSpec) -> list[str]:
             TILE_K=spec.tile_k, PREFETCH_DISTANCE=spec.prefetch_distance, LOOPED=spec.looped, STREAMED=spec.streamed
         ),
         _operands(spec, spec.inputs),
+        _macros(MAY_SKIP=spec.skipped_by is not None) + _aliases(SkippedBy=spec.skipped_by),
         _joined(f"#define FACTOR_N {facts(0, spec.factor_n)}", f"#define FACTOR_M {facts(1, spec.factor_m)}"),
         _formula("Main", spec.program.main, spec.program.reductions, spec),
         _read("rank_k"),
     ]
 
 
+def _buffer(spec: BufferSpec) -> list[str]:
+    is_read, program = spec.kind == "read", spec.program
+    named = {"counts": READ_AT.counts, "result": READ_AT.result} if is_read else APPEND_AT._asdict()
+    return [
+        *_prelude(spec, offset_type="long long"),
+        _constants(OF_COLUMNS=sum(1 << k for k in spec.of_columns), HAS_UPDATE=spec.kind == "append"),
+        _macros(IS_READ=is_read),
+        _operands(spec, ()) + _aliases(**{name.title().replace("_", ""): k for name, k in named.items()}),
+        _formula("Main", program.main, (), spec),
+        _formula("Loop", program.loop, (), spec),
+        _formula("Finish", program.finish, (), spec),
+        _read("buffer"),
+    ]
+
+
 #: For each family, the parts of its source. They end with a device function `run_block`, which `_entry` calls.
-_FAMILIES: dict[str, Callable[[Any], list[str]]] = {"ger": _ger, "recurrent": _recurrent, "rank_k": _rank_k}
+_FAMILIES: dict[str, Callable[[Any], list[str]]] = {
+    "ger": _ger,
+    "recurrent": _recurrent,
+    "rank_k": _rank_k,
+    "buffer": _buffer,
+}
 
 
 def _prelude(spec: KernelSpec, offset_type: str) -> list[str]:

@@ -82,6 +82,9 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
 
     const int iterations = LOOPED ? sizes.bounds[3] : 1, tiles = STREAMED ? sizes.bounds[4] : 1;
     Index<RANK> corner = sizes.unravel(blockIdx.x);
+#if MAY_SKIP
+    if (SkippedBy::data(args)[sizes.offset<SkippedBy>(corner)].items[0] == 0) return;
+#endif
     corner.at[0] *= Tile::N;
     corner.at[1] *= tiles * Tile::M;
     factor_n.start(args, sizes, corner, 0, true);

@@ -11,7 +11,7 @@ class CuteBackend(KernelBackend):
     api_version = 2
     priority = 40
     symbolic_sizes = True
-    families = frozenset({"ger", "recurrent", "rank_k", "chunk"})
+    families = frozenset({"ger", "recurrent", "rank_k", "chunk", "buffer"})
     promises = frozenset({"batch-invariance"})
     needs = "CuTe DSL 4.3.5 to 4.9, and NVIDIA driver 580 or later, or driver 575 with a torch built for CUDA 12"
 

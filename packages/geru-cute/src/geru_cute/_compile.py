@@ -8,7 +8,8 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from geru.toolkit import ChunkSpec, GerSpec, KernelSpec, LaunchArgs, RankKSpec, RecurrentSpec, TensorSpec
+from geru.toolkit import BufferSpec, ChunkSpec, GerSpec, KernelSpec, LaunchArgs, RankKSpec, RecurrentSpec, TensorSpec
+from geru_cute._buffer import AppendKernel, ReadKernel
 from geru_cute._chunk import ChunkKernel
 from geru_cute._ger import FlatKernel, TiledKernel
 from geru_cute._kernel import BaseKernel, unknown_strides
@@ -46,6 +47,8 @@ def _kernel_for(spec: KernelSpec, architecture: str) -> BaseKernel[Any]:
         return (ScanKernel if spec.tokens else StepKernel)(spec, architecture)
     if isinstance(spec, RankKSpec):
         return RankKKernel(spec, architecture)
+    if isinstance(spec, BufferSpec):
+        return (ReadKernel if spec.kind == "read" else AppendKernel)(spec, architecture)
     assert isinstance(spec, ChunkSpec)
     return ChunkKernel(spec, architecture)
 

@@ -72,18 +72,24 @@ class RankKKernel(BaseKernel[RankKSpec]):
             assert spec.out is not None
             fragment.store(spec.out, evaluate(spec, spec.program.main, inputs, multiplier.totals()))
 
-        first = block_m * tiles_per_block
+        def update_tiles() -> None:
+            first = block_m * tiles_per_block
+            factor_n.load(column_tile, 0)
+            factor_m.load(first, 0)
+            if spec.prefetch_distance:
+                fragment_at(first).prefetch(Boolean(True))
+            if spec.streamed:
+                factor_n.put()
+                multiplier.keep_factor_n()
+                repeat(Int32(tiles_per_block), lambda n: update_tile(first + n, n + 1 < tiles_per_block))
+            else:
+                update_tile(first, False)
+
         self.wait_for_previous_kernel()
-        factor_n.load(column_tile, 0)
-        factor_m.load(first, 0)
-        if spec.prefetch_distance:
-            fragment_at(first).prefetch(Boolean(True))
-        if spec.streamed:
-            factor_n.put()
-            multiplier.keep_factor_n()
-            repeat(Int32(tiles_per_block), lambda n: update_tile(first + n, n + 1 < tiles_per_block))
+        if spec.skipped_by is None:
+            update_tiles()
         else:
-            update_tile(first, False)
+            when(mXs[spec.skipped_by][0, 0] != 0, update_tiles)
 
 
 class FactorLoader:

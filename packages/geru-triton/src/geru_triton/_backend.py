@@ -16,7 +16,7 @@ class TritonBackend(KernelBackend):
     priority = 20
     devices = frozenset({"cuda", "hip"})
     symbolic_sizes = True
-    families = frozenset({"ger", "recurrent", "rank_k"})
+    families = frozenset({"ger", "recurrent", "rank_k", "buffer"})
     promises = frozenset({"batch-invariance"})
     needs = "Triton 3.6 to 3.9, and a C compiler and Python's headers, with which Triton builds its launchers"
 

@@ -6,7 +6,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from geru.toolkit import GerSpec, KernelSpec, RankKSpec, RecurrentSpec, supports_pdl
+from geru.toolkit import BufferSpec, GerSpec, KernelSpec, RankKSpec, RecurrentSpec, supports_pdl
+from geru_triton._buffer import append, read
 from geru_triton._ger import ger_flat, ger_tiled
 from geru_triton._rank_k import rank_k
 from geru_triton._recurrent import looped_scan, looped_step, scan, step
@@ -37,6 +38,8 @@ def function_of(spec: KernelSpec) -> Any:
         return looped_scan if spec.tokens else looped_step
     if isinstance(spec, RecurrentSpec):
         return scan if spec.tokens else step
+    if isinstance(spec, BufferSpec):
+        return read if spec.kind == "read" else append
     return rank_k
 
 

@@ -9,7 +9,18 @@ import triton
 import triton.language as tl
 
 from geru_triton._formulas import evaluate, primitive
-from geru_triton._tiles import COLUMNS, ROWS, A, Tile, load_inputs, load_parts, store, unravel, wait_for_previous_kernel
+from geru_triton._tiles import (
+    COLUMNS,
+    ROWS,
+    A,
+    Tile,
+    load,
+    load_inputs,
+    load_parts,
+    store,
+    unravel,
+    wait_for_previous_kernel,
+)
 
 
 class Factor(NamedTuple):
@@ -45,6 +56,10 @@ def rank_k(
     x = _factor(operands, strides, batch, m, k, k_stride_m, ROWS, SPEC)
     y = _factor(operands, strides, batch, n, k, k_stride_n, COLUMNS, SPEC)
     wait_for_previous_kernel(SPEC)
+    if SPEC.skipped_by is not None:
+        (wanted,) = load(operands[SPEC.skipped_by], strides, Tile(0, 0, batch, True, True), SPEC.skipped_by, SPEC)
+        if tl.reshape(wanted, ()) == 0:
+            return
 
     y_tile = ()  # if all of k fits in one `tl.dot`, the program's tiles share one load of Y
     if SPEC.tile_k >= 16 and not SPEC.looped:

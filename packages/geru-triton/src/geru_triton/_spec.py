@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from geru.toolkit import KernelSpec, LaunchArgs, RecurrentSpec, TensorSpec, supports_pdl
+from geru.toolkit import BufferSpec, KernelSpec, LaunchArgs, RecurrentSpec, TensorSpec, supports_pdl
 
 ROWS, COLUMNS = 0, 1
 WARP = 32
@@ -101,7 +101,8 @@ class Spec:
 def arguments_of(spec: KernelSpec, args: LaunchArgs) -> tuple[Any, ...]:
     """The arguments of a kernel between `operands` and `SPEC`: each of the bounds, the divisors, and the strides."""
     strides = tuple(_rows_first(own, spec) for own in args.strides)
-    return *_rows_first(args.bounds, spec), args.divisors, strides
+    bounds = args.bounds if isinstance(spec, BufferSpec) else _rows_first(args.bounds, spec)
+    return *bounds, args.divisors, strides
 
 
 def _is_column_major(spec: KernelSpec) -> bool:

@@ -53,7 +53,7 @@ def wait_for_previous_kernel(SPEC: tl.constexpr) -> None:
 
 
 @triton.constexpr_function
-def _has(values: tl.constexpr, value: tl.constexpr) -> tl.constexpr:
+def has(values: tl.constexpr, value: tl.constexpr) -> tl.constexpr:
     """`value in values`, which Triton cannot compile."""
     return value in values
 
@@ -73,9 +73,9 @@ def locate(strides: tl.tuple, tile: Tile, K: tl.constexpr, SPEC: tl.constexpr) -
                 offsets = offsets + at[OPERAND.axes[k]]
             else:
                 offsets = offsets + at[OPERAND.axes[k]] * strides[K][OPERAND.axes[k]]
-    if _has(OPERAND.masked_axes, COLUMNS):
+    if has(OPERAND.masked_axes, COLUMNS):
         mask = mask & tile.has_column
-    if _has(OPERAND.masked_axes, ROWS):
+    if has(OPERAND.masked_axes, ROWS):
         mask = mask & tile.has_row
     return offsets, mask
 
@@ -157,7 +157,7 @@ def load_inputs(
     for k in tl.static_range(len(operands) - 1, -1, -1):
         if SPEC.operands[k].dtype is None:
             parts = (tl.broadcast_to(operands[k], (1, 1)),)
-        elif _has(SPEC.finish_inputs if ONLY_FINISH else SPEC.inputs, k):
+        elif has(SPEC.finish_inputs if ONLY_FINISH else SPEC.inputs, k):
             offsets, mask = locate(strides, tile, k, SPEC)
             if len(SPEC.operands[k].scaled_by):  # if beta is zero, the matrix is not read
                 re, im = operands[SPEC.operands[k].scaled_by[0]], operands[SPEC.operands[k].scaled_by[-1]]

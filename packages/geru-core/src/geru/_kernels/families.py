@@ -15,15 +15,16 @@ from geru._base.symbolic import computed
 from geru._base.types import real_of
 from geru._ir.lowering import SEVERAL, imaginary_parts
 from geru._ir.program import Program, inputs_of, only_copy
-from geru._kernels import chunk, ger, rank_k, recurrent
+from geru._kernels import buffer, chunk, ger, rank_k, recurrent
 from geru._kernels.job import Job, KernelConfig, KernelLaunch
 from geru._kernels.space import Space, Tensor, Workspace
 from geru._kernels.specs import DeviceInfo
+from geru._ops.buffer import OnBuffer
 from geru._ops.problem import Problem, as_stored
 from geru._ops.recipe import lined_up, lower, parse
 from geru._protocol.backend import Config
 
-FAMILIES = {"ger": ger, "recurrent": recurrent, "rank_k": rank_k, "chunk": chunk}
+FAMILIES = {"ger": ger, "recurrent": recurrent, "rank_k": rank_k, "chunk": chunk, "buffer": buffer}
 #: Copying a strided vector moves it twice more, which pays only if the call uses each element this often.
 LEAST_USES = 8
 
@@ -53,7 +54,9 @@ class Schedule:
 
         families: list[ModuleType]
         self._copies: list[KernelLaunch] = []
-        if parsed.operation.batch_invariant:
+        if isinstance(parsed.operation, OnBuffer):
+            families = [buffer]
+        elif parsed.operation.batch_invariant:
             families = [chunk, recurrent] if parsed.has_tokens else [recurrent]
         elif described[X].depth == SEVERAL:
             families = [rank_k]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from geru._base.positions import OUT, A, X, Y
+from geru._base.positions import ALPHA, OUT, A, X, Y
 from geru._base.symbolic import computed
 from geru._base.types import ITEMSIZES
 from geru._ir.program import after_product, only_product
@@ -24,6 +24,7 @@ from geru._kernels.sizes import (
 )
 from geru._kernels.space import Space
 from geru._kernels.specs import FactorSpec, LaunchArgs, RankKSpec, TensorSpec, Tile
+from geru._ops.buffer import FOLD
 
 #: Up to this k, plain FMAs keep up with memory, unless the factors have 16 bits.
 SMALL_K = 4
@@ -136,6 +137,7 @@ class _Product:
             streamed=streamed,
             prefetch_distance=int(streamed and config.prefetch),
             shared_bytes=device.shared_bytes - RESERVED_BYTES,
+            skipped_by=ALPHA if self._job.problem.recipe == FOLD.name and self._job.problem.alpha else None,
             min_blocks_per_sm=blocks_per_sm,
             int64_indexing=needs_64_bits(args),
             **self._job.spec_fields(tensors),

@@ -149,10 +149,10 @@ class LaunchArgs:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KernelSpec:
-    """The compile-time facts that the kernels of all four families have. No exact size is among them.
+    """The compile-time facts that the kernels of all families have. No exact size is among them.
 
     Attributes:
-        family: "ger", "recurrent", "rank_k" or "chunk".
+        family: "ger", "recurrent", "rank_k", "chunk" or "buffer".
         tile: What a block works on at a time.
         rank: The number of axes.
         real: The type of the arithmetic, or of each part if that is complex: "float32" or "float64".
@@ -362,6 +362,8 @@ class RankKSpec(KernelSpec):
         streamed: Whether a block may have several tiles, one below the other, which share `factor_n`.
         prefetch_distance: If not 0, a block may ask L2 for its own tile of the matrix that lies so many tiles on.
         shared_bytes: The most shared memory that a block can have.
+        skipped_by: In the fold of a deferred matrix, the position of a real array with a value for each matrix. Where
+            that is 0 the matrix would stay as it is, so a block should return at once.
     """
 
     family = "rank_k"
@@ -374,6 +376,7 @@ class RankKSpec(KernelSpec):
     streamed: bool
     prefetch_distance: int
     shared_bytes: int
+    skipped_by: int | None = None
 
     def __str__(self) -> str:
         how = "on tensor cores" if self.tensor_cores else "by FMAs"
@@ -430,3 +433,41 @@ class ChunkSpec(KernelSpec):
     def __str__(self) -> str:
         shape = f"{self.threads} threads, {self.rows} rows, {self.chunk_size} tokens on tensor cores"
         return f"chunk, on {self.tensors[0].dtype}, {shape}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BufferSpec(KernelSpec):
+    """A kernel on the buffer of a deferred matrix. `APPEND_AT` and `READ_AT` name its operands.
+
+    Axis 0 is that of the *lanes*, and axis 1 that of the pending updates. A thread takes one lane: that element of
+    every vector. The bounds are `(m, n, capacity)`, and the divisors turn a block's number into `(tile of lanes,
+    *batch)`. Each lane has its own count of updates, so that no thread waits for another.
+
+    A "read" evaluates `program.main`, then `loop` for each update in turn, and stores `finish`. Each formula's results
+    are the totals of the next.
+
+    An "append" stores `main` to `xs`, `ys` and `decays`, after the updates that are there. Its buffer is *due* if that
+    fills it. A "settle" stores no update, and its buffer is due if the count and the result of `main` are not 0. For a
+    buffer that is due, both evaluate `loop` for each earlier update, from the last to the first, and store its first
+    results back to `xs` and `ys`. Its last results are a weight, which are the totals of the next. That starts as the
+    new decay, or as 1, and ends as `scale`. Then the vectors not in use become zeros, `due` 1 and the counts 0. Any
+    other buffer gets a `due` of 0 and a `scale` of 1.
+
+    Attributes:
+        kind: "append", "settle" or "read".
+        of_rows, of_columns: The positions of the operands that have m lanes, and of those that have n. The others have
+            none: every thread reads them, and the first lane writes them.
+    """
+
+    family = "buffer"
+    kind: str
+    of_rows: tuple[int, ...]
+    of_columns: tuple[int, ...]
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many bounds and how many divisors its `LaunchArgs` have."""
+        return 3, self.rank - 1
+
+    def __str__(self) -> str:
+        return f"buffer, {self.kind}, on {self.tensors[0].dtype}, {self.threads} threads"

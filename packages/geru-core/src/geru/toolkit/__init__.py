@@ -10,6 +10,7 @@ from geru._arrays.sweep import sweep, sweeper
 from geru._ir.program import Program
 from geru._ir.tape import Formula
 from geru._kernels.specs import (
+    BufferSpec,
     ChunkSpec,
     DeviceInfo,
     FactorSpec,
@@ -29,6 +30,7 @@ from geru.toolkit._backend import Kernel, KernelBackend, supports_pdl
 __all__ = [
     "APPEND_AT",
     "READ_AT",
+    "BufferSpec",
     "ChunkSpec",
     "DeviceInfo",
     "FactorSpec",

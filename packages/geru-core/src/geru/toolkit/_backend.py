@@ -69,7 +69,7 @@ class KernelBackend(Backend):
 
     Attributes:
         families: Those that `kernel` can compile. Every backend has "ger" and "recurrent". With "rank_k" it is offered
-            `rank_k`. It may also have "chunk", which makes some scans faster.
+            `rank_k`, and with "buffer" as well it can defer updates. "chunk" makes some scans faster.
     """
 
     takes = "addresses"
@@ -82,6 +82,7 @@ class KernelBackend(Backend):
 
     def __init__(self) -> None:
         self.features = _FEATURES | ({"rank-k"} if "rank_k" in self.families else set())
+        self.features |= {"deferred"} if {"rank_k", "buffer"} <= self.families else set()
         self._kernels: dict[tuple[KernelSpec, Device], Kernel] = {}
 
     @abstractmethod
