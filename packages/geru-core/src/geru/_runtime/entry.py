@@ -43,7 +43,7 @@ class Tracer:
     check: Callable[[Problem], None] = lambda problem: None
     #: If so, the entry only raises what the call would raise.
     check_only: bool = False
-    #: By position, the addresses of arrays that core made itself. Their memory is not checked.
+    #: By position, the addresses of arrays that core made itself. Their memory and their overlap are not checked.
     addresses: Mapping[int, Any] = field(default_factory=dict)
     #: Once it is known, the backend that runs the call.
     backend: Backend | None = None
@@ -112,10 +112,10 @@ class Tracer:
         library, infos = describe(self.recipe, values)
         infos = {k: self._in_symbols(info, operands[k], self._address(k, owners[k])) for k, info in infos.items()}
         problem = problem_of(self.recipe, values, library, infos)
-        for k in infos.keys() - self.addresses.keys():
+        addresses = {k: info.address for k, info in infos.items() if k not in self.addresses}
+        for k in addresses:
             self.check_memory(problem.roles[k].name, problem.operands[k], owners[k])
-        addresses = {k: info.address for k, info in infos.items()}
-        return problem, {OUT: addresses[A]} | addresses
+        return problem, {OUT: infos[A].address} | addresses
 
     def check_memory(self, name: str, operand: Operand | None, owner: Symbol) -> None:
         capacity = self.adapter.capacity(owner)
