@@ -66,9 +66,10 @@ class Deferred(StandIn):
         """A public call that has this for its matrix."""
         if self._tracing():
             return self._adapter.untraced(Deferred._run, self, recipe, backend, operands)
-        buffer = self._buffer
-        _, x, y, alpha, beta, out, *others = operands
-        plain = (buffer.matrix, x, y, alpha, beta, None if out is self else out, *others)
+        buffer, plain = self._buffer, [*operands]
+        plain[0] = buffer.matrix
+        if plain[OUT] is self:
+            plain[OUT] = None
         if backend is None and (used.get() is not False or VARIABLE in environment):
             backend = ambient_backend()
         if recipe in self._appends and plain[OUT] is None and (backend is None or defers(backend)):
@@ -115,9 +116,8 @@ class Deferred(StandIn):
             buffer.fold_what_is_owed()
         backend = backend_in_force() if used.get() is not False or VARIABLE in environment else None
         entries = direct_calls.entries((buffer.key, backend))
-        arguments = key, buffer.matrix, buffer.arrays, buffer.addresses
         for entry in entries:  # a sweep takes turns between two, so their order stays as it is
-            if (result := entry(*arguments)) is not None:
+            if (result := entry(key, buffer.matrix, buffer.arrays, buffer.addresses)) is not None:
                 return result
 
         part, items = buffer.matrix[key], for_each_axis(key, len(self.shape))  # the first raises for a bad key
@@ -127,6 +127,7 @@ class Deferred(StandIn):
             buffer.flush()
             return self._adapter.copy(buffer.matrix[key])
         if is_plain(key):
+            arguments = key, buffer.matrix, buffer.arrays, buffer.addresses
             return add_and_run(entries, line_entry(buffer, key, backend), arguments)
         whole_line = self[tuple(ALL if type(item) is slice else operator.index(item) for item in items)]
         return whole_line[(*(item for item in items if type(item) is slice), ...)]

@@ -82,7 +82,10 @@ class Buffer:
             raise
 
     def _append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
-        entries, arguments = direct_calls.entries((self.key, recipe, backend)), (*operands, self.arrays, self.addresses)
+        entries, (a, x, y, alpha, beta, out) = direct_calls.entries((self.key, recipe, backend)), operands
+        if entries and entries[0](a, x, y, alpha, beta, out, self.arrays, self.addresses) is not None:
+            return  # the usual case, spelled out because that spares it a tenth of its time
+        arguments = *operands, self.arrays, self.addresses
         if run_first(entries, arguments) is None:
             add_and_run(entries, self._append_entry(recipe, backend, operands), arguments)
 
