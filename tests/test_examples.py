@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -8,9 +9,11 @@ import torch
 from blocked_lu import blocked_lu
 from decode import PADDING, decode, drafts, requests
 from deferred import Deferred
+from gptq import BITS, MODEL, gptq, output_error, real_layer, round_to_nearest
 from least_squares import fit, solve
 from lora import merge_, merged_in_float8
 from lu import lu
+from monte_carlo import greens_function, hopping_on_a_torus, sweep
 from sherman_morrison import replace_row
 from speculative import Verifier
 
@@ -20,7 +23,8 @@ from tests.plugins import python
 
 
 @pytest.mark.parametrize(
-    ("name", "bound"), [("lu", 1e-11), ("blocked_lu", 1e-11), ("least_squares", 1e-3), ("sherman_morrison", 1e-7)]
+    ("name", "bound"),
+    [("lu", 1e-11), ("blocked_lu", 1e-11), ("least_squares", 1e-3), ("sherman_morrison", 1e-7), ("monte_carlo", 1e-9)],
 )
 def test_those_that_need_no_gpu_run_without_torch(shared_kernels, name, bound):
     script = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_module({name!r}, run_name='__main__')"
@@ -115,3 +119,43 @@ def test_sherman_morrison_agrees_with_a_fresh_inverse(device):
     ratio = replace_row(inverse, 7, new[7].to(device))
     np.testing.assert_allclose(inverse.cpu(), new.inverse(), atol=1e-10)
     np.testing.assert_allclose(ratio.cpu(), new.det() / old.det())
+
+
+def test_monte_carlo_agrees_with_fresh_determinants_and_a_fresh_inverse(device):
+    hopping = torch.from_numpy(hopping_on_a_torus(5))
+    start, uniforms = torch.randn(4, 25).sign().double(), torch.rand(4, 25).double()
+    expected = start.clone()
+    for at in np.ndindex(start.shape):
+        proposal = expected.clone()
+        proposal[at] *= -1
+        old, new = (1 / greens_function(hopping, own).det().prod() for own in (expected, proposal))
+        expected = proposal if uniforms[at] < new / old else expected
+    assert 0.2 < (expected != start).double().mean() < 0.9
+
+    hopping, field = hopping.to(device), start.to(device, copy=True)
+    G = greens_function(hopping, field)
+    sweep(G, hopping, field, uniforms.to(device))
+    assert field.tolist() == expected.tolist()
+    np.testing.assert_allclose(G.cpu(), greens_function(hopping.cpu(), expected), atol=1e-11)
+
+
+def check_gptq(weights, calibration, held_out):
+    rounded, nearest = gptq(weights, calibration), round_to_nearest(weights)
+    assert torch.equal(rounded, gptq(weights, calibration, nullcontext))
+    assert max(len(row.unique()) for row in rounded.cpu()) <= 2**BITS
+    for inputs in (calibration, held_out):
+        assert output_error(rounded, weights, inputs) < output_error(nearest, weights, inputs)
+
+
+def test_gptq_agrees_with_immediate_updates_and_beats_rounding_to_nearest(device):
+    weights, mixing, inputs = (torch.randn(rows, 70, device=device).double() for rows in (48, 70, 600))
+    check_gptq(weights, *(inputs @ mixing).chunk(2))
+
+
+def test_gptq_on_a_real_layer(device):
+    hub = pytest.importorskip("huggingface_hub")
+    try:  # once, where a download would try again and again
+        hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "config.json"), timeout=5)
+    except Exception as error:
+        pytest.skip(f"needs {MODEL}, and the Hugging Face Hub is out of reach: {error!r}")
+    check_gptq(*real_layer(device))
