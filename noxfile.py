@@ -126,7 +126,7 @@ def sanitize(session: nox.Session) -> None:
 
 @nox.session
 def compare(session: nox.Session) -> None:
-    """Time geru against cuBLAS, torch and the memory roof, and write a table, JSON and a plot."""
+    """Time geru against cuBLAS, torch and the memory roof, and write tables, JSON and plots."""
     needs_gpu(session)
     provide(session, *PACKAGES, "matplotlib", "fla-core==0.6.0", TRANSFORMERS)
     python(session, "-m", "asv_bench.compare", *session.posargs)
@@ -150,7 +150,7 @@ def atlas(session: nox.Session) -> None:
 
 @nox.session(name="compare-cpu")
 def compare_cpu(session: nox.Session) -> None:
-    """Time the numba and numpy backends against BLAS, torch and plain NumPy, and write tables and JSON."""
+    """Time the numba and numpy backends against BLAS, torch and plain NumPy, and write tables, JSON and a plot."""
     provide(session, "geru-numba", "geru-torch", "scipy", "tqdm", "matplotlib")
     python(session, "-m", "asv_bench.compare_cpu", *session.posargs)
 

@@ -15,10 +15,11 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from asv_bench import deferral, generation, layer_peers, peers, report
+from asv_bench import deferral, generation, layer_peers, peers, report, sweep, sweep_report
 from asv_bench.suite.cases import Arrays, Case, check_close, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
 from asv_bench.suite.layers import Layer
+from asv_bench.suite.sweeps import cases_on
 from asv_bench.suite.table import CASES
 from asv_bench.suite.timing import device_seconds, roof, sets_of
 from asv_bench.suite.tokens import Tokens
@@ -79,18 +80,7 @@ def measure(case: Case) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names contain this")
-    parser.add_argument("--jobs", type=int, default=JOBS, help="processes that compile")
-    options = parser.parse_args()
-    cases = [case for case in CASES if options.only in case.name]
-    if not cases:
-        parser.error(f"no case's name contains {options.only!r}")
-    if not available():
-        sys.exit("nothing was compared: no kernel backend is available; `geru info` says why")
-
+def compare_cases(cases: list[Case], options: argparse.Namespace) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with ProcessPoolExecutor(min(options.jobs, len(cases)), get_context("spawn")) as pool:
         list(tqdm(pool.map(compile_all, cases), "compiling", len(cases), mininterval=2))
@@ -112,6 +102,32 @@ def main() -> None:
     (options.out / "compare.md").write_text(text + "\n")
     print(text)
     report.plot(results, options.out / "compare.svg")
+
+
+def compare_sweeps(options: argparse.Namespace) -> None:
+    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
+        list(pool.map(sweep.warm_up, cases_on("cuda")))
+    results = {"versions": report.versions(), "runs": {torch.cuda.get_device_name(): sweep.measure_all("cuda")}}
+    sweep_report.write(results, options.out / "sweep-gpu.json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
+    parser.add_argument("--only", default="", metavar="TEXT", help="just the cases whose names contain this, or: sweep")
+    parser.add_argument("--jobs", type=int, default=JOBS, help="processes that compile")
+    options = parser.parse_args()
+    cases, has_sweep = [case for case in CASES if options.only in case.name], options.only in ("", "sweep")
+    if not cases and not has_sweep:
+        parser.error(f"no case's name contains {options.only!r}")
+    if not available():
+        sys.exit("nothing was compared: no kernel backend is available; `geru info` says why")
+
+    if cases:
+        compare_cases(cases, options)
+    if has_sweep:
+        torch.cuda.empty_cache()  # for the processes that compile
+        compare_sweeps(options)
 
 
 if __name__ == "__main__":

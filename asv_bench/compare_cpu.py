@@ -15,7 +15,7 @@ import llvmlite.binding
 from tqdm import tqdm
 
 import geru
-from asv_bench import cpu_report, report
+from asv_bench import cpu_report, report, sweep, sweep_report
 from asv_bench.cpu_peers import peers_of
 from asv_bench.suite import cpu
 from asv_bench.suite.cases import check_close
@@ -73,35 +73,53 @@ def measure(threads: int, only: str) -> list[dict[str, Any]]:
     return results
 
 
-def in_a_new_process(threads: int, only: str) -> list[dict[str, Any]]:
+def measure_sweeps(threads: int) -> list[dict[str, Any]]:
+    return sweep.measure_all("cpu", wait_for_threads_to_sleep) if threads > 1 else sweep.measure_all("cpu")
+
+
+def in_a_new_process(work: Callable[..., list[dict[str, Any]]], threads: int, *others: str) -> list[dict[str, Any]]:
     """Each library reads its number of threads when it is loaded."""
     for library in ("OMP", "OPENBLAS", "MKL", "NUMBA"):
         os.environ[f"{library}_NUM_THREADS"] = str(threads)
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(measure, threads, only).result()
+        return process.submit(work, threads, *others).result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="nox -s compare-cpu --", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/compare-cpu"), help="the folder for the results")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run just the cases whose names contain this")
-    parser.add_argument("--threads", type=int, nargs="+", help="default: 1, and one for each processor")
-    options = parser.parse_args()
-    if not any(options.only in case.name for case in CPU_CASES):
-        parser.error(f"no case's name contains {options.only!r}")
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # either could keep BLAS from its best kernels
-        os.environ.pop(name, None)
-
-    results: dict[str, Any] = {
-        "processor": llvmlite.binding.get_host_cpu_name(),
-        "versions": {name: importlib.metadata.version(name) for name in ("numba", "numpy", "scipy", "torch")},
-        "threads": {n: in_a_new_process(n, options.only) for n in options.threads or sorted({1, os.cpu_count() or 1})},
-    }
+def compare_cases(machine: dict[str, Any], counts: list[int], options: argparse.Namespace) -> None:
+    results = machine | {"threads": {n: in_a_new_process(measure, n, options.only) for n in counts}}
     if not options.only:
         results["startup"] = {kind: median(times) for kind, times in cpu.first_calls().items()}
         results["memory"] = {backend: cpu.extra_memory(backend) for backend in ("numba", "numpy")}
     report.write_json(results, options.out / "cpu.json")
     print("\n\n".join(cpu_report.tables(results).values()))
+
+
+def compare_sweeps(machine: dict[str, Any], counts: list[int], options: argparse.Namespace) -> None:
+    runs = {f"{machine['processor']}, {n} thread{'s' * (n > 1)}": in_a_new_process(measure_sweeps, n) for n in counts}
+    sweep_report.write(machine | {"runs": runs}, options.out / "sweep-cpu.json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nox -s compare-cpu --", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/compare-cpu"), help="the folder for the results")
+    parser.add_argument("--only", default="", metavar="TEXT", help="just the cases whose names contain this, or: sweep")
+    parser.add_argument("--threads", type=int, nargs="+", help="default: 1, and one for each processor")
+    options = parser.parse_args()
+    has_cases, has_sweep = any(options.only in case.name for case in CPU_CASES), options.only in ("", "sweep")
+    if not has_cases and not has_sweep:
+        parser.error(f"no case's name contains {options.only!r}")
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # either could keep BLAS from its best kernels
+        os.environ.pop(name, None)
+
+    machine = {
+        "processor": llvmlite.binding.get_host_cpu_name(),
+        "versions": {name: importlib.metadata.version(name) for name in ("numba", "numpy", "scipy", "torch")},
+    }
+    counts = options.threads or sorted({1, os.cpu_count() or 1})
+    if has_cases:
+        compare_cases(machine, counts, options)
+    if has_sweep:
+        compare_sweeps(machine, counts, options)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,10 @@ def as_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def blas_ger(dtype: str) -> Callable[..., Any]:
+    return getattr(blas, f"{_PREFIXES[dtype]}ger{'u' * ('complex' in dtype)}")
+
+
 def peers_of(case: CpuCase, arrays: Arrays) -> Peers:
     """By name. The one called "NumPy" is the plain formula."""
     if case.op in ("step", "scan"):
@@ -42,7 +46,7 @@ def _of_update(case: CpuCase, A: Any, x: Any, y: Any) -> Peers:
         return peers | {"baddbmm_": lambda: a.baddbmm_(u_column, v_row, alpha=ALPHA)}
     peers["addr_"] = lambda: a.addr_(u, v, alpha=ALPHA)
     if case.dtype in BLAS_TYPES:
-        ger = getattr(blas, f"{_PREFIXES[case.dtype]}ger{'u' * ('complex' in case.dtype)}")
+        ger = blas_ger(case.dtype)
         peers["BLAS"] = lambda: ger(ALPHA, y, x, a=A.T, overwrite_a=True)
     return peers
 

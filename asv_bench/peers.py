@@ -27,13 +27,23 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}")
 
 
-def cublas(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
+def bound_cublas(A: Tensor, x: Tensor, y: Tensor, alpha: float) -> Callable[[], None]:
+    """Its `ger` on the current stream, with the arguments made ready, so that a call costs the host little."""
     matrix, x, y = (A.T, y, x) if A.stride(1) == 1 else (A, x, y)
     routine = getattr(_library(), f"cublas{_BLAS[str(A.dtype).removeprefix('torch.')]}_v2")
-    alpha = ((ctypes.c_double if A.real.dtype == torch.float64 else ctypes.c_float) * 2)(ALPHA, 0)
+    scalar = ((ctypes.c_double if A.real.dtype == torch.float64 else ctypes.c_float) * 2)(alpha, 0)
     handle, *at = map(ctypes.c_void_p, (torch.cuda.current_blas_handle(), *(t.data_ptr() for t in (x, y, matrix))))
-    if status := routine(handle, *matrix.shape, alpha, at[0], 1, at[1], 1, at[2], matrix.stride(1)):
-        raise RuntimeError(f"cuBLAS returned status {status}")
+    arguments = handle, *matrix.shape, scalar, at[0], 1, at[1], 1, at[2], matrix.stride(1)
+
+    def call() -> None:
+        if status := routine(*arguments):
+            raise RuntimeError(f"cuBLAS returned status {status}")
+
+    return call
+
+
+def cublas(A: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor]:
+    bound_cublas(A, x, y, ALPHA)()
     return (A,)
 
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from asv_bench import report
+from asv_bench import report, sweep_report
 from asv_bench.atlas import report as atlas_report
 from tools.layouts import draw_layouts
 
@@ -11,8 +11,10 @@ DOCS = Path("docs")
 #: Where the sessions leave their figures, in build/.
 RESULTS = (
     "compare/compare.json",
+    "compare/sweep-gpu.json",
     "host-time/host-time.json",
     "compare-cpu/cpu.json",
+    "compare-cpu/sweep-cpu.json",
     "compare-wgpu/wgpu.json",
     "atlas/atlas.json",
     "ladders.json",
@@ -38,4 +40,6 @@ if __name__ == "__main__":
     take_in_new_results()
     report.plot(json.loads((DOCS / "data" / "compare.json").read_text()), DOCS / "compare.svg")
     atlas_report.plot(json.loads((DOCS / "data" / "atlas.json").read_text()), DOCS / "atlas.svg")
+    if sweeps := sorted((DOCS / "data").glob("sweep-*.json"), reverse=True):  # the GPU comes first
+        sweep_report.plot([json.loads(path.read_text()) for path in sweeps], DOCS / "sweep.svg")
     draw_layouts(DOCS / "tutorials")

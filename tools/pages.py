@@ -16,7 +16,7 @@ import geru.plugin
 import geru.toolkit
 import geru_conformance
 import geru_wgpu
-from asv_bench import compare_wgpu, cpu_report, report
+from asv_bench import compare_wgpu, cpu_report, report, sweep_report
 from asv_bench.atlas import report as atlas_report
 from geru_torch import decode
 
@@ -34,6 +34,7 @@ __all__ = [
     "plugin_api",
     "rank_k_against_addmm",
     "rung",
+    "sweep_figures",
     "wgpu_figures",
 ]
 
@@ -132,6 +133,15 @@ def cpu_figures(name: str) -> None:
 @_paragraph()
 def cpu_headline(*names: str) -> None:
     print(cpu_report.table(_data("cpu"), names))
+
+
+@_paragraph()
+def sweep_figures(device: str, *names: str) -> None:
+    """For "gpu" or "cpu", the cases of those names, or else all."""
+    if (DATA / f"sweep-{device}.json").exists():
+        print(sweep_report.tables(_data(f"sweep-{device}"), names))
+    else:
+        print(f"No figures from a {device.upper()} are on record.")
 
 
 @_paragraph()

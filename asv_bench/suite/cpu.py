@@ -14,10 +14,12 @@ import numpy as np
 
 import geru
 
+from . import sweeps
 from .cpu_cases import CPU_CASES, CpuCase
 from .measured import Figures, Measured, sampled
 from .timing import sample
 
+SWEEPS = [sweeps.SweepCase("cpu", size, "float64") for size in (256, 2048)]
 _SAMPLES = 5
 _FIRST_CALL = """
 import time, numpy, geru
@@ -117,6 +119,19 @@ class Update(Measured):
 
     def track_call(self, figures: Figures, size: int, backend: str) -> Figures:
         return figures[f"{size} {backend}"]
+
+
+class Sweep(Measured):
+    """The time for each update of a `Deferred`, with its reads and its share of the folds."""
+
+    params = ([case.name for case in SWEEPS],)
+    param_names = ("case",)
+
+    def setup_cache(self) -> Figures:
+        return sweeps.tracked(SWEEPS) if _has("numba") else {}
+
+    def track_update(self, figures: Figures, name: str) -> Figures:
+        return figures[name]
 
 
 class Memory:

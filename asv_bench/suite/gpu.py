@@ -11,7 +11,7 @@ from typing import Any
 
 import geru
 
-from . import host, new_sizes, startup
+from . import host, new_sizes, startup, sweeps
 from .cases import Case
 from .measured import Figures, Measured, sampled
 from .ordinary import Call
@@ -22,6 +22,7 @@ BACKENDS = ["cute", "triton", "cupy", "torch"]
 #: Processes that share the card to fill the compilers' disk caches.
 JOBS = min(12, os.cpu_count() or 1)
 TRACKED: list[Case | Call] = [*CASES, *EXAMPLES]
+SWEEPS = [sweeps.SweepCase("cuda", *own) for own in [(2048, "float64"), (8192, "float32"), (8192, "complex128")]]
 Calls = dict[str, Callable[..., Any]]
 
 
@@ -103,6 +104,19 @@ class NewSizes(Measured):
 
     def track_call(self, figures: Figures, job: str, backend: str) -> Figures:
         return sampled(figures[f"{job} {backend}"])
+
+
+class Sweep(Measured):
+    """The time for each update of a `Deferred`, with its reads and its share of the folds."""
+
+    params = ([case.name for case in SWEEPS],)
+    param_names = ("case",)
+
+    def setup_cache(self) -> Figures:
+        return sweeps.tracked(SWEEPS) if available() else {}
+
+    def track_update(self, figures: Figures, name: str) -> Figures:
+        return figures[name]
 
 
 class Startup(Measured):

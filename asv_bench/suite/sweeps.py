@@ -1,0 +1,98 @@
+"""The sweep that `geru.Deferred` is for: read a column and a row, and update the matrix with them, site after site."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import geru
+
+from .cases import random
+from .measured import Figures, sampled
+
+#: A whole sweep then changes the matrix by a fraction of its norm, so that no value overflows or dies away.
+ALPHA = 0.01
+#: Four times the largest capacity.
+UPDATES = 256
+ROUNDS = 9
+#: A sweep that has run for this long in all sits out the remaining rounds.
+ENOUGH_SECONDS = {"cuda": 0.4, "cpu": 2.0}
+#: One whole sweep over a matrix, in place.
+Sweep = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class SweepCase:
+    #: "cuda" for a tensor, or "cpu" for a NumPy array.
+    device: str
+    size: int
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.size}×{self.size} {self.dtype}"
+
+    @property
+    def sites(self) -> list[int]:
+        return [k % self.size for k in range(UPDATES)]
+
+    def matrix(self) -> Any:
+        """Row-major, with normally distributed values."""
+        if self.device == "cuda":
+            return random(self.size, self.size, dtype=self.dtype)
+        parts = 2 if "complex" in self.dtype else 1
+        values = np.random.default_rng(0).standard_normal((self.size, parts * self.size), np.finfo(self.dtype).dtype)
+        return values.view(self.dtype)
+
+    def clock(self) -> float:
+        """The time on the wall, once the device has finished its work."""
+        if self.device == "cuda":
+            import torch
+
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def cases_on(device: str) -> list[SweepCase]:
+    sizes = [128, 256, 512, 1024, 2048, 4096, *[8192] * (device == "cuda")]
+    return [SweepCase(device, size, dtype) for dtype in ("float32", "float64", "complex128") for size in sizes]
+
+
+def deferred(A: Any, sites: Sequence[int]) -> Sweep:
+    """At the default capacity. The buffer is made once, as a peer's vectors are."""
+    D = geru.Deferred(A)
+
+    def sweep() -> None:
+        for i in sites:
+            geru.geru(D, D[:, i], D[i, :], ALPHA)
+        D.flush()
+
+    return sweep
+
+
+def in_turns(
+    case: SweepCase, A: Any, sweeps: dict[str, Sweep], pause: Callable[[], object] = lambda: None
+) -> Iterator[tuple[str, float]]:
+    """After each sweep over `A`, its name and its seconds for an update. All of them start from the same values."""
+    start, spent = case.matrix(), dict.fromkeys(sweeps, 0.0)
+    for name in list(sweeps) * ROUNDS:
+        if spent[name] < ENOUGH_SECONDS[case.device]:
+            A[...] = start
+            pause()
+            began = case.clock()
+            sweeps[name]()
+            seconds = case.clock() - began
+            spent[name] += seconds
+            yield name, seconds / UPDATES
+
+
+def tracked(cases: Sequence[SweepCase]) -> Figures:
+    """For asv, which also measures commits that have no `Deferred`."""
+    figures = {}
+    for case in cases if hasattr(geru, "Deferred") else ():
+        sweep = deferred(A := case.matrix(), case.sites)
+        sweep()  # which compiles
+        figures[case.name] = sampled([seconds for _, seconds in in_turns(case, A, {case.name: sweep})])
+    return figures
