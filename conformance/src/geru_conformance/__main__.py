@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         default=0,
         metavar="N",
-        help="instead of the suite, check N random calls, and N sequences of them",
+        help="instead of the suite, check N random calls, N sequences of them, and N programs on a deferred matrix",
     )
     add("--seed", type=int, help="that of the first such call; each later one adds 1 (default: a random one)")
     add("--strict", action=argparse.BooleanOptionalAction, help="count a refusal as a failure (default: own backends)")

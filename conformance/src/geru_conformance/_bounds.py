@@ -126,7 +126,8 @@ class Arithmetic:
     def deferred(self, value: Any, size: Any, updates: Any, buffer_dtype: Any, more_terms: Any = 0) -> Bounded:
         """The bound of a scan. `size` is the formula of those updates, taken on absolute values."""
         eps = max(self.eps, float(ml_dtypes.finfo(buffer_dtype or self.real).eps))
-        error = (8 * updates * eps + more_terms * self.eps) * size + self.tiny
+        with np.errstate(all="ignore"):
+            error = (8 * updates * eps + more_terms * self.eps) * size + self.tiny
         return Bounded(np.asarray(value), np.asarray(error), is_vague=True)
 
     def leaf(self, value: Any) -> Bounded:

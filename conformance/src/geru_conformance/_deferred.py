@@ -125,9 +125,8 @@ class Followed:
         return self._bounds.deferred(self.value[key], self._size[key], updates[key], self._buffer_dtype)
 
     def _check_memory(self, is_written: Any, operands: Iterable[Any] = ()) -> None:
-        written = [
-            (*at, ...) for at in np.ndindex(self.pending.shape) if np.broadcast_to(is_written, self.pending.shape)[at]
-        ]
+        is_written = np.broadcast_to(is_written, self.pending.shape)
+        written = [(*at, ...) for at in np.ndindex(self.pending.shape) if is_written[at]]
         outputs = [(f"matrix {at[:-1]} of A", self.A[at], self._bounded(at)) for at in written]
         with self.rig.checking([self.A, *operands], outputs):
             pass

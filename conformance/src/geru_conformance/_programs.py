@@ -1,0 +1,68 @@
+"""Random programs on a deferred matrix."""
+
+import random
+from typing import Any
+
+import geru
+from geru_conformance._arrays import Array
+from geru_conformance._deferred import ALL, Followed
+
+
+class Program:
+    """Its operands have the type of `A` and few shapes, so that a long program needs few kernels."""
+
+    def __init__(self, d: Followed, generator: random.Random) -> None:
+        self.d, self.rig, self.choice = d, d.rig, generator.choice
+        self.shape, self.dtype = d.A.host.shape, d.A.host.dtype
+        self.batch, (self.m, self.n) = self.shape[:-2], self.shape[-2:]
+
+    def run(self, length: int) -> None:
+        actions = [self.update] * 8 + [self.read] * 3 + [self.multiply, self.assign, self.flush, self.bad_call]
+        for _ in range(length):
+            self.choice(actions)()
+        self.d.flush()
+
+    def random(self, *shape: int) -> Array:
+        return self.rig.random(shape, self.dtype)
+
+    def position(self, size: int) -> int:
+        return self.choice(range(-size, size))
+
+    def update(self) -> None:
+        x, y = self.random(*self.batch, self.m), self.random(*self.batch, self.n)
+        numbers = [1.0, 1.0, 0.75, -0.5, 0.0]
+        alpha: Any = self.choice(numbers)
+        beta: Any = self.choice(numbers)
+        if self.choice([False, False, True]):
+            alpha, beta = (self.rig.array(self.rig.generator.choice(numbers, self.batch), self.dtype) for _ in range(2))
+        self.d.update(x, y, alpha, beta=beta, op=self.choice(["geru", "gerc"]) if self.dtype.kind == "c" else "geru")
+
+    def read(self) -> None:
+        i, j = self.position(self.m), self.position(self.n)
+        batch = self.choice([[...], [self.position(size) for size in self.batch]])
+        self.d.read((*batch, *self.choice([(i, ALL), (ALL, j), (i, j), (i, slice(1, None, 2))])))
+
+    def multiply(self) -> None:
+        is_on_the_right = self.choice([True, False])
+        self.d.multiply(self.random(self.n if is_on_the_right else self.m), is_on_the_right)
+
+    def assign(self) -> None:
+        if self.batch and self.choice([True, True, False]):
+            self.d.assign(self.position(self.batch[0]), self.random(*self.shape[1:]))
+        else:
+            self.d.assign((..., self.position(self.m), ALL), self.random(self.n), may_flush=True)
+
+    def flush(self) -> None:
+        self.d.flush(self.choice([None, *([slot] for slot in range(self.batch[0]))]) if self.batch else None)
+
+    def bad_call(self) -> None:
+        D, x, long = self.d.D, self.random(self.m).native, self.random(self.m + self.n + 1).native
+        error, call = self.choice(
+            [
+                (ValueError, lambda: geru.geru(D, x, long)),
+                (ValueError, lambda: geru.step(D, x, long)),
+                (IndexError, lambda: D[..., self.n]),
+            ]
+        )
+        with self.d.refuses(error, "."):
+            call()
