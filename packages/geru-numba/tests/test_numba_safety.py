@@ -130,6 +130,25 @@ def test_the_bits_do_not_depend_on_any_threads_mode(mode, team, monkeypatch):
 
 
 @needs_glibc_on_x86
+@mark.parametrize("mode", MODES)
+def test_the_bits_of_a_deferred_matrix_do_not_depend_on_the_mode(mode):
+    x = (np.random.default_rng(0).random(70) * 1e-19).astype("float32")
+    start, beta = np.outer(x, x[::-1]), np.array([0.9], "float32")
+
+    def history():
+        A, seen = start[None].copy(), []
+        with geru.use("numba"), geru.Deferred(A, 3) as D:
+            for _ in range(5):
+                seen.append(geru.geru(D, x, x, 0.3, beta=beta)[0, 1].tobytes())
+        return seen, A.tobytes()
+
+    expected = history()
+    with in_mode(MODES[mode]):
+        result = history()
+    assert result == expected
+
+
+@needs_glibc_on_x86
 def test_the_code_does_not_depend_on_the_mode_in_which_it_was_compiled(monkeypatch):
     A, x = np.zeros((4, 4), "float32"), np.ones(4, "float32")
     plan, texts = geru.plan(A, x, x, epilogue=geru.Epilogue().silu(), backend="numba"), []

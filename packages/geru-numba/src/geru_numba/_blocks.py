@@ -13,7 +13,7 @@ _FACTOR_BYTES = 16384
 
 class Blocks:
     def __init__(self, problem: Problem, layout: Layout, stages: Stages, block_bytes: int) -> None:
-        self._layout, self._itemsize, self._deep = layout, problem.a.itemsize, stages.deep
+        self._layout, self._itemsize, self._is_deep = layout, problem.a.itemsize, stages.is_deep
         self.elements, program = block_bytes // problem.a.itemsize, stages.program
         self._rereads = bool(stages.keeps_state or program.probe.results)
         self.have_whole_rows = self._rereads or bool(program.reductions or program.norms.results)
@@ -26,7 +26,7 @@ class Blocks:
         """The rows of a block, and the columns of a chunk."""
         layout, depth = self._layout, self._layout.depth or 0
         sizes = [maximum(1, call_shape[layout.axes[coordinate]]) for coordinate in (w.ROW, w.COLUMN)]
-        if self._deep:
+        if self._is_deep:
             outer, inner = PRODUCT_BLOCK
         elif depth > 1:
             outer, inner = 256, _FACTOR_BYTES // self._itemsize // depth // 32 * 32

@@ -30,7 +30,8 @@ from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 
 #: The bytes of arithmetic values in a step along the lanes. A read keeps the first in four registers of AVX-512 or
 #: eight of AVX2, which hides the latency from one update to the next. The rest of a line takes the narrower steps.
-_READ_BYTES, _WRITE_BYTES = (256, 64, 16), (64,)
+#: Counts are stored in the same steps. Storing an update waits for no earlier result, so its steps are short.
+_STEP_BYTES, _UPDATE_STEP_BYTES = (256, 64, 16), (64,)
 _FIRST = INT64(0)
 _REAL_AND_IMAGINARY = operator.attrgetter("real"), operator.attrgetter("imag")
 
@@ -65,7 +66,7 @@ def compiled(problem: Problem) -> Compiled:
     for own in kernel.operands:
         operand = problem.operands[own.position]
         words += [stride * (operand.itemsize if operand else 0) for stride in strides[own.position]]
-        codes += "Q" if operand else "d" * parts_of(own.dtype)
+        codes += "N" if operand else "d" * parts_of(own.dtype)  # a size_t packs twice as fast as a "Q"
     sizes_and_strides = computed(struct.Struct(f"{len(words)}q").pack, *words)
     pack = struct.Struct(f"{8 * len(words)}s{codes}").pack
 
@@ -165,7 +166,7 @@ class _Writer:
             _, *value = loop(self._builder, _FIRST, count, 1, self._evaluate(program.main, 0, place), apply)
             self._elements(READ_AT.result, place).store(self._evaluate(program.finish, 0, place, value))
 
-        self._each_lane(self._rows, _FIRST, step, _READ_BYTES)
+        self._each_lane(self._rows, _FIRST, step, _STEP_BYTES)
 
     def _append(self) -> None:
         b, main, count = self._builder, self._program.main, self._count(APPEND_AT.row_counts)
@@ -201,7 +202,7 @@ class _Writer:
             self._elements(position, place).store_bits(self._spread(remaining, place.width))
 
         for position, length in ((at.row_counts, self._rows), (at.column_counts, self._columns)):
-            self._each_lane(length, _FIRST, functools.partial(store_count, position), _READ_BYTES)
+            self._each_lane(length, _FIRST, functools.partial(store_count, position), _STEP_BYTES)
 
     def _weigh(self, count: Any, first_weight: Sequence[Vector]) -> list[Vector]:
         """Give each of the first `count` updates its weight, from the last to the first. Returns the matrix's."""
@@ -223,8 +224,8 @@ class _Writer:
         def step(which: int, position: int, place: _Place) -> None:
             self._elements(position, place).store(values(which, place))
 
-        self._each_lane(self._rows, update, functools.partial(step, 0, APPEND_AT.xs), _WRITE_BYTES)
-        self._each_lane(self._columns, update, functools.partial(step, 1, APPEND_AT.ys), _WRITE_BYTES)
+        self._each_lane(self._rows, update, functools.partial(step, 0, APPEND_AT.xs), _UPDATE_STEP_BYTES)
+        self._each_lane(self._columns, update, functools.partial(step, 1, APPEND_AT.ys), _UPDATE_STEP_BYTES)
 
     def _each_lane(self, length: Any, update: Any, step: Callable[[_Place], None], sizes: Sequence[int]) -> None:
         lane, element_bytes = _FIRST, BYTES[self._real] * self._parts
@@ -232,7 +233,7 @@ class _Writer:
             [lane] = loop(self._builder, lane, length, width, [], lambda j, w=width: step(_Place(update, j, w)))
 
     def _evaluate(self, formula: Formula, which: int, place: _Place, carried: Sequence[Vector] = ()) -> list[Vector]:
-        """The parts of one of the formula's results. Only what that needs is loaded, as `x` and `y` differ in length."""
+        """The parts of one of the formula's results. It loads only what that needs, as `x` and `y` differ in length."""
         table, loaded = self._primitives.table(), functools.cache(lambda position: self._load(position, place))
 
         @functools.cache

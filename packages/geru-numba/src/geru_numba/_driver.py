@@ -64,10 +64,6 @@ def run_stages(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
             continue
         while frame[w.COLUMN] < end:
             frame[w.COLUMN_COUNT] = least(job[w.CHUNK], end - frame[w.COLUMN])
-            frame[w.DEPTH] = 0
-            while stage == w.MAIN and frame[w.DEPTH] < job[w.DEEP]:
-                run(frame, w.PRODUCT if frame[w.DEPTH] else w.FIRST_PRODUCT)
-                frame[w.DEPTH] += w.TERMS
             run(frame, w.UNSTORED if stage == w.MAIN and frame[w.WRITE_SLOT] < 0 else stage)
             frame[w.COLUMN] += job[w.CHUNK]
         frame[w.COLUMN] = first
@@ -130,7 +126,7 @@ def compile_driver(has_entries: bool) -> Any:
     def driver(job_address: int, frame: Any) -> None:
         """Each thread does its own share, which its cache may still hold, and then helps those that are late."""
         job, frame[w.TABLE] = words_at(job_address, 0), job_address + 8 * w.JOB_WORDS
-        frame[w.ONE], frame[w.WRITE_SLOT], owner = 1, 0, frame[w.SELF]
+        frame[w.ONE], frame[w.DEPTH], frame[w.WRITE_SLOT], owner = 1, 0, 0, frame[w.SELF]
         own_mode = exchange_mode(DEFAULT_MODE)
         while True:
             first, end = fetch_and_add(owner + 8 * w.UNTAKEN, job[w.GRAIN]), words_at(owner, 0)[w.END]

@@ -26,6 +26,8 @@ from geru_numba._values import COLUMNS, ROWS
 _BOUNDS = {ROWS: w.ROW_COUNT, COLUMNS: w.COLUMN_COUNT, None: w.ONE}
 #: A thread is worth waking for this many bytes of the matrix.
 _BYTES_FOR_A_THREAD = 1 << 20
+#: This many terms of a product take about as long as one pass over the matrix.
+_TERMS_FOR_A_PASS = 12
 #: How far ahead of the loads the prefetches are: along the inner loop, or in a narrow block some steps of the outer.
 _BYTES_AHEAD = 2048
 #: The arithmetic may be float32, in which an `alpha` below this could be 0.
@@ -79,7 +81,7 @@ class _Call:
     def __init__(self, problem: Problem, block_bytes: int) -> None:
         self._problem, self._library, self._is_complex = problem, problem.library, problem.a.is_complex
         self._layout = layout = Layout(problem)
-        self._stages = stages = Stages(problem, layout)
+        stages = Stages(problem, layout)
         self._blocks = blocks = Blocks(problem, layout, stages, block_bytes)
         rows = blocks.shape(problem.shape)[0]
         self.passes = stages.passes(rows)
@@ -93,7 +95,7 @@ class _Call:
             self._plain = _packed(job + _table(layout, plain.passes(rows), blocks.are_narrow))
             frame_bytes = maximum(frame_bytes, plain.frame_bytes)
 
-        work_bytes = math.prod(problem.shape) * (problem.a.itemsize * (1 + stages.deep // w.TERMS))
+        work_bytes = math.prod(problem.shape) * (problem.a.itemsize * (1 + (layout.depth or 0) // _TERMS_FOR_A_PASS))
         useful_threads = 1
         if work_bytes >= 2 * _BYTES_FOR_A_THREAD:
             useful_threads = minimum(job[w.BLOCKS], work_bytes // _BYTES_FOR_A_THREAD)
@@ -120,7 +122,7 @@ class _Call:
         # Threads that work side by side in memory take cache lines from each other, so each takes a long run of blocks.
         filling_a_block = self._blocks.elements // (lengths[w.COLUMN] * rows)
         job[w.GRAIN] = maximum(1, maximum(filling_a_block, job[w.BLOCKS] // (8 * MOST_THREADS)))
-        job[w.ROWS], job[w.COLUMNS], job[w.CHUNK], job[w.DEEP] = sizes[w.ROW], sizes[w.COLUMN], chunk, self._stages.deep
+        job[w.ROWS], job[w.COLUMNS], job[w.CHUNK] = sizes[w.ROW], sizes[w.COLUMN], chunk
         job[w.TOKENS], job[w.ENTRIES] = sizes[w.TOKEN], sizes[w.ENTRY] - 2 * layout.is_packed
         job[w.SLOTS] = problem.a.shape[0] if len(problem.a.shape) > 2 else 1
         used = [stage for stage in range(w.START, w.FINISH + 1) if self.passes[stage]] or [w.MAIN]

@@ -48,6 +48,10 @@ def converts_float16() -> bool:
     return "+f16c" in _processor()[1].split(",") or _IS_ARM
 
 
+def has_avx512() -> bool:
+    return "+avx512f" in _processor()[1].split(",")
+
+
 @functools.cache
 def fingerprint() -> str:
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

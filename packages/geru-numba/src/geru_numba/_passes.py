@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from geru.toolkit import Formula
 from geru_numba import _words as w
+from geru_numba._product import Product
 from geru_numba._tiles import Access, Output, Tile
 from geru_numba._values import COLUMNS, ROWS, Array, Value, in_order, read
 
@@ -25,7 +26,7 @@ class Write(NamedTuple):
 
 
 class Pass(NamedTuple):
-    tile: Tile
+    tile: Tile | Product
     arrays: tuple[Array, ...]
     #: The axis of each loop. A pass along one axis has None for its outer loop.
     outer: int | None

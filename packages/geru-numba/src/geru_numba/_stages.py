@@ -3,15 +3,18 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from geru.plugin import Problem, Recipe
+from geru.plugin import Problem
 from geru.toolkit import Formula, Program, program_of
 from geru_numba import _words as w
 from geru_numba._layout import ALPHA, BETA, OUT, A, Layout, X, Y
 from geru_numba._passes import Pass, Passes, Write
+from geru_numba._product import Factor, Product, with_term
 from geru_numba._values import COLUMNS, ROWS, Array, Value, applied, constant, read, values_of
 
-#: The outer and the inner length of a block whose product takes several passes, and so is summed in a buffer.
+#: The outer and the inner length of a block whose product is summed in a buffer. Both hold whole patches.
 PRODUCT_BLOCK = 96, 256
+#: Up to this many terms the main pass adds itself. Their factors from the outer loop stay in registers.
+_FEW_TERMS = 8
 
 
 def _parts(array: Array) -> list[Value]:
@@ -27,8 +30,8 @@ class Stages:
         self._passes = Passes(self._real, layout.inner, layout.has_length)
         #: Whether a block of the state waits in a buffer, where it stays unrounded from token to token.
         self.keeps_state = layout.has_tokens
-        #: The terms of a product that are summed in a buffer before the main pass adds the rest.
-        self.deep = max(0, (layout.depth or 0) - 1) // w.TERMS * w.TERMS
+        #: Whether a product has so many terms that it gets a pass of its own.
+        self.is_deep = (layout.depth or 0) > _FEW_TERMS
 
     @property
     def frame_bytes(self) -> int:
@@ -72,10 +75,11 @@ class Stages:
 
         stages[w.NORMS] = passes.along(COLUMNS, terms(norms, program.norm_reductions, values(program.norms)))
         stages[w.PROBE] = passes.over_block(terms(probed, program.probe_reductions, values(program.probe)))
-        main = values(program.main, self._product(stages) if (layout.depth or 0) > 1 else list(map(read, probed)))
+        before, totals = self._product() if (layout.depth or 0) > 1 else ([], list(map(read, probed)))
+        main = values(program.main, totals)
         matrices = stores([target] * (roles[OUT].written or layout.has_tokens), main)
         sums = terms(reduced, program.reductions, main)
-        stages[w.MAIN] = passes.over_block(matrices + sums)
+        stages[w.MAIN] = before + passes.over_block(matrices + sums)
         if self.keeps_state:
             stages[w.UNSTORED] = stages[w.MAIN]
         elif w.STORE in layout.integers:
@@ -94,32 +98,32 @@ class Stages:
         state = self._passes.buffer(self._problem.arithmetic, steps, block_rows * columns)
         return state._replace(strides=tuple(state.steps[COLUMNS] * (k == w.COLUMN) for k in range(w.COORDINATES)))
 
-    def _product(self, stages: dict[int, list[Pass]]) -> list[Value]:
-        """The parts of an element of the product. This adds the stages that sum all but its last few terms."""
-        last = (self._layout.depth or 0) - self.deep
-        if not self.deep:
-            return self._with_terms([], last)
-        outer, inner = PRODUCT_BLOCK
-        steps = (1, inner) if self._layout.inner == ROWS else (inner, 1)
-        sums = [self._passes.buffer(self._real, steps, outer * inner) for _ in _parts(self._layout.array(A))]
-        for stage, start in {w.FIRST_PRODUCT: [], w.PRODUCT: list(map(read, sums))}.items():
-            each = zip(sums, self._with_terms(start, w.TERMS), strict=True)
-            stages[stage] = self._passes.over_block([Write(array, "store", [value]) for array, value in each])
-        return self._with_terms(list(map(read, sums)), last)
+    def _product(self) -> tuple[list[Pass], list[Value]]:
+        """The pass that multiplies the factors, if there is one, and the parts of an element of their product."""
+        layout, depth, parts = self._layout, self._layout.depth or 0, 1 + self._problem.a.is_complex
+        x_is_outer = layout.inner == COLUMNS
+        if not self.is_deep:
+            totals = [constant(0.0) for _ in range(parts)]
+            for k in range(depth):
+                totals = with_term(totals, self._term(X, k), self._term(Y, k), x_is_outer, applied)
+            return [], totals
 
-    def _with_terms(self, start: list[Value], count: int) -> list[Value]:
-        """Those sums, or else zeros, plus that many terms from the depth in hand."""
-        sums = start or [constant(0.0) for _ in _parts(self._layout.array(A))]
-        for k in range(count):
-            x, y = self._factor(X, k, False), self._factor(Y, k, Recipe(self._problem.recipe).conjugates)
-            for p, of_x in enumerate(x):
-                for q, of_y in enumerate(y):  # i times i is -1
-                    first = applied("neg", of_x) if p + q == 2 and self._layout.inner == COLUMNS else of_x
-                    second = applied("neg", of_y) if p + q == 2 and self._layout.inner == ROWS else of_y
-                    sums[(p + q) % 2] = applied("fma", first, second, sums[(p + q) % 2])
-        return sums
+        axes, positions = (1 - layout.inner, layout.inner), (X, Y) if x_is_outer else (Y, X)
+        arrays = [layout.array(position) for position in positions]
+        factors = tuple(
+            Factor(array.dtype, bool(array.steps[axis] == array.itemsize), self._is_conjugated(position))
+            for array, axis, position in zip(arrays, axes, positions, strict=True)
+        )
+        (outer, inner), buffer = PRODUCT_BLOCK, self._passes.buffer
+        panels = [buffer(self._real, (0, 0), length * depth * parts) for length in PRODUCT_BLOCK]
+        sums = [buffer(self._real, (inner, 1) if x_is_outer else (1, inner), outer * inner) for _ in range(parts)]
+        product = Product(self._real, parts, depth, factors, x_is_outer)
+        return [Pass(product, (*arrays, *panels, *sums), *axes)], list(map(read, sums))
 
-    def _factor(self, position: int, k: int, is_conjugated: bool) -> list[Value]:
-        array, operand = self._layout.array(position), (self._problem.x if position == X else self._problem.y)
+    def _term(self, position: int, k: int) -> list[Value]:
+        array = self._layout.array(position)
         real, *imaginary = _parts(array._replace(offset=k * array.strides[w.DEPTH]))
-        return [real, *(applied("neg", part) if is_conjugated != operand.conj else part for part in imaginary)]
+        return [real, *(applied("neg", part) if self._is_conjugated(position) else part for part in imaginary)]
+
+    def _is_conjugated(self, position: int) -> bool:
+        return self._problem.x.conj if position == X else self._problem.y.conj != self._problem.conjugate

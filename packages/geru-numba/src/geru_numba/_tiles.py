@@ -18,6 +18,7 @@ from geru.toolkit import Formula, Program
 from geru_numba import _words as w
 from geru_numba._elements import Elements, parts_of
 from geru_numba._loops import changed_if, fits, loop, repeat
+from geru_numba._product import Product, ProductWriter
 from geru_numba._stored import BYTES
 from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 
@@ -64,12 +65,12 @@ class Tile(NamedTuple):
     outputs: tuple[Output, ...]
 
 
-def write_tile(tile: Tile) -> tuple[str, str]:
+def write_tile(tile: Tile | Product) -> tuple[str, str]:
     """A module's text, and the name in it of `void tile(outer, inner, addresses, arrays)`."""
     module, words = ir.Module(), INT64.as_pointer()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64, INT64, words, words]), "tile")
     function.attributes.add("nounwind")
-    _Writer(tile, function).write()
+    (_Writer(tile, function) if isinstance(tile, Tile) else ProductWriter(tile, function)).write()
     return str(module), function.name
 
 

@@ -17,12 +17,12 @@ BUFFERS = 8192
 
 # A job holds the sizes of one call. For each of the axes of the blocks it has their count, and then their length.
 COUNTS, LENGTHS = 0, BLOCK_AXES
-BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, DEEP, TOKENS, ENTRIES, SLOTS = range(2 * BLOCK_AXES, 2 * BLOCK_AXES + 9)
+BLOCKS, GRAIN, ROWS, COLUMNS, CHUNK, TOKENS, ENTRIES, SLOTS = range(2 * BLOCK_AXES, 2 * BLOCK_AXES + 8)
 FIRST_STAGE, LAST_STAGE, JOB_WORDS = range(SLOTS + 1, SLOTS + 4)
 
 # The table follows the job. It has the code and the strides, and begins with the position in it of each stage's passes.
 # UNSTORED takes the place of MAIN where the new state goes to no slot.
-SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, UNSTORED, FIRST_PRODUCT, PRODUCT, STAGES = range(12)
+SAVE_STATE, LOAD_STATE, START, NORMS, PROBE, MAIN, FINISH, ZEROS, UNSTORED, STAGES = range(10)
 # Then come the three arrays of integers. Each has the word of the frame with its address, or 0 if the call lacks it;
 # the size of an element; and its strides along the entries and the tokens.
 INDEX, STORE, OFFSETS = range(STAGES, STAGES + 12, 4)
@@ -38,6 +38,3 @@ ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, AHEAD, ARRAY_WORDS = range(COORDINAT
 # finished. Then come the addresses of the system's function that yields the processor, of the driver, of the job, and
 # of the caller's frame.
 TAKEN, SEATS, FINISHED, YIELD, DRIVER, JOB, FRAME, BOARD_WORDS = range(8)
-
-#: How many terms of a product one pass adds. Their factors from the outer loop stay in registers.
-TERMS = 8
