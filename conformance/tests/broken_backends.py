@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import geru
 from geru._numpy.backend import NumpyBackend
+from geru._ops.buffer import ReadOperands
 from geru.plugin import Compiled, example, perform
 
 #: Each fault, and the clause that must catch it.
@@ -120,6 +121,19 @@ def does_not_saturate(launch, problem, a, x, y, alpha, beta, out, *rest):
     launch(a, x, y, alpha, beta, out, *rest)
     if out.dtype == np.float16:
         out[abs(out) == 65504] *= 2
+
+
+@caught_by("deferred")
+def reads_without_the_decays(launch, problem, *operands):
+    if problem.recipe == "read":
+        operands = ReadOperands(*operands)
+        operands = operands._replace(decays=np.ones_like(operands.decays))
+    launch(*operands)
+
+
+@caught_by("deferred")
+def folds_a_matrix_that_is_not_due(launch, problem, a, x, y, alpha, *rest):
+    launch(a, x, y, 1.0 if problem.recipe == "fold" else alpha, *rest)
 
 
 class Broken(NumpyBackend):

@@ -1,6 +1,7 @@
 """Random programs on a deferred matrix."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import geru
@@ -12,7 +13,8 @@ class Program:
     """Its operands have the type of `A` and few shapes, so that a long program needs few kernels."""
 
     def __init__(self, d: Followed, generator: random.Random) -> None:
-        self.d, self.rig, self.choice = d, d.rig, generator.choice
+        self.d, self.rig = d, d.rig
+        self.choice: Callable[[Any], Any] = generator.choice
         self.shape, self.dtype = d.A.host.shape, d.A.host.dtype
         self.batch, (self.m, self.n) = self.shape[:-2], self.shape[-2:]
 
@@ -31,8 +33,7 @@ class Program:
     def update(self) -> None:
         x, y = self.random(*self.batch, self.m), self.random(*self.batch, self.n)
         numbers = [1.0, 1.0, 0.75, -0.5, 0.0]
-        alpha: Any = self.choice(numbers)
-        beta: Any = self.choice(numbers)
+        alpha, beta = self.choice(numbers), self.choice(numbers)
         if self.choice([False, False, True]):
             alpha, beta = (self.rig.array(self.rig.generator.choice(numbers, self.batch), self.dtype) for _ in range(2))
         self.d.update(x, y, alpha, beta=beta, op=self.choice(["geru", "gerc"]) if self.dtype.kind == "c" else "geru")

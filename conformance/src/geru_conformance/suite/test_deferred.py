@@ -104,7 +104,8 @@ def test_deferred_batches_broadcast(rig):
         d.read(key)
     d.flush([1])
     d.multiply_on_both_sides()
-    sweep(d, 2)
+    d.assign((0, 1), rig.random((5, 7)))  # so that only a part of that slot is due
+    sweep(d, CAPACITY + 1)
 
 
 @mark.edges
@@ -367,6 +368,25 @@ def test_a_deferred_matrix_has_the_same_bits_in_any_batch(rig, matrix, dtype):
     assert history(ALL, 1, is_staggered=True) == alone
 
 
+@mark.parametrize("dtype", ["float32", "complex64"])
+@mark.parametrize("own", [1, 3, 9])
+def test_a_flush_gives_the_same_bits_beside_a_fuller_buffer(rig, own, dtype):
+    rig.needs_promise("batch-invariance")
+    state, x, y = (rig.random(shape, dtype).native for shape in [(129, 261), (own, 3, 129), (own, 3, 261)])
+
+    def flushed(others):
+        A = rig.random((3, 129, 261), dtype)
+        with deferred(rig, A, 64) as D:
+            for _ in range(others):
+                geru.geru(D, x[0], y[0])
+            D[1] = state
+            for t in range(own):
+                geru.geru(D, x[t], y[t], 0.3, beta=0.9)
+        return A.read()[1].tobytes()
+
+    assert flushed(0) == flushed(2) == flushed(50)
+
+
 def whole_numbers(rig, *shape):
     """Sums of their products are exact."""
     return rig.array(rig.generator.integers(-3, 4, shape))
@@ -566,12 +586,11 @@ def test_no_deferred_call_synchronises(rig):
             rig.place.torch.cuda.set_sync_debug_mode("default")
 
 
-@mark.parametrize("number", range(3))
-@mark.parametrize(
-    ("shape", "dtype"), [(POOL, "float32"), (POOL, "complex64"), (POOL, "float16"), (POOL[1:], "float32")], ids=str
-)
-def test_a_random_deferred_program(rig, shape, dtype, number):
-    Program(Followed(rig, rig.random(shape, dtype), CAPACITY), random.Random(number)).run(80)
+@mark.parametrize("number", range(5))
+@mark.parametrize("shape", [POOL, POOL[1:]], ids=str)
+def test_a_random_deferred_program(rig, shape, number):
+    """`--fuzz` runs such programs on the other types, layouts and capacities."""
+    Program(Followed(rig, rig.random(shape), CAPACITY), random.Random(number)).run(80)
 
 
 def test_fuzz_a_deferred_program(rig, seed):
