@@ -177,6 +177,10 @@ class TorchAdapter(Adapter):
     def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
         return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), _device_of(array)
 
+    def may_trace(self) -> bool:
+        """Dynamo runs a frame with no tensors as it is, and goes on to trace those that it calls."""
+        return is_dynamo_compiling() or bool(_private.frame_callback())
+
     def untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from geru_torch._dynamo import untraced
 

@@ -87,6 +87,8 @@ increment_versions = if_it_works(lambda: _C._increment_version, _bumps_versions,
 guard = if_it_works(lambda: _guard, lambda f: _tells_tensors_apart(f) and _dispatch_state(), None)
 #: The thread's dispatch keys, which autocast and the like change. A guard fails under other ones.
 dispatch_state: Callable[[], Hashable] = _dispatch_state if guard else tuple
+#: What Dynamo hands each new Python frame to, or None outside a compiled function. The stand-in always gives False.
+frame_callback = if_it_works(lambda: _C._dynamo.eval_frame.get_eval_frame_callback, lambda f: f() is None, bool)
 #: Its `_current_level` is negative outside forward-mode autograd. The stand-in claims to be inside, which is safe.
 dual_levels = if_it_works(
     lambda: forward_ad, lambda m: isinstance(m._current_level, int), SimpleNamespace(_current_level=0)

@@ -1,5 +1,6 @@
 """`Deferred`, a matrix that holds its latest updates back."""
 
+import itertools
 import math
 import operator
 import weakref
@@ -10,18 +11,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from geru._base.errors import Unsupported
-from geru._base.interrupts import uninterrupted
 from geru._base.positions import OUT
 from geru._base.types import FLOATING, INDICES, arithmetic_of, name_of
-from geru._ops.buffer import APPENDS, READ, ReadOperands
+from geru._ops.buffer import APPENDS
 from geru._ops.problem import Problem
 from geru._protocol.adapter import Adapter
 from geru._runtime import registry
 from geru._runtime.buffer import Buffer, backend_in_force, defers
 from geru._runtime.choice import VARIABLE, ambient_backend, environment, is_offered, used
 from geru._runtime.dispatch import StandIn, add_and_run, call, direct_calls, replay
-from geru._runtime.lines import ALL, for_each_axis, is_plain, line_entry
-from geru._runtime.validate import validate
+from geru._runtime.keys import ALL, for_each_axis, is_plain, of_whole_matrices
+from geru._runtime.lines import line_entry, product
+from geru._runtime.validate import describe, validate
 
 MOST_UPDATES = 64
 
@@ -49,23 +50,25 @@ class Deferred(StandIn):
     def __init__(self, A: Any, capacity: int | None = None, *, buffer_dtype: Any = None) -> None:
         library = registry.library_of(type(A))
         adapter = registry.adapters.get(library)
-        if adapter is not None and adapter.tracing():
+        if adapter is not None and adapter.may_trace():
             adapter.untraced(Deferred.__init__, self, A, capacity, buffer_dtype=buffer_dtype)
             return
         problem = _an_update_of(A, adapter)
         assert adapter is not None
         self.shape, self.dtype = A.shape, A.dtype
         self.capacity = _checked_capacity(capacity, *A.shape[-2:])
-        self._given, self._adapter, self._tracing = A, adapter, adapter.tracing
+        self._given, self._adapter, self._may_trace = A, adapter, adapter.may_trace
         dtype = _checked_type(buffer_dtype, problem.a.dtype)
         self._buffer = Buffer(adapter, adapter.alias(A), problem, self.capacity, dtype)
         self._appends = APPENDS if math.prod(A.shape) else {}
-        weakref.finalize(self, self._buffer.flush)
+        weakref.finalize(self, _flush_when_dropped, self._buffer)
 
     def _run(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         """A public call that has this for its matrix."""
-        if self._tracing():
+        if self._may_trace():
             return self._adapter.untraced(Deferred._run, self, recipe, backend, operands)
+        if getattr(self._given, "requires_grad", False):
+            self._buffer.refuse_if_recorded([self._given])
         buffer, plain = self._buffer, [*operands]
         plain[0] = buffer.matrix
         if plain[OUT] is self:
@@ -77,7 +80,7 @@ class Deferred(StandIn):
             return self
         buffer.refuse_if_recorded(plain)
         replay(recipe, plain, backend, check_only=True)  # bad input must leave the updates pending
-        buffer.flush()
+        self.flush()
         result = call(recipe, backend, plain)
         return self if result is buffer.matrix else result
 
@@ -88,9 +91,9 @@ class Deferred(StandIn):
             index: Slots on the first batch axis: a number, a sequence, or an int32 or int64 vector on the device of
                 `A`. Only those are flushed. As in `step`, a slot outside the pool is padding.
         """
-        if self._tracing():
+        if self._may_trace():
             return self._adapter.untraced(Deferred.flush, self, index)
-        self._buffer.flush(None if index is None else self._mask_of(index))
+        self._buffer.flush(backend_in_force(), None if index is None else self._mask_of(index))
         return self._given
 
     def _mask_of(self, index: Any) -> Any:
@@ -104,27 +107,30 @@ class Deferred(StandIn):
         # Padding goes to one of the two ends, which are then cut off.
         mask, shifted = self._buffer.zeros((slots + 2,), "float32"), index.clip(-1, slots) + 1
         with self._adapter.mode_of(self._given):
-            mask[shifted if is_array else shifted.tolist()] = 1
+            one = mask[:1] + 1  # copying a number or a list from the host would wait for the device
+            for own in [shifted] if is_array else shifted.tolist():
+                mask[own] = one[0]
         return mask[1:-1].reshape(slots, *[1] * (len(self.shape) - 3))
 
     def __getitem__(self, key: Any) -> Any:
         """That part of the value, as a new array. A row, a column or an element, or a part of one, folds nothing."""
-        if self._tracing():
+        if self._may_trace():
             return self._adapter.untraced(Deferred.__getitem__, self, key)
         buffer = self._buffer
-        if buffer.owes_a_fold:
-            buffer.fold_what_is_owed()
         backend = backend_in_force() if used.get() is not False or VARIABLE in environment else None
+        if buffer.owes_a_fold or getattr(self._given, "requires_grad", False):
+            self._check()
         entries = direct_calls.entries((buffer.key, backend))
         for entry in entries:  # a sweep takes turns between two, so their order stays as it is
             if (result := entry(key, buffer.matrix, buffer.arrays, buffer.addresses)) is not None:
                 return result
 
+        self._check()
         part, items = buffer.matrix[key], for_each_axis(key, len(self.shape))  # the first raises for a bad key
         if 0 in part.shape:
             return self._adapter.copy(part)
         if items is None or all(type(item) is slice for item in items[-2:]):
-            buffer.flush()
+            self.flush()
             return self._adapter.copy(buffer.matrix[key])
         if is_plain(key):
             arguments = key, buffer.matrix, buffer.arrays, buffer.addresses
@@ -134,26 +140,22 @@ class Deferred(StandIn):
 
     def __setitem__(self, key: Any, values: Any) -> None:
         """As on an array. Whole matrices are replaced with no fold, and any other key flushes first."""
-        if self._tracing():
+        if self._may_trace():
             return self._adapter.untraced(Deferred.__setitem__, self, key, values)
         buffer, values = self._buffer, values.flush() if isinstance(values, Deferred) else values
-        buffer.refuse_if_recorded([values])
-        # Trying the assignment on a copy raises what it would raise, and keeps values that are a view of the matrix.
-        checked = self._adapter.copy(buffer.matrix[key])
-        if isinstance(checked, np.generic):
-            checked = np.asarray(checked)
-        checked[...] = values
-        batch_key = _of_whole_matrices(key, len(self.shape))
-        if batch_key is None:
-            buffer.flush()
-        buffer.before_a_write()
-        self._assign(key, checked, batch_key)
-
-    @uninterrupted
-    def _assign(self, key: Any, values: Any, batch_key: tuple[Any, ...] | None) -> None:
-        self._buffer.matrix[key] = values
-        if batch_key is not None:
-            self._buffer.forget(batch_key)
+        self._check(values)
+        if (batch_key := of_whole_matrices(key, len(self.shape))) is not None:
+            buffer.before_a_write(backend_in_force())
+            buffer.replace(key, batch_key, values)
+            return
+        # Bad values must raise before the flush, and values that are a view of the matrix must be read before it.
+        shape, copy = tuple(buffer.matrix[key].shape), self._adapter.empty(buffer.matrix, tuple(np.shape(values)))
+        copy[...] = values
+        each = itertools.zip_longest(reversed(copy.shape), reversed(shape), fillvalue=1)
+        if any(size not in (1, wanted) for size, wanted in each):
+            raise ValueError(f"the values have shape {tuple(copy.shape)}; they must broadcast to {shape}")
+        self.flush()
+        buffer.matrix[key] = copy
 
     def __matmul__(self, other: Any) -> Any:
         """As on an array. With a vector, it reads `A` once and folds nothing."""
@@ -164,38 +166,24 @@ class Deferred(StandIn):
         return self._product(other, is_on_the_right=False)
 
     def _product(self, other: Any, is_on_the_right: bool) -> Any:
-        """The product of `A` and a vector takes the pending updates just as a line of `A` does."""
-        if self._tracing():
+        if self._may_trace():
             return self._adapter.untraced(Deferred._product, self, other, is_on_the_right)
-        buffer, other = self._buffer, other.flush() if isinstance(other, Deferred) else other
-        buffer.refuse_if_recorded([other])
+        matrix, other = self._buffer.matrix, other.flush() if isinstance(other, Deferred) else other
+        self._check(other)
+        with np.errstate(all="ignore"):  # one row or column has the errors of the whole product, and its type
+            dtype = name_of((matrix[..., :1, :] @ other if is_on_the_right else other @ matrix[..., :1]).dtype)
+        if isinstance(other, self._adapter.array_type) and other.ndim == 1 and dtype in FLOATING and self._appends:
+            return product(self._buffer, other, is_on_the_right, dtype, backend_in_force())
+        self.flush()
+        return matrix @ other if is_on_the_right else other @ matrix
+
+    def _check(self, *operands: Any) -> None:
+        """What must come before the array library itself works on the matrix."""
+        buffer = self._buffer
+        buffer.refuse_if_recorded([self._given, *operands])
+        buffer.check_memory(buffer.matrix)
         if buffer.owes_a_fold:
-            buffer.fold_what_is_owed()
-
-        def of_matrix() -> Any:
-            return buffer.matrix @ other if is_on_the_right else other @ buffer.matrix
-
-        line, arrays = of_matrix(), buffer.arrays
-        is_vector = isinstance(other, self._adapter.array_type) and other.ndim == 1
-        if not (is_vector and name_of(line.dtype) in FLOATING and math.prod(self.shape)):
-            buffer.flush()
-            return of_matrix()
-        along, across = (arrays.xs, arrays.ys) if is_on_the_right else (arrays.ys, arrays.xs)
-        counts = arrays.row_counts if is_on_the_right else arrays.column_counts
-        arithmetic = arithmetic_of(name_of(line.dtype))
-        with np.errstate(all="ignore"):  # the part of the buffer that is not in use may hold anything
-            factors = self._converted(across, arithmetic) @ self._converted(other, arithmetic)
-        result = self._adapter.empty(line, line.shape)
-        operands = ReadOperands(line[..., None], along, factors, 1.0, 1.0, None, arrays.decays, counts, result)
-        buffer.run(READ.name, backend_in_force(), operands)
-        return result
-
-    def _converted(self, array: Any, dtype: str) -> Any:
-        if name_of(array.dtype) == dtype:
-            return array
-        converted = self._adapter.empty_of_type(array, array.shape, dtype)
-        converted[...] = array
-        return converted
+            buffer.fold_what_is_owed(backend_in_force())
 
     def __enter__(self) -> "Deferred":
         return self
@@ -233,12 +221,20 @@ class Deferred(StandIn):
         return f"Deferred(shape={tuple(self.shape)}, dtype={name_of(self.dtype)}, capacity={self.capacity})"
 
 
+def _flush_when_dropped(buffer: Buffer) -> None:
+    """That may happen under any `use`, which was meant for other arrays. So the backend is chosen automatically."""
+    if buffer.adapter.may_trace():
+        buffer.adapter.untraced(buffer.flush, None)
+    else:
+        buffer.flush(None)
+
+
 def _an_update_of(A: Any, adapter: Adapter | None) -> Problem:
     """This raises unless an update could write `A` in place, and some backend could defer that."""
     if adapter is None or A.ndim < 2:
         validate("geru", (A, A, A, 1.0, 1.0, None))  # which raises
     assert adapter is not None
-    if adapter.describe(A).tracked:
+    if describe("geru", (A, A, A, 1.0, 1.0, None))[1][0].tracked:
         raise TypeError("autograd records A, and cannot follow deferred updates; pass A.detach(), or use torch.no_grad")
     x, y = (adapter.empty(A, (size,)) for size in A.shape[-2:])
     problem = validate("geru", (A, x, y, 1.0, 1.0, None))
@@ -262,26 +258,10 @@ def _checked_capacity(capacity: Any, m: int, n: int) -> int:
 def _checked_type(buffer_dtype: Any, of_matrix: str) -> str:
     if buffer_dtype is None:
         return arithmetic_of(of_matrix)
-    name = name_of(str(getattr(buffer_dtype, "__name__", buffer_dtype)))
+    name = np.dtype(buffer_dtype).name if isinstance(buffer_dtype, type) else name_of(str(buffer_dtype))
     allowed = [own for own in FLOATING if ("complex" in own) == ("complex" in of_matrix)]
     if name not in allowed:
         raise TypeError(
             f"buffer_dtype is {buffer_dtype}; for A of type {of_matrix} it must be one of {', '.join(allowed)}"
         )
     return name
-
-
-def _of_whole_matrices(key: Any, rank: int) -> tuple[Any, ...] | None:
-    """The key's items for the batch axes, if it picks whole matrices."""
-    if (items := for_each_axis(key, rank)) is not None:
-        return tuple(items[:-2]) if all(type(item) is slice and item == ALL for item in items[-2:]) else None
-    items = list(key) if type(key) is tuple else [key]
-    while items and (items[-1] is ... or (type(items[-1]) is slice and items[-1] == ALL)):
-        if any(item is ... for item in items[:-1]):
-            return None
-        items.pop()
-    if any(item is ... or item is None for item in items):
-        return None
-    # A mask takes as many axes as it has, and anything else takes one.
-    axes = sum(np.ndim(item) if "bool" in str(getattr(item, "dtype", "")) else 1 for item in items)
-    return tuple(items) if axes <= rank - 2 else None

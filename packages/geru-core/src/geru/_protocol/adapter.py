@@ -173,8 +173,12 @@ class Adapter(ABC):
         """Shape, strides in elements, type and device, in a way that a compiler can trace. Plans need it."""
         raise TypeError(f"{type(self).__name__} does not support plans while tracing")
 
+    def may_trace(self) -> bool:
+        """Whether a compiler is tracing, or would trace a function that is called from here."""
+        return False
+
     def untraced(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call a function while `tracing`, so that the compiler leaves it out of its graph and runs it as it is."""
+        """If `may_trace`, call a function so that the compiler leaves it, and all that it calls, out of its graphs."""
         raise TypeError(f"{type(self).__name__} does not support a Deferred while tracing")
 
     def alias(self, array: Any) -> Any:

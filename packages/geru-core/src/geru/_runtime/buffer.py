@@ -4,9 +4,9 @@ The counts are on the device, and the kernels decide which matrices are due. The
 which it leaves out the folds that would have nothing to do.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from geru._ops.problem import GPU_KINDS, Problem
 from geru._protocol.adapter import Adapter
 from geru._runtime.choice import ambient_backend, choose
 from geru._runtime.dispatch import add_and_run, direct_calls, replayed_calls, run_first
-from geru._runtime.entry import Entry, Tracer
+from geru._runtime.entry import Entry, Tracer, check_memory
 from geru._runtime.registry import named
 
 
@@ -37,7 +37,7 @@ def backend_in_force() -> str | None:
 class Buffer:
     def __init__(self, adapter: Adapter, matrix: Any, problem: Problem, capacity: int, dtype: str) -> None:
         """`problem` is that of an update of the matrix."""
-        self.adapter, self.matrix, self.layout, self.capacity = adapter, matrix, problem.a, capacity
+        self.adapter, self.matrix, self._layout, self.capacity = adapter, matrix, problem.a, capacity
         (*batch, m, n), arithmetic, device = problem.shape, problem.arithmetic, problem.device
         self.arrays = BufferOperands(
             xs=self.zeros((*batch, capacity, m), dtype),
@@ -70,7 +70,7 @@ class Buffer:
     def append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
         """`operands` are the six of an update of the matrix in place."""
         if self.owes_a_fold or self._may_be_captured:
-            self.before_a_write()
+            self.before_a_write(backend)
         try:
             if self._most + 1 < self.capacity:
                 self._most += 1  # first, so that it is a bound wherever Ctrl-C may come
@@ -98,7 +98,8 @@ class Buffer:
             arrays, addresses = trace.parameter(self.arrays), trace.parameter(self.addresses)
             own = range(len(self.arrays))
             symbols += [arrays[k] for k in own]
-            tracer = replace(tracer, recipe=APPENDS[recipe], addresses={OUT + 1 + k: addresses[k] for k in own})
+            known = {OUT + 1 + k: addresses[k] for k in own}
+            tracer = dataclasses.replace(tracer, recipe=APPENDS[recipe], addresses=known)
             entry = trace.function(tracer.call(symbols, symbols))
         self.run(FOLD.name, backend, self._fold_operands(), check_only=True)  # it must compile before it is needed
         return entry
@@ -107,6 +108,10 @@ class Buffer:
         arrays = [operand for operand in operands if isinstance(operand, self.adapter.array_type)]
         if self.adapter.intercepts(arrays) and any(self.adapter.describe(array).tracked for array in arrays):
             raise TypeError("autograd cannot follow a Deferred; detach the call's tensors, or use torch.no_grad")
+
+    def check_memory(self, matrix: Any) -> None:
+        """For the matrix, or a symbol of it."""
+        check_memory(self.adapter, "A", self._layout, matrix)
 
     def tracer(self, trace: Trace, recipe: str, backend: str | None) -> Tracer:
         return Tracer(
@@ -122,12 +127,12 @@ class Buffer:
         else:
             self._count_again()
 
-    def flush(self, wanted: Any = None) -> None:
+    def flush(self, backend: str | None, wanted: Any = None) -> None:
         """Fold all that is pending, or that of the matrices for which `wanted`, which broadcasts to the batch, is 1."""
-        self.before_a_write()
+        self.before_a_write(backend)
         if self._most or self._is_captured:
             with self.adapter.mode_of(self.matrix):
-                self._settle_and_fold(backend_in_force(), wanted)
+                self._settle_and_fold(backend, wanted)
 
     @uninterrupted
     def _settle_and_fold(self, backend: str | None, wanted: Any) -> None:
@@ -143,23 +148,26 @@ class Buffer:
         else:
             self._count_again()
 
-    def forget(self, batch_key: Any) -> None:
-        """Drop the pending updates of those matrices."""
+    @uninterrupted
+    def replace(self, key: Any, batch_key: tuple[Any, ...], values: Any) -> None:
+        """Assign to whole matrices, and drop their pending updates. `batch_key` is the key's part for the batch."""
+        zero = self.zeros((), "int32")  # assigning a number through an array of slots would wait for the device
+        self.matrix[key] = values
         self._is_exact = False
         with self.adapter.mode_of(self.matrix):
-            self.arrays.row_counts[batch_key] = 0
-            self.arrays.column_counts[batch_key] = 0
+            self.arrays.row_counts[batch_key] = zero
+            self.arrays.column_counts[batch_key] = zero
 
-    def before_a_write(self) -> None:
+    def before_a_write(self, backend: str | None) -> None:
         if self._may_be_captured and self.adapter.is_capturing(self._device):
             self._is_captured, self._most, self._is_exact = True, self.capacity - 1, False
         if self.owes_a_fold:
-            self.fold_what_is_owed()
+            self.fold_what_is_owed(backend)
 
     @uninterrupted
-    def fold_what_is_owed(self) -> None:
+    def fold_what_is_owed(self, backend: str | None) -> None:
         with self.adapter.mode_of(self.matrix):
-            self._fold(backend_in_force())
+            self._fold(backend)
 
     def _count_again(self) -> None:
         """Only on the host can the counts be read. Elsewhere the bound stays, and each append is followed by a fold."""

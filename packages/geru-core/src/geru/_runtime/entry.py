@@ -114,18 +114,8 @@ class Tracer:
         problem = problem_of(self.recipe, values, library, infos)
         addresses = {k: info.address for k, info in infos.items() if k not in self.addresses}
         for k in addresses:
-            self.check_memory(problem.roles[k].name, problem.operands[k], owners[k])
+            check_memory(self.adapter, problem.roles[k].name, problem.operands[k], owners[k])
         return problem, {OUT: infos[A].address} | addresses
-
-    def check_memory(self, name: str, operand: Operand | None, owner: Symbol) -> None:
-        capacity = self.adapter.capacity(owner)
-        if (
-            operand
-            and capacity is not None
-            and 0 not in operand.shape
-            and operand.span[1] * operand.itemsize > capacity
-        ):
-            raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
 
     def _address(self, position: int, owner: Symbol) -> Any:
         """`owner` is the matrix if that is also `out`."""
@@ -195,6 +185,12 @@ class Tracer:
         if lender is None:
             return computed(self.adapter.empty_of_type, operands[A], problem.shape[:-1], problem.arithmetic)
         return computed(self.adapter.empty, operands[lender], problem.shape[:-1])
+
+
+def check_memory(adapter: Adapter, name: str, operand: Operand | None, array: Any) -> None:
+    capacity = adapter.capacity(array)
+    if operand and capacity is not None and 0 not in operand.shape and operand.span[1] * operand.itemsize > capacity:
+        raise ValueError(f"{name} has no memory: its storage was freed or shrunk; restore it first")
 
 
 def _constant_if_small(symbol: int, one: int) -> int:

@@ -1,4 +1,4 @@
-"""Reading a line of a deferred matrix: a row, a column or an element, of one matrix or of each in a batch."""
+"""Reading a line of a deferred matrix's value: a row, a column, an element, or its product with a vector."""
 
 import operator
 from collections.abc import Sequence
@@ -9,40 +9,12 @@ from typing import Any
 import numpy as np
 
 from geru._base.symbolic import Symbol, Trace, computed, example
+from geru._base.types import arithmetic_of, name_of
 from geru._ops.buffer import READ, READ_AT, BufferOperands, ReadOperands
+from geru._ops.step import step_arguments
 from geru._runtime.buffer import Buffer
 from geru._runtime.entry import Entry
-
-ALL = slice(None)
-
-
-def for_each_axis(key: Any, rank: int) -> list[Any] | None:
-    """An integer or a slice for each axis, if the key is made of those and perhaps an ellipsis. It must be valid."""
-    items = list(key) if type(key) is tuple else [key]
-    if not all(item is ... or type(item) is slice or _is_integer(item) for item in items):
-        return None
-    return _filled(items, rank)
-
-
-def _is_integer(item: Any) -> bool:
-    """A 0-d array of integers counts, as it does for the array libraries. A truth value is a mask."""
-    kind = str(getattr(item, "dtype", type(item)))
-    return hasattr(item, "__index__") and getattr(item, "ndim", 0) == 0 and "bool" not in kind
-
-
-def _filled(items: list[Any], rank: int) -> list[Any]:
-    """With a whole slice for each axis that an ellipsis stands for, or that is left out at the end."""
-    at = next((k for k, item in enumerate(items) if item is ...), len(items))
-    before, after = items[:at], items[at + 1 :]
-    return [*before, *[ALL] * (rank - len(before) - len(after)), *after]
-
-
-def is_plain(key: Any) -> bool:
-    """Whether an entry can take the key as it is: its integers are Python's or NumPy's, and its slices are whole."""
-    items = key if type(key) is tuple else (key,)
-    return all(
-        item is ... or isinstance(item, int | np.integer) or (type(item) is slice and item == ALL) for item in items
-    )
+from geru._runtime.keys import ALL, filled
 
 
 def line_entry(buffer: Buffer, key: Any, backend: str | None) -> Entry:
@@ -56,7 +28,7 @@ def line_entry(buffer: Buffer, key: Any, backend: str | None) -> Entry:
         key, matrix, of_arrays, of_addresses = map(trace.parameter, given)
         tracer = buffer.tracer(trace, READ.name, backend)
         *batch, i, j = _guarded(trace, key, buffer.matrix.shape)
-        tracer.check_memory("A", buffer.layout, matrix)
+        buffer.check_memory(matrix)
         own = BufferOperands(*((of_arrays[k], of_addresses[k]) for k in range(len(buffer.arrays))))
 
         def view(array: Symbol, address: Any, *items: Any) -> tuple[Symbol, Any]:
@@ -109,5 +81,32 @@ def _guarded(trace: Trace, key: Symbol, shape: Sequence[int]) -> list[Any]:
         trace.guard("0 <= {} < {}", True, number, size)
         return number
 
-    each = zip(_filled(items, len(shape)), shape, strict=True)
+    each = zip(filled(items, len(shape)), shape, strict=True)
     return [item if item is ALL else position(item, size) for item, size in each]
+
+
+def product(buffer: Buffer, vector: Any, is_on_the_right: bool, dtype: str, backend: str | None) -> Any:
+    """The product of `A` and a vector takes the pending updates just as a line of `A` does."""
+    adapter, arrays, arithmetic = buffer.adapter, buffer.arrays, arithmetic_of(dtype)
+    matrix = buffer.matrix if is_on_the_right else buffer.matrix.swapaxes(-1, -2)
+    along, across = (arrays.xs, arrays.ys) if is_on_the_right else (arrays.ys, arrays.xs)
+    counts = arrays.row_counts if is_on_the_right else arrays.column_counts
+
+    def converted(array: Any) -> Any:
+        if name_of(array.dtype) == arithmetic:
+            return array
+        copy = adapter.empty_of_type(array, array.shape, arithmetic)
+        copy[...] = array
+        return copy
+
+    with np.errstate(all="ignore"):  # what a zero decay has cleared may be anything
+        factors = converted(across) @ (exact := converted(vector))
+        line = matrix @ vector if dtype == arithmetic else None
+    if line is None:  # the library would round it to 16 bits, so a step that changes nothing works it out
+        line = adapter.empty_of_type(matrix, matrix.shape[:-1], arithmetic)
+        recipe, _, operands = step_arguments(matrix, matrix[..., 0], exact, 0.0, query=exact, store=False, out=line)
+        buffer.run(recipe, backend, operands)
+    result = adapter.empty_of_type(matrix, line.shape, dtype)
+    operands = ReadOperands(line[..., None], along, factors, 1.0, 1.0, None, arrays.decays, counts, result)
+    buffer.run(READ.name, backend, operands)
+    return result
