@@ -205,7 +205,7 @@ class StateRows:
             for half, j in _coordinates(values.shape):
                 products["query"][half, j] *= query_scales[j]
             results = evaluate(spec, spec.program.finish, of_values, [products["query"].load()])
-            partition.values(first, count).store(spec.row_outputs[0], results)
+            self.new_partition().values(first, count).store(spec.row_outputs[0], results)
         self.next[0] = first + count
         if self.tokens.target is None:
             when(first + count < self.entry.count, lambda: self.update(recurrence))
