@@ -46,12 +46,16 @@ class Deferred(StandIn):
 
     #: NumPy and CuPy then leave `v @ D` to this class.
     __array_priority__ = 1000.0
+    #: Whether a compiled function made it, and has not entered it. The function keeps it alive until it returns, even
+    #: after a `del`, and so could read `A` before the flush. Its updates are therefore not deferred.
+    _may_be_dropped_late = False
 
     def __init__(self, A: Any, capacity: int | None = None, *, buffer_dtype: Any = None) -> None:
         library = registry.library_of(type(A))
         adapter = registry.adapters.get(library)
         if adapter is not None and adapter.may_trace():
             adapter.untraced(Deferred.__init__, self, A, capacity, buffer_dtype=buffer_dtype)
+            self._may_be_dropped_late = True
             return
         problem = _an_update_of(A, adapter)
         assert adapter is not None
@@ -63,10 +67,10 @@ class Deferred(StandIn):
         self._appends = APPENDS if math.prod(A.shape) else {}
         weakref.finalize(self, _flush_when_dropped, self._buffer)
 
-    def _run(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+    def _run(self, recipe: str, backend: str | None, operands: Sequence[Any], may_defer: bool = True) -> Any:
         """A public call that has this for its matrix."""
         if self._may_trace():
-            return self._adapter.untraced(Deferred._run, self, recipe, backend, operands)
+            return self._adapter.untraced(Deferred._run, self, recipe, backend, operands, not self._may_be_dropped_late)
         if getattr(self._given, "requires_grad", False):
             self._buffer.refuse_if_recorded([self._given])
         buffer, plain = self._buffer, [*operands]
@@ -75,7 +79,7 @@ class Deferred(StandIn):
             plain[OUT] = None
         if backend is None and (used.get() is not False or VARIABLE in environment):
             backend = ambient_backend()
-        if recipe in self._appends and plain[OUT] is None and (backend is None or defers(backend)):
+        if may_defer and recipe in self._appends and plain[OUT] is None and (backend is None or defers(backend)):
             buffer.append(recipe, backend, plain)
             return self
         buffer.refuse_if_recorded(plain)
@@ -172,7 +176,7 @@ class Deferred(StandIn):
         self._check(other)
         with np.errstate(all="ignore"):  # one row or column has the errors of the whole product, and its type
             dtype = name_of((matrix[..., :1, :] @ other if is_on_the_right else other @ matrix[..., :1]).dtype)
-        if isinstance(other, self._adapter.array_type) and other.ndim == 1 and dtype in FLOATING and self._appends:
+        if np.ndim(other) == 1 and isinstance(other, self._adapter.array_type) and dtype in FLOATING and self._appends:
             return product(self._buffer, other, is_on_the_right, dtype, backend_in_force())
         self.flush()
         return matrix @ other if is_on_the_right else other @ matrix
@@ -186,6 +190,7 @@ class Deferred(StandIn):
             buffer.fold_what_is_owed(backend_in_force())
 
     def __enter__(self) -> "Deferred":
+        self._may_be_dropped_late = False
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -30,6 +30,8 @@ def candidates(job: Job) -> list[BufferConfig]:
 def launches(job: Job, config: BufferConfig) -> list[KernelLaunch]:
     problem, (*batch, m, n) = job.problem, job.problem.shape
     kind = problem.recipe if problem.recipe in (READ.name, SETTLE.name) else "append"
+    of_rows: tuple[int, ...]
+    of_columns: tuple[int, ...]
     if kind == "read":
         at_decays, of_rows, of_columns = READ_AT.decays, (A, READ_AT.vectors, READ_AT.counts, READ_AT.result), ()
     else:
