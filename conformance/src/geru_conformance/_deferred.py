@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -81,12 +80,10 @@ class Followed:
         result = product(self.D, v.native)
         got = self._downloaded(result)
         assert got.dtype == self._downloaded(product(self.A.native, v.native)).dtype
-        # The library's own product with A is part of the result, and is rounded to the type of the result.
-        terms = v.host.size + float(ml_dtypes.finfo(got.dtype).eps) / self._bounds.eps
         with np.errstate(all="ignore"):
             value, size = product(self.value, wide(v)), product(self._size, size_of(wide(v)))
         updates = self.pending[..., None]
-        self._bounds.deferred(value, size, updates, self._buffer_dtype, terms).check(got, "the product")
+        self._bounds.deferred(value, size, updates, self._buffer_dtype, v.host.size).check(got, "the product")
         self._check_memory(False, [v])
         return result
 

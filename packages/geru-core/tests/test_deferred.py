@@ -165,6 +165,12 @@ def test_each_spelling_of_a_buffer_dtype(torch):
         assert geru.geru(D, torch.tensor([1 / 3]), torch.ones(1))[0, 0] == float(np.float16(1 / 3))
 
 
+@mark.parametrize("dtype", [float, complex])
+def test_a_python_type_as_a_buffer_dtype(dtype):
+    D = geru.Deferred(np.zeros((1, 1), dtype), 2, buffer_dtype=dtype)
+    assert geru.geru(D, np.array([1 / 3]), np.ones(1))[0, 0] == 1 / 3
+
+
 @mark.filterwarnings("ignore::PendingDeprecationWarning")
 @mark.parametrize("kind", ["matrix", "memmap"])
 def test_a_subclass_of_ndarray(tmp_path, kind):
@@ -531,7 +537,7 @@ def test_a_webgpu_array_is_refused():
 
 @mark.parametrize("dtype", ["float16", "float64"])
 def test_memory_is_in_proportion_to_the_buffer(dtype):
-    """The matrix is many times the size of the buffer. A fold's blocks take the same memory at any size."""
+    """The matrix is many times the size of the buffer. The blocks of a pass over it are of bounded size."""
     size, capacity = 2048, 4
     A, v = np.zeros((2, size, size), dtype), np.ones(size, dtype)
     of_buffer = 2 * capacity * 2 * size * 8
@@ -545,17 +551,17 @@ def test_memory_is_in_proportion_to_the_buffer(dtype):
         finally:
             tracemalloc.stop()
 
-    def without_a_fold():
+    def with_lines():
         D = geru.Deferred(A, capacity)
         for _ in range(capacity - 1):
             geru.geru(D, D[..., 0], D[:, 0])
-        D @ v, v @ D
         D[...] = 0.0
 
-    def with_folds():
+    def with_whole_passes():
         with geru.Deferred(A, capacity) as D:
             for _ in range(capacity + 1):
                 geru.geru(D, v, v)
+            D @ v, v @ D
 
-    assert peak_of(without_a_fold) < 4 * of_buffer
-    assert peak_of(with_folds) < 4 * of_buffer + (4 << 20)
+    assert peak_of(with_lines) < 4 * of_buffer
+    assert peak_of(with_whole_passes) < 4 * of_buffer + (4 << 20)
