@@ -227,11 +227,11 @@ class Deferred(StandIn):
 
 
 def _flush_when_dropped(buffer: Buffer) -> None:
-    """That may happen under any `use`, which was meant for other arrays. So the backend is chosen automatically."""
+    """That may happen under any `use`, which was meant for other arrays. So it goes by the latest update."""
     if buffer.adapter.may_trace():
-        buffer.adapter.untraced(buffer.flush, None)
+        buffer.adapter.untraced(buffer.flush, buffer.latest_backend)
     else:
-        buffer.flush(None)
+        buffer.flush(buffer.latest_backend)
 
 
 def _an_update_of(A: Any, adapter: Adapter | None) -> Problem:

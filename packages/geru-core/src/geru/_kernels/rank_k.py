@@ -167,7 +167,9 @@ class _Product:
         columns, rows, *batch = self._space.shape
         if 2 * columns > config.tile_n and 2 * rows > config.tile_m:
             return config
-        if ceil_div(columns, config.tile_n) * ceil_div(rows, config.tile_m) * math.prod(batch) < FEW_BLOCKS:
+        # A fold's bits must not depend on the batch, and so neither may its tile.
+        blocks = ceil_div(columns, config.tile_n) * ceil_div(rows, config.tile_m) * math.prod(batch)
+        if self._job.problem.recipe != FOLD.name and blocks < FEW_BLOCKS:
             return config
         area = config.tile_n * config.tile_m
         tile_n = max(LEAST_EDGE, power_of_two(columns, most=config.tile_n))

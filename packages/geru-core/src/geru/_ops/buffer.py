@@ -121,7 +121,8 @@ class Append(OnBuffer):
         self._update, self.conjugates = of, of.conjugates
 
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
-        return None if parts else [*(self._update.parameters(()) or ()), *_BUFFER]
+        *inputs, out = self._update.parameters(()) or ()
+        return None if parts else [*inputs, replace(out, written=False), *_BUFFER]
 
     def lower(self, call: Lowering, parts: Parts) -> Program:
         alpha, y = call.read(ALPHA), call.read(Y).conjugate() if self.conjugates else call.read(Y)

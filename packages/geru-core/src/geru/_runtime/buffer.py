@@ -21,6 +21,7 @@ from geru._runtime.choice import ambient_backend, choose
 from geru._runtime.dispatch import add_and_run, direct_calls, replayed_calls, run_first
 from geru._runtime.entry import Entry, Tracer, check_memory
 from geru._runtime.registry import named
+from geru._runtime.validate import validate
 
 
 def defers(backend: str | None) -> bool:
@@ -60,6 +61,8 @@ class Buffer:
         self._is_captured = False
         #: Whether the buffer was settled, and the fold then failed. That fold must come before anything else.
         self.owes_a_fold = False
+        #: The backend that the latest update named, if any. Its kernels for a flush are compiled.
+        self.latest_backend: str | None = None
 
     def zeros(self, shape: Sequence[int], dtype: str) -> Any:
         with self.adapter.mode_of(self.matrix):
@@ -80,6 +83,7 @@ class Buffer:
         except BaseException:
             self._is_exact = False
             raise
+        self.latest_backend = backend
 
     def _append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
         entries, (a, x, y, alpha, beta, out) = direct_calls.entries((self.key, recipe, backend)), operands
@@ -92,6 +96,7 @@ class Buffer:
     def _append_entry(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Entry:
         """The buffer's arrays never change, so it neither checks them nor asks for their addresses."""
         self.refuse_if_recorded(operands)
+        validate(recipe, operands)  # an append leaves the matrix alone, but the fold must be able to write it
         with closing(Trace()) as trace:
             tracer = self.tracer(trace, recipe, backend)
             symbols = tracer.parameters(operands)
@@ -101,7 +106,9 @@ class Buffer:
             known = {OUT + 1 + k: addresses[k] for k in own}
             tracer = dataclasses.replace(tracer, recipe=APPENDS[recipe], addresses=known)
             entry = trace.function(tracer.call(symbols, symbols))
-        self.run(FOLD.name, backend, self._fold_operands(), check_only=True)  # it must compile before it is needed
+        # These compile a flush, which may come when it is too late for that, as the process ends.
+        self.run(SETTLE.name, backend, self._settle_operands(1.0), check_only=True)
+        self.run(FOLD.name, backend, self._fold_operands(), check_only=True)
         return entry
 
     def refuse_if_recorded(self, operands: Sequence[Any]) -> None:
@@ -136,17 +143,17 @@ class Buffer:
 
     @uninterrupted
     def _settle_and_fold(self, backend: str | None, wanted: Any) -> None:
-        arrays, was_most = self.arrays, self._most
-        self.run(FOLD.name, backend, self._fold_operands(), check_only=True)
-        alpha = 1.0 if wanted is None else wanted
-        self.run(SETTLE.name, backend, (self.matrix, arrays.xs, arrays.ys, alpha, 1.0, None, *arrays))
+        self.run(SETTLE.name, backend, self._settle_operands(1.0 if wanted is None else wanted))
         self._is_exact = False
-        # A processor takes time for each zero of the buffer. A GPU hardly does, and would need a kernel for each k.
-        self._fold(backend, max(2, was_most) if self._is_on_host else None)
+        # A processor takes time for each zero of the buffer, which a GPU hardly does. Powers of two keep kernels few.
+        self._fold(backend, max(2, 1 << (self._most - 1).bit_length()) if self._is_on_host else None)
         if wanted is None and not self._is_captured:
             self._most, self._is_exact = 0, True
         else:
             self._count_again()
+
+    def _settle_operands(self, alpha: Any) -> tuple[Any, ...]:
+        return self.matrix, self.arrays.xs, self.arrays.ys, alpha, 1.0, None, *self.arrays
 
     @uninterrupted
     def replace(self, key: Any, batch_key: tuple[Any, ...], values: Any) -> None:
