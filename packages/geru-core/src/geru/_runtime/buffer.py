@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from geru._base.interrupts import uninterrupted
-from geru._base.positions import OUT
+from geru._base.positions import OUT, A
 from geru._base.symbolic import Trace
 from geru._ops.buffer import APPENDS, FOLD, SETTLE, BufferOperands
 from geru._ops.problem import GPU_KINDS, Problem
@@ -49,9 +49,11 @@ class Buffer:
             due=self.zeros(batch, "float32"),
             scale=self.zeros(batch, arithmetic),
         )
-        self.addresses = tuple(map(adapter.address, self.arrays))
+        #: Those of the arrays, and then that which the matrix has now.
+        self.addresses = tuple(map(adapter.address, (*self.arrays, matrix)))
+        self._whole_fold = self._fold_operands()
         #: Buffers with the same key share their entries. It is a string because that keeps its hash.
-        self.key = repr((type(matrix), problem.a, device, capacity, dtype))
+        self.key = repr((adapter.signature(matrix)[0], capacity, dtype))
         self._device, self._is_on_host = device, device.kind == "cpu"
         self._may_be_captured = device.kind in GPU_KINDS
 
@@ -94,12 +96,12 @@ class Buffer:
             add_and_run(entries, self._append_entry(recipe, backend, operands), arguments)
 
     def _append_entry(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Entry:
-        """The buffer's arrays never change, so it neither checks them nor asks for their addresses."""
+        """The layouts of the matrix and of the buffer's arrays never change, so it has no guards on them."""
         self.refuse_if_recorded(operands)
         validate(recipe, operands)  # an append leaves the matrix alone, but the fold must be able to write it
         with closing(Trace()) as trace:
             tracer = self.tracer(trace, recipe, backend)
-            symbols = tracer.parameters(operands)
+            symbols = tracer.parameters(operands, unguarded=[A])
             arrays, addresses = trace.parameter(self.arrays), trace.parameter(self.addresses)
             own = range(len(self.arrays))
             symbols += [arrays[k] for k in own]
@@ -108,7 +110,7 @@ class Buffer:
             entry = trace.function(tracer.call(symbols, symbols))
         # These compile a flush, which may come when it is too late for that, as the process ends.
         self.run(SETTLE.name, backend, self._settle_operands(1.0), check_only=True)
-        self.run(FOLD.name, backend, self._fold_operands(), check_only=True)
+        self.run(FOLD.name, backend, self._whole_fold, check_only=True)
         return entry
 
     def refuse_if_recorded(self, operands: Sequence[Any]) -> None:
@@ -188,7 +190,7 @@ class Buffer:
         if self._is_on_host and not self._is_exact and not (due := self.adapter.to_numpy(self.arrays.due)).all():
             self._fold_each_that_is_due(backend, updates, due)
         else:
-            self.run(FOLD.name, backend, self._fold_operands((), updates))
+            self.run(FOLD.name, backend, self._fold_operands((), updates) if updates else self._whole_fold)
         self.owes_a_fold = False
 
     def _fold_each_that_is_due(self, backend: str | None, updates: int | None, due: Any) -> None:

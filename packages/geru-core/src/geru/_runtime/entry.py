@@ -5,7 +5,7 @@ That is written here once, as ordinary code, and run on the symbols of `_base/sy
 returns the call's last output, or its matrix if it has none. If a guard fails, it does nothing and returns None.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -53,12 +53,12 @@ class Tracer:
         symbols = self.parameters(operands)
         return self.trace.function(self.call(symbols, symbols))
 
-    def parameters(self, operands: Sequence[Any]) -> list[Any]:
-        """The entry's next parameters, with the guards that make them like these operands."""
+    def parameters(self, operands: Sequence[Any], unguarded: Collection[int] = ()) -> list[Any]:
+        """The entry's next parameters, with the guards that make them like these operands, except at some positions."""
         trace, infos = self.trace, describe(self.recipe, operands)[1]
         symbols: list[Any] = [trace.parameter(value) for value in operands]
         numbers = [k for k, role in enumerate(parse(self.recipe).roles) if role.may_be_number and k not in infos]
-        others = [k for k in range(len(operands)) if k not in numbers]
+        others = [k for k in range(len(operands)) if k not in numbers and k not in unguarded]
         for k, symbol in zip(others, self.guarded([symbols[k] for k in others]), strict=True):
             symbols[k] = symbol
         # Numbers come last. One may be a 0-d array, which must not be read while some tracer of its library is active.

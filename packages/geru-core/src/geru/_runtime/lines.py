@@ -36,7 +36,9 @@ def line_entry(buffer: Buffer, key: Any, backend: str | None) -> Entry:
             moves = (item * stride for item, stride in zip(index, strides, strict=False) if isinstance(item, Symbol))
             return computed(operator.getitem, array, index), address + sum(moves)
 
-        whole, is_row = (matrix, computed(adapter.address, matrix)), j is ALL
+        # A library that can free the memory of a live array can also move it.
+        may_move, is_row = adapter.capacity(buffer.matrix) is not None, j is ALL
+        whole = matrix, computed(adapter.address, matrix) if may_move else of_addresses[-1]
         along, across, counts = (own.ys, own.xs, own.column_counts) if is_row else (own.xs, own.ys, own.row_counts)
         # An element is a column of length 1.
         lanes, crossing = ((j,), i) if is_row else ((i,) if i is ALL else (i, None), j)
