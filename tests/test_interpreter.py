@@ -14,6 +14,7 @@ PARTS = [
     ["lazy", "skip-and-gate", "store"],
     ["rank-k"],
     ["scan"],
+    ["deferred"],
 ]
 TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reductions_of_each", "reductions_repeat"]
 TOO_LARGE += ["layouts_of_the_matrix and not float16", "delta_rule and (128 or 200 or 1025)", "storing and 1025"]

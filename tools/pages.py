@@ -48,6 +48,7 @@ FEATURES = {
     "Device `alpha` and `beta`": ["scalars", "zeros"],
     "Over 2³¹ elements": ["large"],
     "`syr`, `her`, `syr2`, `her2`": ["symmetric"],
+    "Deferred updates": ["deferred"],
     "Rank k": ["rank-k"],
     "Epilogues": ["epilogue", "reduce", "quantize"],
     "Recurrent step": ["step", "index", "skip-and-gate", "store"],
@@ -229,7 +230,7 @@ def plugin_api() -> None:
 @_paragraph()
 def api() -> None:
     calls = ["geru", "gerc", "ger", "syr", "her", "syr2", "her2", "rank_k", "step", "scan"]
-    first = [*calls, "lazy", "Lazy", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
+    first = [*calls, "Deferred", "lazy", "Lazy", "Epilogue", "plan", "Plan", "tune", "use", "backends"]
     for name in dict.fromkeys(first + [name for name in geru.__all__ if name != "reference"]):
         _entry_with_members(geru, name)
     for module in (decode, geru_wgpu):
