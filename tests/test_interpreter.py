@@ -22,6 +22,7 @@ TOO_LARGE += ["many_tiny", "every_depth and not (float16 or complex64)", "factor
 TOO_LARGE += ["(counts_of_tokens or packed_sequences or shared_start and column) and (128 or 1025)", "many_tokens"]
 TOO_LARGE += ["pattern_of_store", "(rejected_drafts or decay_in_the_middle) and float32", "suit_tensor_cores and view"]
 TOO_LARGE += ["with_scattered_vectors", "a_few_long_rows and 17001"]
+TOO_LARGE += ["deferred and 261", "each_capacity and 64", "fuller_buffer and complex64"]
 
 
 def interpreted(folder, *options):

@@ -145,10 +145,10 @@ class Buffer:
 
     @uninterrupted
     def _settle_and_fold(self, backend: str | None, wanted: Any) -> None:
+        pending = self._counts() if self._is_on_host else None
         self.run(SETTLE.name, backend, self._settle_operands(1.0 if wanted is None else wanted))
         self._is_exact = False
-        # A processor takes time for each zero of the buffer, which a GPU hardly does. Powers of two keep kernels few.
-        self._fold(backend, max(2, 1 << (self._most - 1).bit_length()) if self._is_on_host else None)
+        self._fold(backend, pending)
         if wanted is None and not self._is_captured:
             self._most, self._is_exact = 0, True
         else:
@@ -178,25 +178,37 @@ class Buffer:
         with self.adapter.mode_of(self.matrix):
             self._fold(backend)
 
+    def _counts(self) -> Any:
+        """How many updates each matrix has pending. Only on the host can that be read without waiting."""
+        return self.adapter.to_numpy(self.arrays.row_counts)[..., 0].copy()
+
     def _count_again(self) -> None:
-        """Only on the host can the counts be read. Elsewhere the bound stays, and each append is followed by a fold."""
+        """On a GPU the bound stays, and each append is followed by a fold."""
         if self._is_on_host:
-            counts = self.adapter.to_numpy(self.arrays.row_counts)[..., :1]
+            counts = self._counts()
             self._most, self._is_exact = int(counts.max()), bool(counts.min() == counts.max())
 
-    def _fold(self, backend: str | None, updates: int | None = None) -> None:
-        """A GPU's kernel skips the matrices that are not due. On the host, this leaves them out."""
+    def _fold(self, backend: str | None, pending: Any = None) -> None:
+        """A GPU's kernel skips the matrices that are not due, and hardly takes time for the zeros of a buffer."""
         self.owes_a_fold = True
-        if self._is_on_host and not self._is_exact and not (due := self.adapter.to_numpy(self.arrays.due)).all():
-            self._fold_each_that_is_due(backend, updates, due)
+        if self._is_on_host and not self._is_exact:
+            due = self.adapter.to_numpy(self.arrays.due)
+            self._fold_on_host(backend, np.where(due, self.capacity if pending is None else pending, 0))
         else:
-            self.run(FOLD.name, backend, self._fold_operands((), updates) if updates else self._whole_fold)
+            self.run(FOLD.name, backend, self._whole_fold)
         self.owes_a_fold = False
 
-    def _fold_each_that_is_due(self, backend: str | None, updates: int | None, due: Any) -> None:
-        for slot in np.unique(np.nonzero(due)[0]).tolist() if due.any() else ():
-            self.run(FOLD.name, backend, self._fold_operands((slot,), updates))
-            self.arrays.due[slot], self.arrays.scale[slot] = 0, 1  # in case a later slot fails
+    def _fold_on_host(self, backend: str | None, counts: Any) -> None:
+        """Each slot is folded by its own count of updates, so that its bits do not depend on the other slots."""
+        if counts.min() == counts.max():
+            of_each_part = {(): counts.max()}
+        else:
+            of_each_part = {(slot,): own.max() for slot, own in enumerate(counts)}
+        for part, count in of_each_part.items():
+            if count:
+                updates = max(2, 1 << (int(count) - 1).bit_length())  # powers of two keep the kernels few
+                self.run(FOLD.name, backend, self._fold_operands(part, updates))
+                self.arrays.due[(*part, ...)], self.arrays.scale[(*part, ...)] = 0, 1  # in case a later slot fails
 
     def _fold_operands(self, slot: tuple[int, ...] = (), updates: int | None = None) -> tuple[Any, ...]:
         arrays, whole = self.arrays, (*slot, ...)
