@@ -200,6 +200,7 @@ class Buffer:
 
     def _fold_on_host(self, backend: str | None, counts: Any) -> None:
         """Each slot is folded by its own count of updates, so that its bits do not depend on the other slots."""
+        of_each_part: dict[tuple[int, ...], int]
         if counts.min() == counts.max():
             of_each_part = {(): counts.max()}
         else:
