@@ -82,7 +82,7 @@ class KernelBackend(Backend):
 
     def __init__(self) -> None:
         self.features = _FEATURES | ({"rank-k"} if "rank_k" in self.families else set())
-        self.features |= {"deferred"} if {"rank_k", "buffer"} <= self.families else set()
+        self.features |= {"deferred"} if {"rank_k", "buffer"}.issubset(self.families) else set()
         self._kernels: dict[tuple[KernelSpec, Device], Kernel] = {}
 
     @abstractmethod
