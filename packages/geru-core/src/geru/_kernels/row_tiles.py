@@ -113,10 +113,12 @@ class RowTiles:
             # Many rows share the work that each column has. If column-major, each row repeats that work.
             if self._is_column_major:
                 return [(128, 8 // itemsize)]
-            fills_the_card = self._is_scan and math.prod(space.shape[1:-1]) >= 64 * self._job.device.processors
-            if self._is_scan and not fills_the_card:
+            if not self._is_scan:
+                return [(32, 8)]
+            fills_the_card = math.prod(space.shape[1:-1]) >= 64 * self._job.device.processors
+            if not fills_the_card:
                 return [(32, 4)]
-            return [(32, 16), (32, 8)] if itemsize == 4 and self._is_scan else [(32, 8)]
+            return [(32, 16), (32, 8)] if itemsize == 4 else [(32, 8)]
         return [(128, 4) if self._is_column_major else (64, 4)]
 
     def _fills_vectors(self) -> bool:
