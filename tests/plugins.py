@@ -23,9 +23,15 @@ def python(folder, *arguments, **env):
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
 
 
-def conforms(folder, *arguments, **env):
-    done = python(folder, "-m", "geru_conformance", *arguments, **env)
+def output_of(folder, *arguments, **env):
+    """What `python` prints. It must succeed."""
+    done = python(folder, *arguments, **env)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def conforms(folder, *arguments, **env):
+    output_of(folder, "-m", "geru_conformance", *arguments, **env)
 
 
 def with_plugins(folder, *names):

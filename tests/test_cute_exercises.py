@@ -7,16 +7,14 @@ from pathlib import Path
 from cutlass import cute
 
 import geru_cute
-from tests.plugins import python
+from tests.plugins import output_of
 from tools.layouts import while_tracing
 
 SOLUTIONS = Path("docs/tutorials/cute-shipped.md").read_text().partition("## Solutions")[2]
 
 
 def ptx_of_the_step(*options, **environment):
-    done = python(Path.cwd(), "docs/tutorials/show_ptx.py", "cute", "step", *options, **environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return output_of(Path.cwd(), "docs/tutorials/show_ptx.py", "cute", "step", *options, **environment)
 
 
 def test_the_layout_of_the_pieces():

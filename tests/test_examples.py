@@ -16,7 +16,7 @@ from speculative import Verifier
 
 import geru
 from geru._runtime.registry import adapter_named
-from tests.plugins import python
+from tests.plugins import output_of
 
 
 @pytest.mark.parametrize(
@@ -24,9 +24,8 @@ from tests.plugins import python
 )
 def test_those_that_need_no_gpu_run_without_torch(shared_kernels, name, bound):
     script = f"import runpy, sys; sys.modules['torch'] = None; runpy.run_module({name!r}, run_name='__main__')"
-    done = python(Path("examples").resolve(), "-B", "-c", script)
-    assert done.returncode == 0, done.stderr
-    assert max(float(line.split()[-1]) for line in done.stdout.splitlines()) < bound
+    printed = output_of(Path("examples").resolve(), "-B", "-c", script)
+    assert max(float(line.split()[-1]) for line in printed.splitlines()) < bound
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])

@@ -10,7 +10,7 @@ from pytest import mark
 
 import geru
 from asv_bench.suite import cases, products
-from tests.plugins import python
+from tests.plugins import output_of
 from tools.ladder_jobs import JOBS, judge, takes
 from tools.ladders import LADDERS, rungs_of, wgsl_call
 
@@ -43,9 +43,8 @@ def test_tritons_rungs_are_right_in_its_interpreter():
     script = (
         "import sys; sys.path.append('docs/tutorials'); import tests.test_ladders as t; t.interpret_tritons_rungs()"
     )
-    done = python(Path.cwd(), "-c", script, TRITON_INTERPRET="1")
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [rung.__name__ for _, rung in rungs_in("triton")]
+    printed = output_of(Path.cwd(), "-c", script, TRITON_INTERPRET="1")
+    assert printed.split() == [rung.__name__ for _, rung in rungs_in("triton")]
 
 
 @mark.parametrize(("job", "peer"), [(job, peer) for job in JOBS for peer in JOBS[job].peers if peer != "addmm_"])

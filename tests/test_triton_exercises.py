@@ -5,16 +5,10 @@ import shutil
 from pathlib import Path
 
 import geru_triton
-from tests.plugins import python
+from tests.plugins import output_of
 
 TUTORIALS = Path("docs/tutorials").resolve()
 SOLUTIONS = (TUTORIALS / "triton-shipped.md").read_text().partition("## Solutions")[2]
-
-
-def output_of(folder, *arguments, **environment):
-    done = python(folder, *arguments, **environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def ptx(*options):
