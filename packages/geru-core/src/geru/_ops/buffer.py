@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
 from geru._base.types import INDICES
 from geru._ir.functions import scaled
-from geru._ir.lowering import Lowering
+from geru._ir.lowering import Lowering, Number
 from geru._ir.program import NOTHING, Program
 from geru._ops import update
 from geru._ops.operation import Call, Operation, Parameter, Parts
@@ -190,6 +190,11 @@ class Fold(RankK):
 
     def features(self, parts: Parts) -> dict[str, str]:
         return super().features(parts) | _FEATURES
+
+    def lower(self, call: Lowering, parts: Parts) -> Number:
+        """Array operations cannot skip it, and adding a zero would change the sign of a -0."""
+        new = super().lower(call, parts)
+        return new if call.for_kernel else new.unless(call.read(ALPHA).equals(0), call.read(A))
 
 
 #: By the recipe of each update that can be deferred, that of its append.

@@ -69,7 +69,7 @@ class Buffer:
     def zeros(self, shape: Sequence[int], dtype: str) -> Any:
         with self.adapter.mode_of(self.matrix):
             array = self.adapter.empty_of_type(self.matrix, tuple(shape), dtype)
-            array[...] = 0
+            array[None][...] = 0  # torch would copy a 0-d array's value from the host, and wait for that
         return array
 
     def append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
