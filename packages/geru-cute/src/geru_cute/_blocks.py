@@ -7,7 +7,8 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from geru.toolkit import ChunkSpec, RecurrentSpec, Tokens
+from geru.toolkit import DRAFT, ChunkSpec, Deferral, RecurrentSpec, Tokens
+from geru_cute import _memory
 from geru_cute._kernel import Arguments, each
 
 
@@ -55,7 +56,8 @@ class Entry:
     def __init__(self, tokens: Tokens, args: Arguments, group: Group) -> None:
         (*batch, entry, _), (token_count, entries) = group.batch, map(Int64, args.bounds[5:])
         mXs = each(group.tensors, lambda mX: mX[(None, None, *batch, None, None)])  # (M, N, entries, tokens)
-        first, end = Int64(0), token_count
+        self.tokens, self._mXs = tokens, mXs
+        first, end = Int64(0), Int64(1) if tokens.deferral and tokens.deferral.is_step else token_count
         if tokens.offsets is not None:
             entry -= 1
             first = _integer(mXs[tokens.offsets], entry, entry >= 0, first)
@@ -70,3 +72,34 @@ class Entry:
         self.is_used = group.in_pool(slot) & (first < end)
         #: The operands, each `(rows, columns, the entry's own tokens)`.
         self.tensors: list[Any] = each(mXs, lambda mX: cute.domain_offset((0, 0, first), mX[None, None, entry, None]))
+
+    @property
+    def deferral(self) -> Deferral:
+        assert self.tokens.deferral is not None
+        return self.tokens.deferral
+
+    def buffer_at(self, slot: Int64) -> dict[int, cute.Tensor]:
+        """By position, the arrays of a deferred matrix's buffer, each `(rows, columns, updates)`."""
+        at = self.deferral.at
+        positions = *at.pending, at.row_counts, at.column_counts, *(at.new or ())
+        return {k: self._mXs[k][None, None, slot, None] for k in positions}
+
+    def buffer_count(self, row: Int64, wanted: Boolean) -> Int32:
+        """That row's copy of the count, which is `pending + DRAFT * drafts`."""
+        counts, count = self.buffer_at(self.slot)[self.deferral.at.row_counts], cute.make_rmem_tensor(1, Int32)
+        memory = _memory.run(cute.domain_offset((row, 0, 0), counts).iterator, 1)
+        _memory.load(memory, _memory.run(count.iterator, 1), wanted)
+        return count[0]
+
+    def is_due(self, pending: Int32) -> Boolean:
+        """Whether the state is stored, with so many updates pending."""
+        total, capacity = pending + self.count, self.deferral.capacity
+        rules = {"append": total >= capacity, "draft": (pending > 0) & (total > capacity), "fold": pending > 0}
+        return rules.get(self.deferral.kind, Boolean(self.deferral.kind == "write"))
+
+    def next_count(self, count: Int32) -> Int32:
+        pending, kind = count % DRAFT, self.deferral.kind
+        if kind == "fold":
+            return count - pending
+        kept = Int32(cutlass.select_(self.is_due(pending), Int32(0), pending + self.count * (kind == "append")))
+        return kept + DRAFT * Int32(cutlass.min(self.count, self.deferral.capacity)) if kind == "draft" else kept

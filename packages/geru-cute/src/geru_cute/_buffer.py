@@ -1,8 +1,11 @@
-"""The `buffer` family: appending an update to a deferred matrix's buffer, and reading a line of its value.
+"""The `buffer` family: appending an update to a deferred matrix's buffer, reading a line of its value, and
+accepting drafts.
 
-A thread has one lane, which is one element of every pending vector. `BufferSpec` describes the two kernels.
+A thread has one lane, which is one element of every pending vector. `BufferSpec` describes the kernels.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +14,13 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.cute import TensorSSA
 
-from geru.toolkit import APPEND_AT, READ_AT, BufferSpec, Formula
+from geru.toolkit import ACCEPT_AT, APPEND_AT, DRAFT, READ_AT, BufferSpec, Formula
 from geru_cute._fragment import Gather
 from geru_cute._kernel import Arguments, BaseKernel, each
 from geru_cute._primitives import evaluate
-from geru_cute._types import TYPES
+from geru_cute._types import TYPES, widened
+
+DRAFTS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,18 @@ class Lane:
         inside = self.has_row if k in spec.of_rows else self.has_column if k in spec.of_columns else otherwise
         return Gather(spec, self.mXs, (1, 1), lambda *_: ((Int64(update), self.number), inside))
 
-    def count(self, k: int) -> Int32:
-        return self.element(k, 0, Boolean(True)).load([k])[k][0]
+    def load(self, k: int, update: Any = 0) -> cute.Tensor:
+        return self.element(k, update, Boolean(True)).load([k])[k]
+
+    def count(self, *positions: int) -> Int32:
+        """A lane that has no row or no column reads 0 for that count."""
+        return functools.reduce(operator.or_, [self.load(k)[0] for k in positions])
 
     def set_count(self, k: int, count: Int32) -> None:
         self.element(k, 0, Boolean(True)).store(k, [cute.full((1, 1), count, Int32)])
 
     def evaluate(self, formula: Formula, update: Any = 0, carried: Sequence[TensorSSA] = ()) -> list[TensorSSA]:
-        inputs = {k: self.element(k, update, Boolean(True)).load([k])[k] for k in self.spec.inputs_of(formula)}
+        inputs = {k: self.load(k, update) for k in self.spec.inputs_of(formula)}
         return evaluate(self.spec, formula, inputs, carried)
 
     def store(self, positions: Sequence[int], update: Any, results: Sequence[TensorSSA]) -> None:
@@ -53,9 +62,11 @@ class Lane:
             results = results[parts:]
 
 
-def lane_of(spec: BufferSpec, args: Arguments) -> Lane:
-    m, n, capacity = map(Int64, args.bounds)
+def lane_of(spec: BufferSpec, args: Arguments, slot: Int64 | None = None) -> Lane:
+    """A slot takes the place of the block's coordinate on the first batch axis."""
+    m, n, capacity = map(Int64, args.bounds[:3])
     tile, *batch = map(Int64, args.coordinates(cute.arch.block_idx()[0]))
+    batch = batch if slot is None else [slot, *batch[1:]]
     mXs = args.tensors((capacity, Int64(cutlass.max(m, n)), *map(Int64, args.sizes[1:])))  # (updates, lanes, *batch)
     number = tile * spec.threads + Int64(cute.arch.thread_idx()[0])
     return Lane(spec, each(mXs, lambda mX: mX[(None, None, *batch)]), number, number < m, number < n)
@@ -71,7 +82,8 @@ class AppendKernel(BaseKernel[BufferSpec]):
         spec, at, lane = self.spec, APPEND_AT, lane_of(self.spec, args)
         capacity, parts = Int32(args.bounds[2]), spec.tensors[at.decays].parts
         self.wait_for_previous_kernel()
-        earlier = Int32(cutlass.max(lane.count(at.row_counts), lane.count(at.column_counts)))
+        held = lane.count(at.row_counts, at.column_counts)
+        earlier = held % DRAFT
         results = lane.evaluate(spec.program.main)
 
         if const_expr(spec.kind == "append"):
@@ -90,6 +102,8 @@ class AppendKernel(BaseKernel[BufferSpec]):
             count = Int32(0)
         else:
             lane.store([at.due, at.scale], 0, constant(spec, 0.0, 1) + constant(spec, 1.0, parts))
+        if const_expr(spec.kind == "settle"):
+            count += held - earlier  # the drafts stay
         lane.set_count(at.row_counts, count)
         lane.set_count(at.column_counts, count)
 
@@ -113,7 +127,42 @@ class ReadKernel(BaseKernel[BufferSpec]):
         self.wait_for_previous_kernel()
         value = lane.evaluate(program.main)
         # The loads do not depend on the value, so unrolling puts those of several updates in flight together.
-        for update in cutlass.range(lane.count(READ_AT.counts), unroll=8):
+        for update in cutlass.range(lane.count(READ_AT.counts) % DRAFT, unroll=8):
             # value = decays[update] * value + factors[update] * vectors[update]
             value = lane.evaluate(program.loop, update, value)
         lane.store([READ_AT.result], 0, lane.evaluate(program.finish, 0, value))
+
+
+class AcceptKernel(BaseKernel[BufferSpec]):
+    @cute.kernel
+    def kernel(self, args: Arguments) -> None:
+        spec, lane = self.spec, lane_of(self.spec, args)
+        self.wait_for_previous_kernel()
+        wanted = Int64(lane.load(ACCEPT_AT.counts)[0])
+        if const_expr(spec.index is None):
+            accept(lane, wanted)
+        else:
+            slot = Int64(lane.load(ACCEPT_AT.index)[0])
+            if (slot >= 0) & (slot < args.bounds[3]):
+                accept(lane_of(spec, args, slot), wanted)
+
+
+@cute.jit
+def accept(lane: Lane, wanted: Int64) -> None:
+    at = ACCEPT_AT
+    held = lane.count(at.row_counts, at.column_counts)
+    pending, accepted = held % DRAFT, Int32(cutlass.max(Int64(0), cutlass.min(wanted, Int64(held // DRAFT))))
+    for first in cutlass.range(0, accepted, DRAFTS_AT_ONCE, unroll=1):
+        copy_drafts(lane, first, accepted, pending)
+    lane.set_count(at.row_counts, pending + accepted)
+    lane.set_count(at.column_counts, pending + accepted)
+
+
+def copy_drafts(lane: Lane, first: Int32, accepted: Int32, pending: Int32) -> None:
+    """All the loads come before the stores, so that they are in flight together. The last draft may be copied twice."""
+    at, real = ACCEPT_AT, TYPES[lane.spec.real]
+    pairs = {at.draft_xs: at.xs, at.draft_ys: at.ys, at.draft_decays: at.decays}
+    drafts = [Int32(cutlass.min(first + k, accepted - 1)) for k in range(DRAFTS_AT_ONCE)]
+    loaded = [(draft, pairs[k], lane.load(k, draft)) for draft in drafts for k in pairs]
+    for draft, k, registers in loaded:
+        lane.store([k], pending + draft, widened(registers, real))

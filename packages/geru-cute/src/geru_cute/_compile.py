@@ -9,8 +9,9 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from geru.toolkit import BufferSpec, ChunkSpec, GerSpec, KernelSpec, LaunchArgs, RankKSpec, RecurrentSpec, TensorSpec
-from geru_cute._buffer import AppendKernel, ReadKernel
+from geru_cute._buffer import AcceptKernel, AppendKernel, ReadKernel
 from geru_cute._chunk import ChunkKernel
+from geru_cute._deferred import DeferredKernel
 from geru_cute._ger import FlatKernel, TiledKernel
 from geru_cute._kernel import BaseKernel, unknown_strides
 from geru_cute._memory import GLOBAL
@@ -44,11 +45,13 @@ def _kernel_for(spec: KernelSpec, architecture: str) -> BaseKernel[Any]:
     if isinstance(spec, GerSpec):
         return (FlatKernel if spec.flat else TiledKernel)(spec, architecture)
     if isinstance(spec, RecurrentSpec):
-        return (ScanKernel if spec.tokens else StepKernel)(spec, architecture)
+        if spec.tokens is None:
+            return StepKernel(spec, architecture)
+        return (DeferredKernel if spec.tokens.deferral else ScanKernel)(spec, architecture)
     if isinstance(spec, RankKSpec):
         return RankKKernel(spec, architecture)
     if isinstance(spec, BufferSpec):
-        return (ReadKernel if spec.kind == "read" else AppendKernel)(spec, architecture)
+        return {"read": ReadKernel, "accept": AcceptKernel}.get(spec.kind, AppendKernel)(spec, architecture)
     assert isinstance(spec, ChunkSpec)
     return ChunkKernel(spec, architecture)
 

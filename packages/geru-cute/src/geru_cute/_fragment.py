@@ -40,11 +40,14 @@ class BaseFragment(ABC):
         """Start the loads of those operands. Nothing waits for them until the registers are read."""
         return {k: self.as_matrix(self._load(k)) for k in positions}
 
+    def _registers(self, operand: TensorSpec) -> cute.Tensor:
+        """A thread holds `y` once for all its rows, and `x` once for all its columns."""
+        shape = self.vector if operand.per_element else 1, self.count if operand.per_row else 1
+        return cute.make_rmem_tensor(shape, TYPES[operand.dtype or self.spec.real])
+
     def _load(self, k: int) -> cute.Tensor:
         operand = self.spec.tensors[k]
-        # A thread loads `y` once for all its rows, and `x` once for all its columns.
-        shape = self.vector if operand.per_element else 1, self.count if operand.per_row else 1
-        registers = cute.make_rmem_tensor(shape, TYPES[operand.dtype or self.spec.real])
+        registers = self._registers(operand)
         if operand.dtype is None:
             registers.fill(self.operands[k])
         else:
@@ -54,16 +57,16 @@ class BaseFragment(ABC):
 
     def store(self, k: int, parts: Sequence[cute.TensorSSA], wanted: Any = True) -> None:
         """Round the values to the operand's type, and write them."""
-        registers = cute.make_rmem_tensor((self.vector, self.count), self.operands[k].element_type)
+        registers = self._registers(self.spec.tensors[k])
         round_into(self.as_matrix(registers), parts)
         for memory, own, inside in self._runs(k, registers):
             _memory.copy(own, memory, inside & wanted)
 
-    def prefetch(self, wanted: Boolean) -> None:
-        """Ask L2 for the memory around each vector of the matrix."""
-        for n in range(self.count):
-            pointer, inside = self.locate(0, 0, n)
-            _memory.prefetch(pointer, inside & wanted & self._is_wanted(self.spec.tensors[0]))
+    def prefetch(self, wanted: Boolean, k: int = 0, count: int = 0) -> None:
+        """Ask L2 for the memory around each vector of the matrix, or around the first few of another operand."""
+        for n in range(count or self.count):
+            pointer, inside = self.locate(k, 0, n)
+            _memory.prefetch(pointer, inside & wanted & self._is_wanted(self.spec.tensors[k]))
 
     def _runs(self, k: int, registers: cute.Tensor) -> Iterator[tuple[cute.Tensor, cute.Tensor, Boolean]]:
         """What each instruction moves: its memory, its registers, and whether it exists."""

@@ -19,7 +19,7 @@ from geru_cute._blocks import Entry, Group
 from geru_cute._fragment import Fragment, Registers
 from geru_cute._kernel import Arguments, BaseKernel, each
 from geru_cute._partition import Partition
-from geru_cute._primitives import PRIMITIVES, evaluate
+from geru_cute._primitives import PRIMITIVES, evaluate, nan_if
 from geru_cute._reduction import RowReducer, reduce_columns
 from geru_cute._types import TYPES, round_into, widened
 
@@ -121,8 +121,11 @@ class ScanKernel(BaseKernel[RecurrentSpec]):
         return rows if spec.looped else replace(rows, in_registers={state: rows.partition.registers(arithmetic)})
 
 
-def step(rows: Rows, held: Registers | None) -> None:
-    """The recurrence, in up to three passes along the rows. Core's formulas do the arithmetic on each element."""
+def step(rows: Rows, held: Registers | None, is_refused: Boolean | None = None) -> tuple[list[TensorSSA], ...]:
+    """The recurrence, in up to three passes along the rows. Core's formulas do the arithmetic on each element.
+
+    A deferred matrix needs the sums that this returns, and may refuse a token, whose outputs are then NaN.
+    """
     program, reducer = rows.spec.program, rows.reducer
 
     # norms = |y|² and |query|², if those are lazy and normalised. They are the same in every row, so one row will do.
@@ -138,7 +141,8 @@ def step(rows: Rows, held: Registers | None) -> None:
     totals = list(map(reducer.reduce, partials, program.reductions))
 
     # out = (totals + skip) * gate
-    write_outputs(rows, held, totals)
+    write_outputs(rows, held, totals if is_refused is None else [nan_if(is_refused, total) for total in totals])
+    return probed, norms
 
 
 @cute.jit

@@ -4,23 +4,27 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
+from geru._api.views import step_on_views
 from geru._base.errors import Unsupported
 from geru._base.positions import OUT
 from geru._base.types import FLOATING, INDICES, arithmetic_of, name_of
 from geru._ops.buffer import APPENDS
+from geru._ops.operation import Call
 from geru._ops.problem import Problem
+from geru._ops.recipe import parse
+from geru._ops.step import Step
 from geru._protocol.adapter import Adapter
-from geru._runtime import registry
+from geru._runtime import registry, steps
 from geru._runtime.buffer import Buffer, backend_in_force, defers
 from geru._runtime.choice import VARIABLE, ambient_backend, environment, is_offered, used
 from geru._runtime.dispatch import StandIn, add_and_run, call, direct_calls, replay
-from geru._runtime.keys import ALL, for_each_axis, is_plain, of_whole_matrices
+from geru._runtime.keys import ALL, for_each_axis, for_the_batch, is_plain
 from geru._runtime.lines import line_entry, product
 from geru._runtime.validate import describe, validate
 
@@ -30,9 +34,9 @@ MOST_UPDATES = 64
 class Deferred(StandIn):
     """A matrix, a batch or a pool that keeps its latest updates as vectors, and is written once for many of them.
 
-    Its *value* is `A` with the pending updates applied. Pass it in place of `A` to `geru`, `gerc` or `ger`, and read it
-    by indexing and with `@`. Any other call flushes it first. `A` is not copied, and is out of date until a flush.
-    Leaving a `with` block flushes, and so do converting it to an array and dropping it.
+    Its *value* is `A` with the pending updates applied. Pass it in place of `A` to `geru`, `gerc`, `ger`, `step` or
+    `scan`, and read it by indexing and with `@`. Any other call flushes it first. `A` is not copied, and is out of date
+    until a flush. Leaving a `with` block flushes, and so do converting it to an array and dropping it.
 
     Args:
         A: Anything that the update could write in place.
@@ -64,7 +68,7 @@ class Deferred(StandIn):
         self._given, self._adapter, self._may_trace = A, adapter, adapter.may_trace
         dtype = _checked_type(buffer_dtype, problem.a.dtype)
         self._buffer = Buffer(adapter, adapter.alias(A), problem, self.capacity, dtype)
-        self._appends = APPENDS if math.prod(A.shape) else {}
+        self._has_elements = math.prod(A.shape) > 0
         weakref.finalize(self, _flush_when_dropped, self._buffer)
 
     def _run(self, recipe: str, backend: str | None, operands: Sequence[Any], may_defer: bool = True) -> Any:
@@ -79,14 +83,61 @@ class Deferred(StandIn):
             plain[OUT] = None
         if backend is None and (used.get() is not False or VARIABLE in environment):
             backend = ambient_backend()
-        if may_defer and recipe in self._appends and plain[OUT] is None and (backend is None or defers(backend)):
-            buffer.append(recipe, backend, plain)
+        may_defer = may_defer and self._has_elements and plain[OUT] is None and (backend is None or defers(backend))
+        if may_defer and recipe in APPENDS:
+            if buffer.takes_appends:
+                buffer.append(recipe, backend, plain)
+            else:
+                steps.update(buffer, recipe, backend, plain)
             return self
-        buffer.refuse_if_recorded(plain)
-        replay(recipe, plain, backend, check_only=True)  # bad input must leave the updates pending
-        self.flush()
-        result = call(recipe, backend, plain)
+        if may_defer and isinstance(parse(recipe).operation, Step):
+            result = steps.step(buffer, recipe, backend, plain)
+        else:
+            result = self._flush_and_run(recipe, backend, plain)
         return self if result is buffer.matrix else result
+
+    def _flush_and_run(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        buffer, parsed = self._buffer, parse(recipe)
+        buffer.refuse_if_recorded(operands)
+        replay(recipe, operands, backend, check_only=True)  # bad input must leave the updates pending
+        self.flush()
+        result = call(recipe, backend, operands)
+        if parsed.writes_matrix and operands[OUT] is None:
+            slots = next((operands[k].reshape(-1) for k in (parsed.store, parsed.index) if k is not None), None)
+            buffer.drop_drafts(kept=None if slots is None else 1 - self._mask_of(slots))
+        elif parsed.has_tokens:
+            buffer.missed_drafts = self._has_elements
+        return result
+
+    def _run_on_views(
+        self, on_views: Callable[..., Call], key: Hashable, arrays: Sequence[Any], may_defer: bool = True
+    ) -> None:
+        if self._may_trace():
+            return self._adapter.untraced(
+                Deferred._run_on_views, self, on_views, key, arrays, not self._may_be_dropped_late
+            )
+        buffer, backend, arrays = self._buffer, ambient_backend(), (arrays[0], self._buffer.matrix, *arrays[2:])
+        if getattr(self._given, "requires_grad", False):
+            buffer.refuse_if_recorded([self._given])
+        if not (may_defer and self._has_elements and defers(backend) and step_on_views(buffer, on_views, key, arrays)):
+            recipe, _, operands = on_views(*arrays)
+            self._flush_and_run(recipe, backend, operands)
+
+    def accept(self, counts: Any, index: Any = None) -> None:
+        """Apply the first drafts of each entry, and drop the others. This does not read `A`.
+
+        Drafts are the tokens of the latest `scan(D, ..., store=False)` of each slot.
+
+        Args:
+            counts: An integer, or an int32 or int64 vector on the device of `A` with one for each entry. It is cut to
+                between 0 and the drafts that are held.
+            index: As in `step`, the slot of each entry. Without it, each slot is an entry.
+        """
+        if self._may_trace():
+            return self._adapter.untraced(Deferred.accept, self, counts, index)
+        steps.accept(self._buffer, backend_in_force(), counts, index)
+        if self._may_be_dropped_late:
+            self.flush()
 
     def flush(self, index: Any = None) -> Any:
         """Write the pending updates to `A`, and return `A`.
@@ -124,6 +175,7 @@ class Deferred(StandIn):
         backend = backend_in_force() if used.get() is not False or VARIABLE in environment else None
         if buffer.owes_a_fold or getattr(self._given, "requires_grad", False):
             self._check()
+        buffer.before_a_read()
         entries = direct_calls.entries((buffer.key, backend))
         for entry in entries:  # a sweep takes turns between two, so their order stays as it is
             if (result := entry(key, buffer.matrix, buffer.arrays, buffer.addresses)) is not None:
@@ -148,7 +200,8 @@ class Deferred(StandIn):
             return self._adapter.untraced(Deferred.__setitem__, self, key, values)
         buffer, values = self._buffer, values.flush() if isinstance(values, Deferred) else values
         self._check(values)
-        if (batch_key := of_whole_matrices(key, len(self.shape))) is not None:
+        batch_key, is_whole = for_the_batch(key, len(self.shape))
+        if is_whole:
             buffer.before_a_write(backend_in_force())
             buffer.replace(key, batch_key, values)
             return
@@ -160,6 +213,7 @@ class Deferred(StandIn):
             raise ValueError(f"the values have shape {tuple(copy.shape)}; they must broadcast to {shape}")
         self.flush()
         buffer.matrix[key] = copy
+        buffer.drop_drafts(batch_key)
 
     def __matmul__(self, other: Any) -> Any:
         """As on an array. With a vector, it reads `A` once and folds nothing."""
@@ -176,8 +230,15 @@ class Deferred(StandIn):
         self._check(other)
         with np.errstate(all="ignore"):  # one row or column has the errors of the whole product, and its type
             dtype = name_of((matrix[..., :1, :] @ other if is_on_the_right else other @ matrix[..., :1]).dtype)
-        if np.ndim(other) == 1 and isinstance(other, self._adapter.array_type) and dtype in FLOATING and self._appends:
-            return product(self._buffer, other, is_on_the_right, dtype, backend_in_force())
+        if (
+            np.ndim(other) == 1
+            and isinstance(other, self._adapter.array_type)
+            and dtype in FLOATING
+            and self._has_elements
+        ):
+            self._buffer.before_a_read()
+            if not self._buffer.decays_along or arithmetic_of(dtype) == arithmetic_of(name_of(self.dtype)):
+                return product(self._buffer, other, is_on_the_right, dtype, backend_in_force())
         self.flush()
         return matrix @ other if is_on_the_right else other @ matrix
 

@@ -5,15 +5,19 @@ A kernel is given addresses. If each view starts where its array does, an entry 
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from geru._api.calls import OPERATION_OF
 from geru._base.bounded import Bounded
+from geru._base.positions import A
 from geru._base.symbolic import Symbol, Trace, computed
 from geru._ops.operation import Call
 from geru._protocol.adapter import Adapter
+from geru._runtime import steps
+from geru._runtime.buffer import Buffer
 from geru._runtime.choice import ambient_backend, choose
-from geru._runtime.dispatch import add_and_run, direct_calls, run_first
+from geru._runtime.dispatch import StandIn, add_and_run, direct_calls, run_first
 from geru._runtime.entry import Entry, Tracer
 from geru._runtime.registry import adapters, library_of
 from geru._runtime.validate import as_number, describe
@@ -33,7 +37,10 @@ def call_on_views(
 
     So what that returns may depend only on the settings and the layouts. Each array in it must be one of `arrays`, or
     a view that starts at the same address; that includes the outputs. The first array is never None, but others may be.
+    The second may be a `Deferred`, for which `arguments` gets its matrix.
     """
+    if isinstance(arrays[1], StandIn):
+        return arrays[1]._run_on_views(partial(_call_of, op, arguments, settings), (arguments, settings), arrays)
     library = library_of(type(arrays[0]))  # first, since it may add to `adapters`, and Dynamo reads that only once
     adapter = adapters.get(library)
     if adapter is None or adapter.tracing():
@@ -46,14 +53,45 @@ def call_on_views(
         entries = None
     if entries and run_first(entries, arrays) is not None:
         return
-    if entries is None or adapter.intercepts(arrays) or _calls.put(key, _calls.get(key, 0) + 1) < CALLS_BEFORE_AN_ENTRY:
+    if entries is None or adapter.intercepts(arrays) or not _has_come_often(key):
         op(**arguments(*arrays, *settings))
         return
+    add_and_run(entries, _entry(adapter, partial(_call_of, op, arguments, settings), arrays, backend), arrays)
 
-    def on_views(*arrays: Any) -> Call:
-        return OPERATION_OF[op].arguments(**arguments(*arrays, *settings))
 
-    add_and_run(entries, _entry(adapter, on_views, arrays, backend), arrays)
+def step_on_views(buffer: Buffer, on_views: Callable[..., Call], key: Hashable, arrays: Sequence[Any]) -> bool:
+    """`call_on_views` on the value of a deferred matrix. It does nothing, and says so, if the view cuts matrices up."""
+    backend = ambient_backend()
+    key = key, backend, buffer.key, arrays[0].shape
+    if arrangement := buffer.arrangements.get(key):
+        buffer.before_a_step(backend)
+        if run_first(direct_calls.entries((key, arrangement)), (*arrays, *buffer.views(arrangement))) is not None:
+            return True
+
+    recipe, _, operands = on_views(*arrays)
+    if sorted(operands[A].shape[-2:]) != sorted(buffer.matrix.shape[-2:]):
+        return False
+    kind, arrangement = steps.kind_of(buffer, recipe, operands), buffer.arrangement_of(operands[A])
+    if kind != "append" or buffer.adapter.intercepts(arrays) or not _has_come_often(key):
+        steps.step(buffer, recipe, backend, operands)
+        return True
+
+    def with_the_buffer(*given: Any) -> Call:
+        return steps.recipe_of(kind, recipe), None, [*on_views(*given[:count])[2], *given[count:]]
+
+    count, arrays = len(arrays), (*arrays, *buffer.views(buffer.arrangements.put(key, arrangement)))
+    buffer.before_a_step(backend)
+    entry = _entry(buffer.adapter, with_the_buffer, arrays, backend)
+    add_and_run(direct_calls.entries((key, arrangement)), entry, arrays)
+    return True
+
+
+def _has_come_often(key: Hashable) -> bool:
+    return _calls.put(key, _calls.get(key, 0) + 1) >= CALLS_BEFORE_AN_ENTRY
+
+
+def _call_of(op: Callable[..., Any], arguments: Callable[..., Any], settings: Sequence[Any], *arrays: Any) -> Call:
+    return OPERATION_OF[op].arguments(**arguments(*arrays, *settings))
 
 
 def _entry(adapter: Adapter, on_views: Callable[..., Call], arrays: Sequence[Any], backend: str | None) -> Entry:

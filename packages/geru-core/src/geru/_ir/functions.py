@@ -39,6 +39,11 @@ def add_outer(old: Any, alpha: Any, x: Any, y: Any) -> Any:
     return apply("fma", (alpha * x).unless(dropped, -0.0), y.unless(dropped, 0), old)
 
 
+def add_product(old: Any, x: Any, y: Any) -> Any:
+    """`old + x*y`, in one instruction if it is real."""
+    return old + x * y if old.tape.is_complex or old.tape.natives else apply("fma", x, y, old)
+
+
 def clamped(v: Value, low: Value | float, high: Value | float) -> Value:
     return apply("min", apply("max", v, low), high)
 

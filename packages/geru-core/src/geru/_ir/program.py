@@ -26,8 +26,10 @@ class Program:
             Its inputs are the same all along a row.
         norms: Terms to sum along a row before all else. They are the same in every row. `probe` and `main` read the
             sums as their norms.
-        loop: In a call on a deferred matrix's buffer, what is done for each pending update. Its totals are carried from
-            one to the next. `BufferSpec` says what `main` and `finish` are there.
+        loop: In a call on a deferred matrix, what is done for each pending update. In a step or a scan it gives the new
+            state. Otherwise its totals are carried from one update to the next, as `BufferSpec` says.
+        append: In a step or a scan on a deferred matrix, a token's update: its `x`, its `y` and its decay. It has the
+            totals and the norms that `main` has.
     """
 
     probe: Formula
@@ -36,6 +38,7 @@ class Program:
     finish: Formula
     norms: Formula = NOTHING
     loop: Formula = NOTHING
+    append: Formula = NOTHING
 
     @property
     def probe_reductions(self) -> tuple[str, ...]:
@@ -54,7 +57,7 @@ class Program:
 
 
 def formulas_of(program: Program) -> tuple[Formula, ...]:
-    return program.norms, program.probe, program.main, program.finish, program.loop
+    return program.norms, program.probe, program.main, program.finish, program.loop, program.append
 
 
 def inputs_of(*formulas: Formula) -> tuple[int, ...]:
@@ -105,7 +108,7 @@ def with_input_moved(program: Program, old: int, new: int) -> Program:
     def moved(formula: Formula) -> Formula:
         return _with_leaves(formula, "input", lambda k, part: ("input", new if k == old else k, part))
 
-    return replace(program, probe=moved(program.probe), main=moved(program.main))
+    return replace(program, probe=moved(program.probe), main=moved(program.main), loop=moved(program.loop))
 
 
 def only_copy(parts: int) -> Program:

@@ -1,4 +1,4 @@
-"""The `buffer` family, which appends to a deferred matrix's buffer and reads lines of its value.
+"""The `buffer` family, which appends to a deferred matrix's buffer, reads lines of its value, and accepts drafts.
 
 These kernels move so little that they take about as long as their launch. So every access is of one element, and one
 kernel serves all sizes and layouts.
@@ -12,7 +12,7 @@ from geru._base.symbolic import maximum
 from geru._kernels.job import Job, KernelConfig, KernelLaunch
 from geru._kernels.sizes import ceil_div, check_grid, divisors, needs_64_bits
 from geru._kernels.specs import BufferSpec, LaunchArgs, TensorSpec, Tile
-from geru._ops.buffer import APPEND_AT, READ, READ_AT, SETTLE, lane_strides
+from geru._ops.buffer import ACCEPT_AT, APPEND_AT, READ_AT, lane_strides
 from geru._ops.recipe import parse
 
 
@@ -29,14 +29,8 @@ def candidates(job: Job) -> list[BufferConfig]:
 
 def launches(job: Job, config: BufferConfig) -> list[KernelLaunch]:
     problem, (*batch, m, n) = job.problem, job.problem.shape
-    kind = problem.recipe if problem.recipe in (READ.name, SETTLE.name) else "append"
-    of_rows: tuple[int, ...]
-    of_columns: tuple[int, ...]
-    if kind == "read":
-        at_decays, of_rows, of_columns = READ_AT.decays, (A, READ_AT.vectors, READ_AT.counts, READ_AT.result), ()
-    else:
-        at_decays = APPEND_AT.decays
-        of_rows, of_columns = (X, APPEND_AT.xs, APPEND_AT.row_counts), (Y, APPEND_AT.ys, APPEND_AT.column_counts)
+    kind, index = problem.recipe.split()[0].split("_")[0], parse(problem.recipe).index
+    at_decays, of_rows, of_columns = _lanes(kind, parse(problem.recipe).parts)
     decays = problem.operands[at_decays]
     assert decays is not None
 
@@ -50,11 +44,13 @@ def launches(job: Job, config: BufferConfig) -> list[KernelLaunch]:
 
     grid = ceil_div(maximum(m, n), config.threads), *batch
     check_grid(math.prod(grid), job.device)
-    args = LaunchArgs(math.prod(grid), (m, n, decays.shape[-1]), divisors(grid), tuple(strides))
+    bounds = m, n, decays.shape[rank - 2], *[problem.a.shape[0]] * (index is not None)
+    args = LaunchArgs(math.prod(grid), bounds, divisors(grid), tuple(strides))
     kernel = BufferSpec(
         kind=kind,
         of_rows=of_rows,
         of_columns=of_columns,
+        index=index,
         tile=Tile(config.threads, 1, 1, 1, vectorized=False),
         rank=rank,
         real=job.real,
@@ -64,3 +60,14 @@ def launches(job: Job, config: BufferConfig) -> list[KernelLaunch]:
         int64_indexing=needs_64_bits(args),
     )
     return [KernelLaunch(kernel, args, job.space.tensors)]
+
+
+def _lanes(kind: str, parts: tuple[str, ...]) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """The positions of the decays, of the operands with a lane for each row, and of those with one for each column."""
+    if kind == "read":
+        return READ_AT.decays, (A, READ_AT.vectors, READ_AT.decays, READ_AT.counts, READ_AT.result), ()
+    if kind != "accept":
+        return APPEND_AT.decays, (X, APPEND_AT.xs, APPEND_AT.row_counts), (Y, APPEND_AT.ys, APPEND_AT.column_counts)
+    at = ACCEPT_AT
+    of_rows = at.draft_xs, at.xs, at.row_counts, *(at.draft_decays, at.decays) * ("m" in parts)
+    return at.decays, of_rows, (at.draft_ys, at.ys, at.column_counts, *(at.draft_decays, at.decays) * ("n" in parts))

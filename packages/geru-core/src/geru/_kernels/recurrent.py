@@ -16,7 +16,8 @@ from geru._kernels.job import Job, KernelLaunch
 from geru._kernels.row_tiles import Block, RecurrentConfig, RowTiles
 from geru._kernels.sizes import ceil_div, check_grid, divisors, needs_64_bits
 from geru._kernels.space import Space, Tensor
-from geru._kernels.specs import LaunchArgs, RecurrentSpec, TensorSpec, Tokens
+from geru._kernels.specs import Deferral, LaunchArgs, RecurrentSpec, TensorSpec, Tokens
+from geru._ops.deferred_step import DeferredStep
 from geru._ops.recipe import Shape, parse
 
 #: Rows are split until there are `ENOUGH_BLOCKS`, or each block's loop has only `LEAST_ITERATIONS`.
@@ -65,9 +66,14 @@ def _with_tokens_and_entries(job: Job) -> Space:
     if parsed.offsets is None:
         return space.permuted([0, 3, 1, 2]) if len(space.shape) == 3 else space
 
+    deferral = tokens_of(job).deferral
+    counts = (deferral.at.row_counts, deferral.at.column_counts) if deferral else ()
+
     def with_both(position: int, tensor: Tensor) -> Tensor:
         first, *others = tensor.strides
-        is_by_entry = position in (A, OUT, parsed.index, parsed.offsets)
+        if len(others) == len(space.shape):  # the updates in a buffer have both already
+            return tensor
+        is_by_entry = position in (A, OUT, parsed.index, parsed.offsets, *counts)
         return tensor._replace(strides=(0, first, *others) if is_by_entry else (first, 0, *others))
 
     bounds = job.problem.operands[parsed.offsets]
@@ -151,7 +157,17 @@ def _scan(job: Job, config: RecurrentConfig) -> KernelLaunch:
 def tokens_of(job: Job) -> Tokens:
     parsed = parse(job.problem.recipe)
     target = OUT if parsed.writes_matrix else None
-    return Tokens(state=len(job.space.tensors), target=target, index=job.index, store=job.store, offsets=parsed.offsets)
+    deferral = None
+    if isinstance(operation := parsed.operation, DeferredStep):
+        at = operation.positions(len(job.problem.operands))
+        decays = job.problem.operands[at.pending.decays]
+        assert decays is not None
+        is_step = not operation.plain.has_tokens
+        deferral = Deferral(kind=operation.kind, capacity=int(decays.shape[0]), at=at, is_step=is_step)
+    state = len(job.space.tensors)
+    return Tokens(
+        state=state, target=target, index=job.index, store=job.store, offsets=parsed.offsets, deferral=deferral
+    )
 
 
 def scan_args(job: Job, reduced: int, extents: Sequence[int], groups: int = 1) -> LaunchArgs:

@@ -10,6 +10,7 @@ from typing import ClassVar
 from geru._base.types import ITEMSIZES
 from geru._ir.program import Program, formulas_of, inputs_of
 from geru._ir.tape import Formula
+from geru._ops.deferred_step import BufferPositions, Kind
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -237,6 +238,39 @@ class GerSpec(KernelSpec):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Deferral:
+    """What a deferred matrix adds to a scan. A step on one is a scan of one token.
+
+    The kernel loads the state, evaluates `program.loop` on it for each pending update in turn, and then runs the
+    tokens. A token's update is `program.append`. The buffer's arrays have a slot's number on the axis of the entries,
+    and an update's on that of the tokens.
+
+    A count is `pending + DRAFT * drafts`, and each row and column of a state has a copy. A block reads that of one of
+    its own rows, and in the end writes those of all its rows. The block with the first row also writes what belongs to
+    no row: the columns' counts, `y`, and a decay that is the same in each row.
+
+    Attributes:
+        kind: What the call writes. With `tokens` for those of an entry:
+            "append": if `pending + tokens < capacity`, the tokens' updates go after the pending ones, and the counts
+            become that sum. Otherwise it does as "write" does.
+            "write": states are stored as in a plain scan, and the counts of each slot that is stored to become 0.
+            "draft": if `pending > 0` and `pending + tokens > capacity`, the state is stored before the first token, and
+            `pending` becomes 0. The first `capacity` tokens' updates become the drafts, and the outputs of any others
+            are NaN.
+            "fold": if `pending > 0`, the state is stored before the first token, and the counts go down by `pending`.
+            "peek": only the outputs.
+        capacity: How many updates, and how many drafts, a state can have.
+        at: The positions of the buffer's arrays.
+        is_step: Whether each entry has exactly one token.
+    """
+
+    kind: Kind
+    capacity: int
+    at: BufferPositions
+    is_step: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Tokens:
     """What a scan adds to a kernel. Each field is the position of an operand, or None if the call has none.
 
@@ -251,6 +285,7 @@ class Tokens:
         store: The slot to write after each token. Without it, the entry's own is written after its last token.
         offsets: The bounds of packed entries. Blocks then number the entries from -1 to their count. Those two extra
             ones are padding, and own the tokens before and after all others.
+        deferral: This is no position. It is there if the matrix is deferred.
     """
 
     state: int
@@ -258,6 +293,7 @@ class Tokens:
     index: int | None
     store: int | None
     offsets: int | None
+    deferral: Deferral | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -437,37 +473,44 @@ class ChunkSpec(KernelSpec):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BufferSpec(KernelSpec):
-    """A kernel on the buffer of a deferred matrix. `APPEND_AT` and `READ_AT` name its operands.
+    """A kernel on the buffer of a deferred matrix. `APPEND_AT`, `READ_AT` and `ACCEPT_AT` name its operands.
 
     Axis 0 is that of the *lanes*, and axis 1 that of the pending updates. A thread takes one lane: that element of
     every vector. The bounds are `(m, n, capacity)`, and the divisors turn a block's number into `(tile of lanes,
-    *batch)`. Each lane has its own count of updates, so that no thread waits for another.
+    *batch)`. Each lane has its own count of updates, so that no thread waits for another. It is `pending + DRAFT *
+    drafts`.
 
     A "read" evaluates `program.main`, then `loop` for each update in turn, and stores `finish`. Each formula's results
     are the totals of the next.
 
     An "append" stores `main` to `xs`, `ys` and `decays`, after the updates that are there. Its buffer is *due* if that
-    fills it. A "settle" stores no update, and its buffer is due if the count and the result of `main` are not 0. For a
+    fills it. A "settle" stores no update, and its buffer is due if `pending` and the result of `main` are not 0. For a
     buffer that is due, both evaluate `loop` for each earlier update, from the last to the first, and store its first
     results back to `xs` and `ys`. Its last results are a weight, which are the totals of the next. That starts as the
-    new decay, or as 1, and ends as `scale`. Then the vectors not in use become zeros, `due` 1 and the counts 0. Any
-    other buffer gets a `due` of 0 and a `scale` of 1.
+    new decay, or as 1, and ends as `scale`. Then the vectors not in use become zeros, `due` 1 and `pending` 0. Any
+    other buffer gets a `due` of 0 and a `scale` of 1. An append drops the drafts, and a settle keeps them.
+
+    An "accept" cuts its entry's number to between 0 and `drafts`, copies so many drafts to the end of the pending
+    updates, and drops the others.
 
     Attributes:
-        kind: "append", "settle" or "read".
+        kind: "append", "settle", "read" or "accept".
         of_rows, of_columns: The positions of the operands that have m lanes, and of those that have n. The others have
             none: every thread reads them, and the first lane writes them.
+        index: In an accept, the position of the index, if there is one. It gives the coordinate on the first batch axis
+            for the buffer's arrays, which have a fourth bound of slots. An entry outside them does nothing.
     """
 
     family = "buffer"
     kind: str
     of_rows: tuple[int, ...]
     of_columns: tuple[int, ...]
+    index: int | None = None
 
     @property
     def counts(self) -> tuple[int, int]:
         """How many bounds and how many divisors its `LaunchArgs` have."""
-        return 3, self.rank - 1
+        return 3 + (self.index is not None), self.rank - 1
 
     def __str__(self) -> str:
         return f"buffer, {self.kind}, on {self.tensors[0].dtype}, {self.threads} threads"

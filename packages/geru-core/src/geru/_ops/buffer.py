@@ -8,6 +8,8 @@ them would make of `A`:
 
 Each row and each column has its own copy of the count. So a thread can take one *lane*, which is one element of every
 `x` or of every `y`, and never waits for another thread. Users never see these operations or their extra operands.
+
+*Drafts* are updates that wait in a second log until they are accepted. A count is `pending + DRAFT * drafts`.
 """
 
 from collections.abc import Sequence
@@ -25,7 +27,8 @@ from geru._ops.problem import Problem
 from geru._ops.rank_k import RankK
 from geru._ops.recipe import lined_up, parse
 
-_FEATURES = {"deferred": "deferred updates"}
+FEATURES = {"deferred": "deferred updates"}
+DRAFT = 256
 
 
 class BufferOperands(NamedTuple):
@@ -33,7 +36,8 @@ class BufferOperands(NamedTuple):
 
     Attributes:
         xs, ys: `(..., capacity, m)` and `(..., capacity, n)`. They are complex if the matrix is.
-        decays: `(..., capacity)`, of the arithmetic type.
+        decays: `(..., capacity)`, of the arithmetic type. Once a step has left a decay for each row or each column, it
+            has that axis too, and the buffer no longer takes an append or a settle.
         row_counts, column_counts: `(..., m)` and `(..., n)`, of int32. All those of one matrix are equal.
         due, scale: `(...)`, of float32 and of the arithmetic type: the `alpha` and the `beta` of the next fold.
     """
@@ -55,7 +59,8 @@ class ReadOperands(NamedTuple):
         vectors: `(..., capacity, length)`, the pending vectors that run along it.
         factors: `(..., capacity)`, the element at which it crosses each of the other pending vectors.
         alpha, beta, out: These are not used.
-        decays, counts: `(..., capacity)` and `(..., length)`.
+        decays: `(..., capacity, length)`, or with a length of 1.
+        counts: `(..., length)`.
         result: `(..., length)`, which is written.
     """
 
@@ -70,28 +75,56 @@ class ReadOperands(NamedTuple):
     result: Any
 
 
+class AcceptOperands(NamedTuple):
+    """The operands of an accept. With an index, it picks the slots of all the arrays but `counts`.
+
+    Attributes:
+        a, beta, out: These are not used.
+        draft_xs, draft_ys, draft_decays: Like `xs`, `ys` and `decays`.
+        counts: How many drafts each entry accepts: a number, or integers along the first batch axis.
+        xs, ys, row_counts, column_counts: As in `BufferOperands`.
+        decays: `(..., capacity, lanes)`. The lanes are 1, or m or n if the recipe has the part "m" or "n".
+        index: It is left out unless the recipe has that part.
+    """
+
+    a: Any
+    draft_xs: Any
+    draft_ys: Any
+    counts: Any
+    beta: Any
+    out: Any
+    xs: Any
+    ys: Any
+    decays: Any
+    row_counts: Any
+    column_counts: Any
+    draft_decays: Any
+    index: Any
+
+
 #: The positions of those operands in their calls.
 APPEND_AT = BufferOperands(*range(OUT + 1, OUT + 1 + len(BufferOperands._fields)))
 READ_AT = ReadOperands(*range(len(ReadOperands._fields)))
+ACCEPT_AT = AcceptOperands(*range(len(AcceptOperands._fields)))
 
 
-def _internal(name: str, *axes: str) -> Parameter:
+def internal(name: str, *axes: str) -> Parameter:
     parameter = Parameter(name, axes, is_internal=True)
     return replace(parameter, types=tuple(INDICES)) if name.endswith("counts") else parameter
 
 
-def _no_public_call(*arguments: Any) -> Call:
+def no_public_call(*arguments: Any) -> Call:
     raise TypeError("only a Deferred makes this call")
 
 
 _BUFFER = BufferOperands(
-    xs=_internal("xs", "update", "lane"),
-    ys=_internal("ys", "update", "lane"),
-    decays=_internal("decays", "update"),
-    row_counts=_internal("row_counts", "lane"),
-    column_counts=_internal("column_counts", "lane"),
-    due=_internal("due"),
-    scale=_internal("scale"),
+    xs=internal("xs", "update", "lane"),
+    ys=internal("ys", "update", "lane"),
+    decays=internal("decays", "update"),
+    row_counts=internal("row_counts", "lane"),
+    column_counts=internal("column_counts", "lane"),
+    due=internal("due"),
+    scale=internal("scale"),
 )
 
 
@@ -99,17 +132,18 @@ class OnBuffer(Operation):
     """Its program has a `loop` over the pending updates."""
 
     def __init__(self, name: str, with_real_y: str = "") -> None:
-        super().__init__(name, _no_public_call, with_real_y)
+        super().__init__(name, no_public_call, with_real_y)
 
     def features(self, parts: Parts) -> dict[str, str]:
-        return dict(_FEATURES)
+        return dict(FEATURES)
 
 
 class Append(OnBuffer):
     """Put an update in the buffer, and leave the matrix alone. A buffer that is then full is *settled*.
 
     To settle is to make the value equal `scale * A + xsᵀ ys`, with zeros for the updates that are not in use, and to
-    set `due` to 1 and the counts to 0. A fold must follow. Any other matrix gets a `due` of 0 and a `scale` of 1.
+    set `due` to 1 and the counts to 0. A fold must follow. Any other matrix gets a `due` of 0 and a `scale` of 1. An
+    append drops the drafts.
 
     `main` gives the new update's `x`, `y` and decay. `loop` goes over the updates before it, from the last to the
     first. Its total is the product of the later decays, which ends as `scale`. It gives their `x`, their `y`, and that
@@ -134,9 +168,9 @@ class Append(OnBuffer):
 
 
 class Settle(OnBuffer):
-    """An append with no update. It settles each matrix that has a count, and an `alpha` other than 0.
+    """An append with no update. It settles each matrix that has pending updates, and an `alpha` other than 0.
 
-    `main` gives that `alpha`, as a real number. `x` and `y` are not used.
+    It keeps the drafts. `main` gives that `alpha`, as a real number. `x` and `y` are not used.
     """
 
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
@@ -164,14 +198,14 @@ class Read(OnBuffer):
         usual = update.PARAMETERS
         operands = ReadOperands(
             line=usual[A],
-            vectors=_internal("vectors", "update", "lane"),
-            factors=_internal("factors", "update"),
+            vectors=internal("vectors", "update", "lane"),
+            factors=internal("factors", "update"),
             alpha=usual[ALPHA],
             beta=usual[BETA],
             out=replace(usual[OUT], written=False),
-            decays=_BUFFER.decays,
-            counts=_internal("counts", "lane"),
-            result=_internal("result", "lane"),
+            decays=internal("decays", "update", "lane"),
+            counts=internal("counts", "lane"),
+            result=internal("result", "lane"),
         )
         return None if parts else operands
 
@@ -185,11 +219,36 @@ class Read(OnBuffer):
         return "a line of A, with the pending updates applied"
 
 
+class Accept(OnBuffer):
+    """Copy an entry's first drafts to the end of its pending updates, and drop the others. It has no arithmetic.
+
+    The number is cut to between 0 and the drafts that are held. The scan that made those left room for them.
+    """
+
+    def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
+        if parts[parts[:1] in (("m",), ("n",)) :] not in ((), ("index",)):
+            return None
+        usual, integers = update.PARAMETERS, Parameter("index", types=tuple(INDICES), is_index=True)
+        vectors = (internal(name, "update", "lane") for name in ("xs", "ys", "xs", "ys", "decays", "decays"))
+        draft_xs, draft_ys, xs, ys, decays, draft_decays = vectors
+        operands = AcceptOperands(
+            *(usual[A], draft_xs, draft_ys, replace(integers, name="counts", may_be_number=True), usual[BETA]),
+            *(usual[OUT], xs, ys, decays, _BUFFER.row_counts, _BUFFER.column_counts, draft_decays, integers),
+        )
+        return operands if "index" in parts else operands[:-1]
+
+    def lower(self, call: Lowering, parts: Parts) -> Program:
+        return Program(NOTHING, NOTHING, (), NOTHING)
+
+    def formula(self, parts: Parts) -> str:
+        return "accept drafts"
+
+
 class Fold(RankK):
     """`rank_k` in place, where a `beta` of 1 comes with each `alpha` of 0. A kernel may then skip that matrix."""
 
     def features(self, parts: Parts) -> dict[str, str]:
-        return super().features(parts) | _FEATURES
+        return super().features(parts) | FEATURES
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
         """Array operations cannot skip it, and adding a zero would change the sign of a -0."""
@@ -199,11 +258,12 @@ class Fold(RankK):
 
 #: By the recipe of each update that can be deferred, that of its append.
 APPENDS = {own.name: Append(own).name for own in (update.GERU, update.GERC, update.GER)}
-SETTLE, READ, FOLD = Settle("settle"), Read("read"), Fold("fold", conjugates=False, with_real_y="fold")
+SETTLE, READ, ACCEPT = Settle("settle"), Read("read"), Accept("accept")
+FOLD = Fold("fold", conjugates=False, with_real_y="fold")
 
 
 def lane_strides(problem: Problem) -> list[tuple[int, ...]]:
-    """For each operand of an append or a read, its strides along the lanes, the updates and each batch axis.
+    """For each operand of an append, a read or an accept, its strides along the lanes, the updates and each batch axis.
 
     They count elements. They are 0 wherever it does not vary, and so all those of a number are.
     """

@@ -129,6 +129,8 @@ class Operation(ABC):
     is_only_arithmetic = False
     #: Whether its formula runs for each of several tokens in turn, on a matrix that is carried from one to the next.
     has_tokens = False
+    #: For a call on a deferred matrix, the operation whose operands it begins with, and whose rules they follow.
+    plain: "Operation | None" = None
 
     def __init__(self, name: str, arguments: Callable[..., Call], with_real_y: str = "") -> None:
         """`arguments` has the signature of the public call. A backend sees `with_real_y` where that means the same."""
@@ -138,6 +140,11 @@ class Operation(ABC):
     @abstractmethod
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
         """The six operands that every call has, and then any others. None if no call has these parts."""
+
+    @property
+    def last_parameters(self) -> Sequence[Parameter]:
+        """Core's own operands, which come after the leaves of any lazy values."""
+        return ()
 
     @abstractmethod
     def features(self, parts: Parts) -> dict[str, str]:

@@ -33,7 +33,7 @@ class Parsed:
             self.writes_matrix = self.declared[OUT].written
         except (LookupError, ValueError):
             raise ValueError(f"{recipe!r} is not the recipe of any call") from None
-        self.parameters = parameters = self.lazy.parameters
+        self.parameters = parameters = (*self.lazy.parameters, *self.operation.last_parameters)
         #: Whether `x` and `y` are factors, with a last axis of length k.
         self.has_factors = "k" in parameters[X].axes
         self.roles = tuple(parameter.role for parameter in parameters)
@@ -60,6 +60,11 @@ class Parsed:
     def shape_of(self, shapes: Mapping[int, Shape] | Sequence[Any]) -> Shape:
         """`(..., m, n)`, to which all operands broadcast, given the shapes of the arrays by position."""
         return shape_of_call(shapes, self.index, self.counting_tokens, self.offsets is not None)
+
+    @functools.cached_property
+    def as_called(self) -> "Parsed":
+        """Itself; or for a call on a deferred matrix, the plain call that the user made."""
+        return self if self.operation.plain is None else parse(" ".join([self.operation.plain.name, *self.words]))
 
 
 def shape_of_call(

@@ -131,6 +131,10 @@ class Step(Operation):
         return found
 
     def lower(self, call: Lowering, parts: Parts) -> Number:
+        return self.one_token(call, parts)[0]
+
+    def one_token(self, call: Lowering, parts: Parts) -> tuple[Number, Number]:
+        """An element of the new state, and one of `x` less what the probe found."""
         at = {parameter.name: k for k, parameter in enumerate(self.parameters(parts) or ()) if k > OUT}
         state, x = call.scaled_matrix(is_carried=self.has_tokens), call.read(X)
         if "probe" in parts:
@@ -140,7 +144,7 @@ class Step(Operation):
             result = call.reduce("sum", state, call.read(at["query"]))
             result = result + call.read(at["skip"]) if "skip" in parts else result
             call.write_row(at["out"], result * call.read(at["gate"]) if "gate" in parts else result)
-        return state
+        return state, x
 
     def formula(self, parts: Parts) -> str:
         state = "S[index]" if "index" in parts else "S"

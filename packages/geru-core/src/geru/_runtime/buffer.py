@@ -5,22 +5,25 @@ which it leaves out the folds that would have nothing to do.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from geru._base.bounded import Bounded
 from geru._base.interrupts import uninterrupted
 from geru._base.positions import OUT, A
 from geru._base.symbolic import Trace
-from geru._ops.buffer import APPENDS, FOLD, SETTLE, BufferOperands
+from geru._ops.buffer import APPENDS, DRAFT, FOLD, SETTLE
+from geru._ops.deferred_step import DEFERRED_STEPS
 from geru._ops.problem import GPU_KINDS, Problem
 from geru._protocol.adapter import Adapter
 from geru._runtime.choice import ambient_backend, choose
 from geru._runtime.dispatch import add_and_run, direct_calls, replayed_calls, run_first
 from geru._runtime.entry import Entry, Tracer, check_memory
 from geru._runtime.registry import named
+from geru._runtime.storage import Arrangement, Storage
 from geru._runtime.validate import validate
 
 
@@ -35,47 +38,34 @@ def backend_in_force() -> str | None:
     return backend if backend is None or defers(backend) else None
 
 
-class Buffer:
+class Buffer(Storage):
     def __init__(self, adapter: Adapter, matrix: Any, problem: Problem, capacity: int, dtype: str) -> None:
-        """`problem` is that of an update of the matrix."""
-        self.adapter, self.matrix, self._layout, self.capacity = adapter, matrix, problem.a, capacity
-        (*batch, m, n), arithmetic, device = problem.shape, problem.arithmetic, problem.device
-        self.arrays = BufferOperands(
-            xs=self.zeros((*batch, capacity, m), dtype),
-            ys=self.zeros((*batch, capacity, n), dtype),
-            decays=self.zeros((*batch, capacity), arithmetic),
-            row_counts=self.zeros((*batch, m), "int32"),
-            column_counts=self.zeros((*batch, n), "int32"),
-            due=self.zeros(batch, "float32"),
-            scale=self.zeros(batch, arithmetic),
-        )
-        #: Those of the arrays, and then that which the matrix has now.
-        self.addresses = tuple(map(adapter.address, (*self.arrays, matrix)))
-        self._whole_fold = self._fold_operands()
-        #: Buffers with the same key share their entries. It is a string because that keeps its hash.
-        self.key = repr((adapter.signature(matrix)[0], capacity, dtype))
-        self._device, self._is_on_host = device, device.kind == "cpu"
-        self._may_be_captured = device.kind in GPU_KINDS
+        super().__init__(adapter, matrix, problem, capacity, dtype)
+        self._layout, self._whole_fold = problem.a, self._fold_operands()
+        self._device, self.is_on_host = problem.device, problem.device.kind == "cpu"
+        self._may_be_captured = problem.device.kind in GPU_KINDS
 
         #: No matrix has more updates pending than this, and if it is exact they all have this many.
         self._most, self._is_exact = 0, True
         #: Whether a graph has captured a write. It may be replayed at any time, so the host can never know the counts.
         self._is_captured = False
+        #: Whether a graph has captured any call, which then holds the addresses of the arrays; and whether an append.
+        self._has_fixed_arrays = self.has_captured_an_append = False
+        #: Whether the latest scan that should have held drafts could not.
+        self.missed_drafts = False
         #: Whether the buffer was settled, and the fold then failed. That fold must come before anything else.
         self.owes_a_fold = False
-        #: The backend that the latest update named, if any. Its kernels for a flush are compiled.
+        #: The backend that the latest update named, if any.
         self.latest_backend: str | None = None
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> Any:
-        with self.adapter.mode_of(self.matrix):
-            array = self.adapter.empty_of_type(self.matrix, tuple(shape), dtype)
-            array[None][...] = 0  # torch would copy a 0-d array's value from the host, and wait for that
-        return array
+        #: The backends, each with a `decays_along`, whose kernels for a flush are compiled.
+        self._flushes_compiled: set[tuple[str | None, str]] = set()
+        #: By the key of each `call_on_views`, the arrangement of its latest view.
+        self.arrangements: Bounded[Hashable, Arrangement] = Bounded(1024)
 
     def append(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
         """`operands` are the six of an update of the matrix in place."""
-        if self.owes_a_fold or self._may_be_captured:
-            self.before_a_write(backend)
+        if (self.owes_a_fold or self._may_be_captured) and self.before_a_write(backend):
+            self.has_captured_an_append = True
         try:
             if self._most + 1 < self.capacity:
                 self._most += 1  # first, so that it is a bound wherever Ctrl-C may come
@@ -108,10 +98,40 @@ class Buffer:
             known = {OUT + 1 + k: addresses[k] for k in own}
             tracer = dataclasses.replace(tracer, recipe=APPENDS[recipe], addresses=known)
             entry = trace.function(tracer.call(symbols, symbols))
-        # These compile a flush, which may come when it is too late for that, as the process ends.
-        self.run(SETTLE.name, backend, self._settle_operands(1.0), check_only=True)
-        self.run(FOLD.name, backend, self._whole_fold, check_only=True)
+        self._compile_a_flush(backend)
         return entry
+
+    def _compile_a_flush(self, backend: str | None) -> None:
+        """One may come when it is too late for that, as the process ends."""
+        if self.decays_along:
+            self._fold_by_a_step(backend, None, check_only=True)
+        else:
+            self.run(SETTLE.name, backend, self._settle_operands(1.0), check_only=True)
+            self.run(FOLD.name, backend, self._whole_fold, check_only=True)
+        self._flushes_compiled.add((backend, self.decays_along))
+
+    def before_a_step(self, backend: str | None) -> None:
+        """Or before an accept. After either, the host knows nothing of the counts."""
+        self.before_a_write(backend)
+        if (backend, self.decays_along) not in self._flushes_compiled:
+            self._compile_a_flush(backend)
+        self._most, self._is_exact, self.latest_backend = self.capacity, False, backend
+
+    def before_a_read(self) -> None:
+        if self._may_be_captured and not self._has_fixed_arrays:
+            self._has_fixed_arrays = self.adapter.is_capturing(self._device)
+
+    def takes_decays(self, axis: str) -> bool:
+        """Whether it can hold decays that vary along "m" or "n". If it can make room for them, it does."""
+        if self.decays_along or self._has_fixed_arrays:
+            return self.decays_along == axis
+        is_empty = not (self._most or self.drafts or self.owes_a_fold)
+        if self._may_be_captured and self.adapter.is_capturing(self._device) and not is_empty:
+            return False  # each replay would copy the old decays again
+        if self.owes_a_fold:
+            self.fold_what_is_owed(self.latest_backend)
+        self.widen_decays(axis, is_empty)
+        return True
 
     def refuse_if_recorded(self, operands: Sequence[Any]) -> None:
         arrays = [operand for operand in operands if isinstance(operand, self.adapter.array_type)]
@@ -141,18 +161,31 @@ class Buffer:
         self.before_a_write(backend)
         if self._most or self._is_captured:
             with self.adapter.mode_of(self.matrix):
-                self._settle_and_fold(backend, wanted)
+                self._flush(backend, wanted)
 
     @uninterrupted
-    def _settle_and_fold(self, backend: str | None, wanted: Any) -> None:
-        pending = self._counts() if self._is_on_host else None
-        self.run(SETTLE.name, backend, self._settle_operands(1.0 if wanted is None else wanted))
-        self._is_exact = False
-        self._fold(backend, pending)
+    def _flush(self, backend: str | None, wanted: Any) -> None:
+        if self.decays_along:
+            self._fold_by_a_step(backend, wanted)
+        else:
+            pending = self._counts() if self.is_on_host else None
+            self.run(SETTLE.name, backend, self._settle_operands(1.0 if wanted is None else wanted))
+            self._is_exact = False
+            self._fold(backend, pending)
         if wanted is None and not self._is_captured:
             self._most, self._is_exact = 0, True
         else:
             self._count_again()
+
+    def _fold_by_a_step(self, backend: str | None, wanted: Any, check_only: bool = False) -> None:
+        """`rank_k` cannot decay each row or column apart. This step adds nothing, and `wanted` is by slot."""
+        recipe, views = DEFERRED_STEPS["step", "fold"].name, self.views(self._own_arrangement)
+        operands = [self.matrix, self.arrays.xs[..., 0, :], self.arrays.ys[..., 0, :], 0.0, 1.0, None]
+        if wanted is not None:
+            is_wanted = wanted.reshape(-1) != 0
+            slots = (self.zeros(is_wanted.shape, "int32") + 1).cumsum(0) * is_wanted - 1
+            recipe, operands = f"{recipe} index", [*operands, slots]
+        self.run(recipe, backend, [*operands, *views], check_only)
 
     def _settle_operands(self, alpha: Any) -> tuple[Any, ...]:
         return self.matrix, self.arrays.xs, self.arrays.ys, alpha, 1.0, None, *self.arrays
@@ -160,18 +193,34 @@ class Buffer:
     @uninterrupted
     def replace(self, key: Any, batch_key: tuple[Any, ...], values: Any) -> None:
         """Assign to whole matrices, and drop their pending updates. `batch_key` is the key's part for the batch."""
-        zero = self.zeros((), "int32")  # assigning a number through an array of slots would wait for the device
         self.matrix[key] = values
         self._is_exact = False
+        self._clear_counts(batch_key)
+
+    def drop_drafts(self, batch_key: tuple[Any, ...] = (...,), kept: Any = None) -> None:
+        """For matrices that are flushed and then written: those of a key, or those for which `kept` is 0."""
+        if not (self.drafts or self._is_captured):
+            return
+        if kept is None:
+            return self._clear_counts(batch_key)
+        with self.adapter.mode_of(self.matrix):
+            for counts in (self.arrays.row_counts, self.arrays.column_counts):
+                counts *= kept[..., None] != 0
+
+    def _clear_counts(self, batch_key: tuple[Any, ...]) -> None:
+        zero = self.zeros((), "int32")  # assigning a number through an array of slots would wait for the device
         with self.adapter.mode_of(self.matrix):
             self.arrays.row_counts[batch_key] = zero
             self.arrays.column_counts[batch_key] = zero
 
-    def before_a_write(self, backend: str | None) -> None:
-        if self._may_be_captured and self.adapter.is_capturing(self._device):
-            self._is_captured, self._most, self._is_exact = True, self.capacity - 1, False
+    def before_a_write(self, backend: str | None) -> bool:
+        """Returns whether a graph is capturing the write."""
+        if is_capturing := self._may_be_captured and self.adapter.is_capturing(self._device):
+            self._is_captured = self._has_fixed_arrays = True
+            self._most, self._is_exact = self.capacity, False
         if self.owes_a_fold:
             self.fold_what_is_owed(backend)
+        return is_capturing
 
     @uninterrupted
     def fold_what_is_owed(self, backend: str | None) -> None:
@@ -180,18 +229,18 @@ class Buffer:
 
     def _counts(self) -> Any:
         """How many updates each matrix has pending. Only on the host can that be read without waiting."""
-        return self.adapter.to_numpy(self.arrays.row_counts)[..., 0].copy()
+        return self.adapter.to_numpy(self.arrays.row_counts)[..., 0] % DRAFT
 
     def _count_again(self) -> None:
         """On a GPU the bound stays, and each append is followed by a fold."""
-        if self._is_on_host:
+        if self.is_on_host:
             counts = self._counts()
             self._most, self._is_exact = int(counts.max()), bool(counts.min() == counts.max())
 
     def _fold(self, backend: str | None, pending: Any = None) -> None:
         """A GPU's kernel skips the matrices that are not due, and hardly takes time for the zeros of a buffer."""
         self.owes_a_fold = True
-        if self._is_on_host and not self._is_exact:
+        if self.is_on_host and not self._is_exact:
             due = self.adapter.to_numpy(self.arrays.due)
             self._fold_on_host(backend, np.where(due, self.capacity if pending is None else pending, 0))
         else:
@@ -218,3 +267,7 @@ class Buffer:
 
     def run(self, recipe: str, backend: str | None, operands: Sequence[Any], check_only: bool = False) -> None:
         replayed_calls[check_only].run(self.adapter, recipe, backend, operands)
+
+    def run_for_a_user(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        """As `run`, where some of the operands are the user's. Returns the last output."""
+        return direct_calls.run(self.adapter, recipe, backend, operands, self.refuse_if_recorded)

@@ -82,9 +82,19 @@ class Dispatcher:
             self.latest[recipe, backend] = entries[0]
         return result
 
-    def run(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> None:
-        if self.run_cached(recipe, backend, operands, _is_sampled()) is None:
-            self.run_cold(adapter, recipe, backend, operands)
+    def run(
+        self,
+        adapter: Adapter,
+        recipe: str,
+        backend: str | None,
+        operands: Sequence[Any],
+        check: Callable[[Sequence[Any]], None] = lambda operands: None,
+    ) -> Any:
+        """`check` may refuse operands for which there is no entry yet."""
+        if (result := self.run_cached(recipe, backend, operands, _is_sampled())) is not None:
+            return result
+        check(operands)
+        return self.run_cold(adapter, recipe, backend, operands)
 
     def run_cold(self, adapter: Adapter, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
         shape, takes_symbols = operands[A].shape, self._takes_symbols.get((recipe, backend), True)
@@ -128,6 +138,10 @@ class StandIn:
     """It may be passed as a call's matrix, and then makes the call in its own way."""
 
     def _run(self, recipe: str, backend: str | None, operands: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def _run_on_views(self, on_views: Callable[..., Any], key: Hashable, arrays: Sequence[Any]) -> None:
+        """Likewise for `call_on_views`. `on_views(*arrays)` is the call, and this is the second of the arrays."""
         raise NotImplementedError
 
 

@@ -112,7 +112,8 @@ class Tracer:
         library, infos = describe(self.recipe, values)
         infos = {k: self._in_symbols(info, operands[k], self._address(k, owners[k])) for k, info in infos.items()}
         problem = problem_of(self.recipe, values, library, infos)
-        addresses = {k: info.address for k, info in infos.items() if k not in self.addresses}
+        internal = {*self.addresses, *(k for k in infos if problem.roles[k].spans == "internal")}
+        addresses = {k: info.address for k, info in infos.items() if k not in internal}
         for k in addresses:
             check_memory(self.adapter, problem.roles[k].name, problem.operands[k], owners[k])
         return problem, {OUT: infos[A].address} | addresses
@@ -182,9 +183,10 @@ class Tracer:
 
     def _new_result(self, problem: Problem, operands: Sequence[Any]) -> Any:
         lender = lends_its_type(X in parse(self.recipe).lazy.leaves, problem.a.is_complex)
+        shape = parse(self.recipe).as_called.shape_of([own and own.shape for own in problem.operands])[:-1]
         if lender is None:
-            return computed(self.adapter.empty_of_type, operands[A], problem.shape[:-1], problem.arithmetic)
-        return computed(self.adapter.empty, operands[lender], problem.shape[:-1])
+            return computed(self.adapter.empty_of_type, operands[A], shape, problem.arithmetic)
+        return computed(self.adapter.empty, operands[lender], shape)
 
 
 def check_memory(adapter: Adapter, name: str, operand: Operand | None, array: Any) -> None:

@@ -29,13 +29,13 @@ def is_plain(key: Any) -> bool:
     return all(item is ... or isinstance(item, int | np.integer) or _is_all(item) for item in items_of(key))
 
 
-def of_whole_matrices(key: Any, rank: int) -> tuple[Any, ...] | None:
-    """The key's items for the batch axes, if it picks whole matrices and each of its items takes one axis."""
+def for_the_batch(key: Any, rank: int) -> tuple[tuple[Any, ...], bool]:
+    """A key that picks the matrices that this one touches, or perhaps more; and whether this one picks them whole."""
     items = items_of(key)
     if any(item is None or (_is_mask(item) and np.ndim(item) != 1) for item in items):
-        return None
+        return (...,), False
     *batch, rows, columns = filled(items, rank)
-    return tuple(batch) if _is_all(rows) and _is_all(columns) else None
+    return tuple(batch), _is_all(rows) and _is_all(columns)
 
 
 def _is_all(item: Any) -> bool:

@@ -12,6 +12,7 @@ from geru._base.symbolic import Symbol, Trace, computed, example
 from geru._base.types import arithmetic_of, name_of
 from geru._ops.buffer import READ, READ_AT, BufferOperands, ReadOperands
 from geru._ops.step import step_arguments
+from geru._runtime import steps
 from geru._runtime.buffer import Buffer
 from geru._runtime.entry import Entry
 from geru._runtime.keys import ALL, filled
@@ -42,6 +43,9 @@ def line_entry(buffer: Buffer, key: Any, backend: str | None) -> Entry:
         along, across, counts = (own.ys, own.xs, own.column_counts) if is_row else (own.xs, own.ys, own.row_counts)
         # An element is a column of length 1.
         lanes, crossing = ((j,), i) if is_row else ((i,) if i is ALL else (i, None), j)
+        # Decays that vary the other way have one value for the whole line.
+        is_along = buffer.decays_along == ("n" if is_row else "m")
+        of_decays = lanes if is_along else (crossing, None) if buffer.decays_along else (None,)
         shape = tuple(example(computed(operator.getitem, matrix, (*batch, i, j, ...))).shape)
         result = computed(adapter.empty, matrix, shape)
         views = ReadOperands(
@@ -51,7 +55,7 @@ def line_entry(buffer: Buffer, key: Any, backend: str | None) -> Entry:
             alpha=(1.0, None),
             beta=(1.0, None),
             out=(None, None),
-            decays=view(*own.decays),
+            decays=view(*own.decays, ALL, *of_decays),
             counts=view(*counts, *lanes),
             result=(computed(operator.getitem, result, (..., *lanes[1:])), computed(adapter.address, result)),
         )
@@ -91,6 +95,11 @@ def product(buffer: Buffer, vector: Any, is_on_the_right: bool, dtype: str, back
     """The product of `A` and a vector takes the pending updates just as a line of `A` does."""
     adapter, arrays, arithmetic = buffer.adapter, buffer.arrays, arithmetic_of(dtype)
     matrix = buffer.matrix if is_on_the_right else buffer.matrix.swapaxes(-1, -2)
+    if buffer.decays_along:  # the pending updates are not of rank 1, so a step that changes nothing applies them
+        result = adapter.empty_of_type(matrix, matrix.shape[:-1], dtype)
+        recipe, _, given = step_arguments(matrix, matrix[..., 0], vector, 0.0, query=vector, store=False, out=result)
+        steps.run(buffer, "peek", recipe, backend, given)
+        return result
     along, across = (arrays.xs, arrays.ys) if is_on_the_right else (arrays.ys, arrays.xs)
     counts = arrays.row_counts if is_on_the_right else arrays.column_counts
 
@@ -109,6 +118,6 @@ def product(buffer: Buffer, vector: Any, is_on_the_right: bool, dtype: str, back
         recipe, _, operands = step_arguments(matrix, matrix[..., 0], exact, 0.0, query=exact, store=False, out=line)
         buffer.run(recipe, backend, operands)
     result = adapter.empty_of_type(matrix, line.shape, dtype)
-    operands = ReadOperands(line[..., None], along, factors, 1.0, 1.0, None, arrays.decays, counts, result)
+    operands = ReadOperands(line[..., None], along, factors, 1.0, 1.0, None, arrays.decays[..., None], counts, result)
     buffer.run(READ.name, backend, operands)
     return result

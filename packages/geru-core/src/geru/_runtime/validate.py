@@ -60,7 +60,7 @@ def problem_of(recipe: str, values: Sequence[Any], library: str, infos: dict[int
     parsed, in_place = parse(recipe), values[OUT] is None
     roles, operation = parsed.roles, parsed.operation
     shapes = {k: info.shape for k, info in infos.items()}
-    shape = rules.check_shapes(parsed, shapes)
+    shape = rules.check_shapes(parsed.as_called, shapes)
     operands = {k: _operand(roles[k].name, info) for k, info in infos.items()}
     for k in (A if k == OUT and in_place else k for k in parsed.written):
         if values[k] is FRESH:

@@ -12,6 +12,7 @@ from geru._ir.tape import Formula
 from geru._kernels.specs import (
     BufferSpec,
     ChunkSpec,
+    Deferral,
     DeviceInfo,
     FactorSpec,
     GerSpec,
@@ -23,15 +24,18 @@ from geru._kernels.specs import (
     Tile,
     Tokens,
 )
-from geru._ops.buffer import APPEND_AT, READ_AT, lane_strides
+from geru._ops.buffer import ACCEPT_AT, APPEND_AT, DRAFT, READ_AT, lane_strides
 from geru._ops.problem import program_of
 from geru.toolkit._backend import Kernel, KernelBackend, supports_pdl
 
 __all__ = [
+    "ACCEPT_AT",
     "APPEND_AT",
+    "DRAFT",
     "READ_AT",
     "BufferSpec",
     "ChunkSpec",
+    "Deferral",
     "DeviceInfo",
     "FactorSpec",
     "Formula",

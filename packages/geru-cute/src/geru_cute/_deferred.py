@@ -1,0 +1,137 @@
+"""The `recurrent` family on a deferred matrix: a scan that begins by applying the pending updates to its state.
+
+`geru.toolkit.Deferral` says what each kind of call writes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass.cute import TensorSSA
+
+from geru.toolkit import DRAFT
+from geru_cute._blocks import Entry, Group
+from geru_cute._kernel import Arguments
+from geru_cute._primitives import evaluate
+from geru_cute._recurrent import (
+    Rows,
+    ScanKernel,
+    at_slot,
+    at_token,
+    copy_state,
+    fragment_of,
+    hold,
+    load,
+    one_pass,
+    save_state,
+    slot_to_store,
+    step,
+    write_outputs,
+)
+
+
+class DeferredKernel(ScanKernel):
+    @cute.kernel
+    def kernel(self, args: Arguments) -> None:
+        spec, tokens = self.spec, self.spec.tokens
+        assert tokens is not None
+        self.wait_for_previous_kernel()
+        group = Group(spec, args, cute.arch.block_idx()[0])
+        entry = Entry(tokens, args, group)
+        first = self.first_token(group, entry, tokens.state)
+
+        has_work = entry.is_used if const_expr(spec.groups_per_block == 1) else entry.count > 0
+        if has_work:
+            scan(first, entry)
+        else:
+            for token in cutlass.range(entry.count, unroll=1):
+                write_outputs(at_token(first, entry, token), None, None)
+
+
+@cute.jit
+def scan(first: Rows, entry: Entry) -> None:
+    spec, tokens, deferral = first.spec, entry.tokens, entry.deferral
+    kind, capacity = deferral.kind, deferral.capacity
+    count = entry.buffer_count(first.group.row_tile * first.partition.tiler[0], Boolean(first.is_used))
+    copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
+    pending = count % DRAFT
+
+    # S = decays[j] * S + xs[j] ys[j]ᵀ, for each pending update j
+    for update in cutlass.range(0 if const_expr(spec.looped) else pending, unroll=1):
+        prefetch_update(at_update(first, entry, entry.slot, update))
+    cute.arch.sync_threads()  # every thread has read the count before any writes it
+    for update in cutlass.range(pending, unroll=1):
+        one_pass(at_update(first, entry, entry.slot, update), None, spec.program.loop, (), (), ())
+
+    is_due, count = entry.is_due(pending), entry.next_count(count)
+    if const_expr(kind in ("draft", "fold")):  # noqa: SIM102 (this condition is static, and the next is not)
+        if is_due:
+            save_state(first, entry.slot)
+
+    for token in cutlass.range(entry.count, unroll=1):
+        rows = at_token(first, entry, token)
+        slot, held = slot_to_store(rows, tokens.store), hold(rows)
+        is_excess = token >= capacity if const_expr(kind == "draft" and tokens.offsets is not None) else None
+        probed, norms = step(rows, held, is_excess)
+        if const_expr(kind == "append"):
+            append(at_update(rows, entry, entry.slot, pending + token), held, probed, norms, ~is_due)
+        if const_expr(kind == "draft"):
+            append(at_update(rows, entry, entry.slot, token), held, probed, norms, token < capacity)
+        if const_expr(slot is not None):
+            save_state(first, slot)
+            write_counts(at_update(first, entry, slot, 0), slot, Int32(0))
+
+    if const_expr(kind in ("append", "write") and tokens.store is None):  # noqa: SIM102
+        if is_due:
+            save_state(first, entry.slot)
+    if const_expr(kind != "peek" and tokens.store is None):
+        write_counts(at_update(first, entry, entry.slot, 0), entry.slot, count)
+
+
+def at_update(rows: Rows, entry: Entry, slot: Int64, update: Any) -> Rows:
+    """With the buffer's arrays at that slot and that update."""
+    moved = {k: mX[None, None, Int64(update)] for k, mX in entry.buffer_at(slot).items()}
+    return replace(rows, mXs=[moved.get(k, mX) for k, mX in enumerate(rows.mXs)])
+
+
+def prefetch_update(rows: Rows) -> None:
+    """The loop over the updates would otherwise wait for memory once for each."""
+    fragment = fragment_of(rows, 0)
+    for k in rows.spec.tokens.deferral.at.pending:
+        fragment.prefetch(Boolean(True), k, count=1)
+
+
+@cute.jit
+def append(rows: Rows, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Boolean) -> None:
+    """xs[j] = alpha * (x - probed), ys[j] = y, decays[j] = decay"""
+    spec = rows.spec
+    positions = spec.inputs_of(spec.program.append)
+    for iteration in cutlass.range(rows.iterations, unroll=1):
+        inputs = load(rows, fragment_of(rows, iteration), positions) if const_expr(held is None) else held
+        results = evaluate(spec, spec.program.append, inputs, probed, norms)
+        store_once(rows, iteration, spec.tokens.deferral.at.new, results, wanted)
+
+
+@cute.jit
+def write_counts(rows: Rows, slot: Int64, count: Int32) -> None:
+    at, counts = rows.spec.tokens.deferral.at, [cute.full((1, 1), count, Int32)] * 2
+    is_in_pool = rows.group.in_pool(slot)
+    for iteration in cutlass.range(rows.iterations, unroll=1):
+        store_once(rows, iteration, [at.row_counts, at.column_counts], counts, is_in_pool)
+
+
+def store_once(rows: Rows, iteration: Any, positions: Sequence[int], parts: Sequence[TensorSSA], wanted: Any) -> None:
+    """Many threads have each element of a vector. The one that has it in the first row or column writes it."""
+    spec, group, fragment = rows.spec, rows.group, fragment_of(rows, iteration)
+    along_memory, across_memory = cute.idx2crd(group.thread, (spec.tile.threads_n, spec.tile.threads_m))
+    row, column = (along_memory, across_memory) if spec.reduced_axis else (across_memory, along_memory)
+    for k in positions:
+        operand, is_first = spec.tensors[k], Boolean(wanted) & group.exists & rows.is_used
+        if 1 - spec.reduced_axis not in operand.axes:  # it is the same in every row
+            is_first &= (row == 0) & (group.row_tile == 0)
+        if spec.reduced_axis not in operand.axes:  # it is the same in every column
+            is_first &= (column == 0) & (Int32(iteration) == 0)
+        fragment.store(k, parts[: operand.parts], is_first)
+        parts = parts[operand.parts :]
