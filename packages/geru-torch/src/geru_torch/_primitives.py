@@ -65,6 +65,10 @@ def store(target: Tensor, value: Tensor) -> None:
     target.copy_(value.to(target.dtype) if target.is_neg() else value)
 
 
+def store_where(target: Tensor, value: Tensor, is_wanted: Tensor) -> None:
+    store(target, torch.where(is_wanted, value.to(target.dtype), target))
+
+
 def gather(pool: Tensor, slots: Tensor, valid: Tensor) -> Tensor:
     if len(pool) == 0:
         return pool.new_zeros((len(slots), *pool.shape[1:]))
@@ -155,6 +159,8 @@ def table(dtype: torch.dtype, device: torch.device, recorded: bool) -> dict[str,
         "positions": lambda values: torch.arange(values.shape[-1], device=values.device),
         "products_from": products_from,
         "put": put,
+        "store_where": store_where,
+        "largest": lambda integers, bound: int(integers.max()) if integers.is_cpu else bound,
         "scatter": recorded_scatter if recorded else scatter,
         "row_sum": functools.partial(torch.sum, dim=-1, keepdim=True),
         "row_max": functools.partial(torch.amax, dim=-1, keepdim=True),

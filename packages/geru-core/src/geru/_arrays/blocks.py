@@ -12,7 +12,8 @@ from geru._ops.recipe import Parsed, parse
 #: A slice for each of the call's axes; or None for all of the call.
 Cuts = tuple[slice, ...] | None
 
-_NEW_AXES: dict[str, Any] = {"rows": (..., None), "columns": (..., None, slice(None)), "batch": (..., None, None)}
+#: By an operand's own axes, those that line it up with the matrix.
+_NEW_AXES: dict[Any, Any] = {("m",): (..., None), ("n",): (..., None, slice(None)), (): (..., None, None)}
 #: A block of a product is at most this long on any axis, so that it uses each element of a factor many times.
 _PRODUCT_EDGE = 1024
 _WHOLE = slice(None)
@@ -31,8 +32,8 @@ class Blocks:
         self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
         self._pickers: dict[int, Callable[[tuple[slice, ...]], Any]] = {}
         self._lined_up = [
-            value[_NEW_AXES[role.spans]] if role.spans in _NEW_AXES and is_array(value) else value
-            for role, value in zip(parsed.roles, operands, strict=True)
+            value[_NEW_AXES[parameter.axes]] if parameter.axes in _NEW_AXES and is_array(value) else value
+            for parameter, value in zip(parsed.parameters, operands, strict=True)
         ]
         for k in parsed.indices:
             trailing = len(self.shape) - parsed.parameters[k].first_axis - operands[k].ndim
@@ -85,12 +86,14 @@ class Blocks:
     def _picker(self, position: int) -> Callable[[tuple[slice, ...]], Any]:
         """A function that picks an array's slices from a slice for each of the call's axes, followed by `_WHOLE`."""
         shape, whole = self._lined_up[position].shape, len(self.shape)
-        axes = list(range(whole))
+        axes = [whole, *range(whole)]
         if self.parsed.has_factors and position in (X, Y):
             axes = [*axes[:-2], axes[-2 if position == X else -1], whole]
         own = [whole if size == 1 else axis for axis, size in zip(axes[-len(shape) :], shape, strict=True)]
-        if self.parsed.is_indexed and position in (A, OUT):
-            own[0] = whole  # the block's slots may be anywhere in the pool
+        if position in (A, OUT) or self.parsed.parameters[position].is_internal:
+            # The block needs all the updates of a deferred matrix, and its slots may be anywhere in the pool.
+            uncut = len(shape) - self._lined_up[A].ndim + self.parsed.is_indexed
+            own[:uncut] = [whole] * uncut
         return operator.itemgetter(*own)
 
 

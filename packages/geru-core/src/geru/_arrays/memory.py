@@ -7,6 +7,7 @@ from typing import Any
 
 from geru._base.positions import X, Y
 from geru._base.types import ITEMSIZES
+from geru._ops.deferred_step import DeferredStep
 from geru._ops.problem import Problem
 from geru._ops.recipe import parse
 
@@ -28,6 +29,9 @@ def check_memory(problem: Problem, operands: Sequence[Any], limit: int) -> None:
     shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
     # A scan's blocks hold whole rows, for one token at a time.
     block = min(math.prod(shape[1:]), max(limit, shape[-1])) if parsed.has_tokens else min(math.prod(shape), limit)
+    if isinstance(parsed.operation, DeferredStep):  # a block's pending vectors may be larger than its few rows
+        pending = [operands[k].shape for k in parsed.operation.positions(len(operands)).pending]
+        block = max(block, min(max(map(math.prod, pending)), max(limit, pending[0][0] * shape[-1])))
     elements = _TEMPORARIES * block
     if parsed.has_factors:
         elements += 2 * sum(min(math.prod(operands[k].shape), block * operands[k].shape[-1]) for k in (X, Y))

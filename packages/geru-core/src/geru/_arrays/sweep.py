@@ -5,6 +5,7 @@ from typing import Any
 
 from geru._arrays.blocks import Blocks, Cuts, is_array
 from geru._arrays.buffer import buffer_launch
+from geru._arrays.deferred_sweep import DeferredSweep, smaller_limit
 from geru._arrays.memory import check_memory
 from geru._arrays.token_sweep import TokenSweep
 from geru._base.positions import OUT, A, X, Y
@@ -12,6 +13,7 @@ from geru._base.types import name_of
 from geru._ir.arrays import Table, array_functions
 from geru._ir.lowering import Stored
 from geru._ops.buffer import OnBuffer
+from geru._ops.deferred_step import DeferredStep
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
 
@@ -38,9 +40,12 @@ class _Sweep:
         self._functions = array_functions(self._program, table, may_overwrite)
 
     def __call__(self, *operands: Any) -> None:
-        cut_up = Blocks(self._parsed, operands, self._strides, self._limit)
+        operation, limit, scan = self._parsed.operation, self._limit, TokenSweep
+        if isinstance(operation, DeferredStep):
+            limit, scan = limit and smaller_limit(operation, operands, limit), DeferredSweep
+        cut_up = Blocks(self._parsed, operands, self._strides, limit)
         if self._parsed.has_tokens:
-            return TokenSweep(cut_up, operands, self._table).run(self._functions.whole)
+            return scan(cut_up, operands, self._table, self._functions).run()
         for group in cut_up.row_groups():
             blocks = [_Block(cut_up, cuts, operands, self._table) for cuts in group]
             values = self._whole_rows(blocks[0]) if len(blocks) == 1 else self._cut_rows(blocks)
@@ -144,9 +149,11 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "positions"(values): `arange` of the last axis's length.
         "products_from"(values): for each position on the last axis, and one more, the product from there to the end.
         "put"(buffer, positions, vectors): for each matrix of the batch, `buffer[position, :] = vector`, with a cast.
+        "store_where"(target, value, is_wanted): as "store", but the elements that are not wanted keep their bits.
+        "largest"(integers, bound): their maximum as an int, or else the bound, if reading them would wait for a device.
     """
     if isinstance(parse(problem.recipe).operation, OnBuffer):
-        return buffer_launch(problem, table)
+        return buffer_launch(problem, limit, table)
     # Only the order of the strides matters, and that holds for all the sizes that the function serves.
     steps = [abs(stride) for stride in problem.out.strides]
     ranks = [sum(other < step for other in steps) for step in steps]
@@ -163,7 +170,7 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
 def _may_overwrite(problem: Problem) -> bool:
     """Whether the call is to replace each block that it reads, and no other operand can be that same memory."""
     parsed = parse(problem.recipe)
-    if not parsed.writes_matrix or "out" in problem.features:
+    if not parsed.writes_matrix or "out" in problem.features or isinstance(parsed.operation, DeferredStep):
         return False
     for k, (parameter, operand) in enumerate(zip(parsed.parameters, problem.operands, strict=True)):
         is_another_matrix = k not in (A, OUT) and parameter.axes == ("m", "n")

@@ -27,8 +27,11 @@ class ArrayProgram(NamedTuple, Generic[Pass]):
     probe: Pass
     finish: Pass
     main: Pass
-    #: For whole rows: the values of the row outputs. The passes are one, so what they share is worked out once.
+    #: For whole rows: the values of the row outputs, and then on a deferred matrix the token's update. The passes are
+    #: one, so what they share is worked out once.
     whole: Pass
+    #: On a deferred matrix, the state with one more pending update applied.
+    loop: Pass
 
 
 class _Recorder:
@@ -62,13 +65,15 @@ def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram[Formula]:
         return results[:matrices], totals(results[matrices:], program.reductions)
 
     norms = totals(replay(program.norms), program.norm_reductions)
-    matrix, reduced = main(norms, totals(replay(program.probe, norms), program.probe_reductions))
+    probed = totals(replay(program.probe, norms), program.probe_reductions)
+    matrix, reduced = main(norms, probed)
     return ArrayProgram(
         norms=formula(norms),
         probe=formula(totals(replay(program.probe), program.probe_reductions)),
         main=formula(value for values in main() for value in values),
         finish=program.finish,
-        whole=formula([*matrix, *replay(program.finish, totals=reduced)]),
+        whole=formula([*matrix, *replay(program.finish, totals=reduced), *replay(program.append, norms, probed)]),
+        loop=program.loop,
     )
 
 

@@ -107,6 +107,8 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "positions": lambda values: np.arange(values.shape[-1]),
         "products_from": products_from,
         "put": put,
+        "store_where": lambda target, value, is_wanted: np.copyto(target, value, casting="unsafe", where=is_wanted),
+        "largest": lambda integers, bound: int(integers.max()),
         "scaled_in_place": functools.partial(scaled, in_place=True),
         "add_outer_in_place": functools.partial(add_outer, in_place=True),
         "product": lambda x, y: x @ y.swapaxes(-1, -2),
