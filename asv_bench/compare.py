@@ -1,4 +1,4 @@
-"""geru against cuBLAS, torch and fla, and against the card's memory roof, all in one run."""
+"""geru against cuBLAS, torch, fla and the serving engines, and against the card's memory roof, all in one run."""
 
 import argparse
 import math
@@ -15,7 +15,7 @@ import torch
 import torch._inductor.config
 from tqdm import tqdm
 
-from asv_bench import deferral, generation, layer_peers, peers, report, sweep, sweep_report
+from asv_bench import engines, engines_report, generation, layer_peers, peers, report, sweep, sweep_report
 from asv_bench.suite.cases import Arrays, Case, check_close, on_host
 from asv_bench.suite.gpu import JOBS, available, calls, warm_up
 from asv_bench.suite.layers import Layer
@@ -87,14 +87,9 @@ def compare_cases(cases: list[Case], options: argparse.Namespace) -> None:
     results: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": report.versions(), "roof": roof()}
     for case in tqdm(cases, "timing", mininterval=2):
         results.setdefault("cases", []).append(measure(case))
-        report.write_json(results, options.out / "compare.json")  # after each case and part, in case a later one fails
-    parts: dict[str, Callable[[], Any]] = {
-        "deferral": deferral.seconds_a_token,
-        "generation": generation.tokens_a_second,
-    }
-    for name, measure_part in parts.items():
-        results[name] = measure_part()
-        report.write_json(results, options.out / "compare.json")
+        report.write_json(results, options.out / "compare.json")  # after each case, in case a later one fails
+    results["generation"] = generation.tokens_a_second()
+    report.write_json(results, options.out / "compare.json")
 
     if failures := [f"{c['case']}, {name}: {why}" for c in results["cases"] for name, why in c["failures"].items()]:
         sys.exit("\n".join(failures))
@@ -111,23 +106,37 @@ def compare_sweeps(options: argparse.Namespace) -> None:
     sweep_report.write(results, options.out / "sweep-gpu.json")
 
 
+def compare_engines(options: argparse.Namespace) -> None:
+    """A failure of an engine is only reported."""
+    results = engines.measure_all(engines.all_trials(), options.jobs, options.out / "engines.json")
+    print((options.out / "engines.md").read_text())
+    if any(line.startswith(engines_report.OURS) for line in engines_report.failures(results)):
+        sys.exit("some of geru's calls failed, as listed above")
+
+
+PARTS = {"sweep": compare_sweeps, "engines": compare_engines}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s compare --", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/compare"), help="the folder for the results")
-    parser.add_argument("--only", default="", metavar="TEXT", help="just the cases whose names contain this, or: sweep")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="the cases whose names contain this, or: sweep, engines"
+    )
     parser.add_argument("--jobs", type=int, default=JOBS, help="processes that compile")
     options = parser.parse_args()
-    cases, has_sweep = [case for case in CASES if options.only in case.name], options.only in ("", "sweep")
-    if not cases and not has_sweep:
+    cases = [case for case in CASES if options.only in case.name]
+    parts = [part for name, part in PARTS.items() if options.only in ("", name)]
+    if not cases and not parts:
         parser.error(f"no case's name contains {options.only!r}")
     if not available():
         sys.exit("nothing was compared: no kernel backend is available; `geru info` says why")
 
     if cases:
         compare_cases(cases, options)
-    if has_sweep:
+    for part in parts:
         torch.cuda.empty_cache()  # for the processes that compile
-        compare_sweeps(options)
+        part(options)
 
 
 if __name__ == "__main__":

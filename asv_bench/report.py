@@ -61,27 +61,26 @@ def _host(results: Results) -> str:
 
 def versions() -> dict[str, str]:
     wanted = ("torch", "triton", "nvidia-cutlass-dsl", "cupy-cuda12x", "cupy-cuda13x", "fla-core", "transformers")
+    engines = ("flashinfer-python", "vllm", "sglang")
     found = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
-    return {name: found[name] for name in wanted if name in found}
+    return {name: found[name] for name in wanted + engines if name in found}
 
 
-def _toolchains(results: Results) -> str:
+def toolchains(results: Results) -> str:
     return ", ".join(f"{name} {version}" for name, version in results["versions"].items())
 
 
 def tables(results: Results) -> dict[str, str]:
-    found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {_toolchains(results)}."}
+    found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {toolchains(results)}."}
     found |= {kind.lower(): _device(results, kind) for kind in dict.fromkeys(c["kind"] for c in results["cases"])}
     generation = results["generation"]
     rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
     found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)
-    rows = ([way, f"{seconds * 1e6:.0f}"] for way, seconds in results["deferral"].items())
-    found["deferral"] = markdown(["Decoding", "µs a token"], rows)
     return found
 
 
 def host_tables(results: Results) -> dict[str, str]:
-    found = {"machine": f"A host with an {results['card']}; {_toolchains(results)}.", "repeated": _host(results)}
+    found = {"machine": f"A host with an {results['card']}; {toolchains(results)}.", "repeated": _host(results)}
     for part in ("new sizes", "new sizes on the CPU"):
         rows = (
             [job, *(f"{own * 1e6:.1f}" + f" ({own / t['addr_']:.2f}×)" * (name != "addr_") for name, own in t.items())]

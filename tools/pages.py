@@ -16,7 +16,7 @@ import geru.plugin
 import geru.toolkit
 import geru_conformance
 import geru_wgpu
-from asv_bench import compare_wgpu, cpu_report, report, sweep_report
+from asv_bench import compare_wgpu, cpu_report, engines_report, report, sweep_report
 from asv_bench.atlas import report as atlas_report
 from geru_torch import decode
 
@@ -26,6 +26,7 @@ __all__ = [
     "code",
     "cpu_figures",
     "cpu_headline",
+    "engine_figures",
     "features",
     "figures",
     "headline",
@@ -143,6 +144,16 @@ def sweep_figures(device: str, *names: str) -> None:
         print(sweep_report.tables(_data(f"sweep-{device}"), names))
     else:
         print(f"No figures from a {device.upper()} are on record.")
+
+
+@_paragraph()
+def engine_figures(*names: str) -> None:
+    """Any of "machine", "deferred" and "plain"."""
+    if (DATA / "engines.json").exists():
+        tables = engines_report.tables(_data("engines"))
+        print("\n\n".join(tables[name] for name in names))
+    else:
+        print("No figures against the serving engines are on record.")
 
 
 @_paragraph()

@@ -11,10 +11,11 @@ from typing import Any
 
 import geru
 
-from . import host, new_sizes, startup, sweeps
+from . import host, new_sizes, serving, startup, sweeps
 from .cases import Case
 from .measured import Figures, Measured, sampled
 from .ordinary import Call
+from .pools import Work
 from .table import CASES, EXAMPLES
 from .timing import ROUNDS, device_seconds, host_seconds, sets_of
 
@@ -23,6 +24,13 @@ BACKENDS = ["cute", "triton", "cupy", "torch"]
 JOBS = min(12, os.cpu_count() or 1)
 TRACKED: list[Case | Call] = [*CASES, *EXAMPLES]
 SWEEPS = [sweeps.SweepCase("cuda", *own) for own in [(2048, "float64"), (8192, "float32"), (8192, "complex128")]]
+POOLS = [
+    *(Work("Gated DeltaNet", "float32", batch) for batch in (128, 16, 1)),
+    Work("Gated DeltaNet", "bfloat16", 128),
+    Work("Gated DeltaNet", "bfloat16", 128, tokens=4),
+    Work("Mamba-2", "float32", 128),
+    Work("KDA", "float32", 128),
+]
 Calls = dict[str, Callable[..., Any]]
 
 
@@ -117,6 +125,31 @@ class Sweep(Measured):
 
     def track_update(self, figures: Figures, name: str) -> Figures:
         return figures[name]
+
+
+class DeferredPool(Measured):
+    """The time of a token on a `Deferred` pool, or of drafts and their `accept`, with a share of the folds."""
+
+    params = ([work.name for work in POOLS], list(serving.DEFERRING_BACKENDS))
+    param_names = ("case", "backend")
+
+    def setup_cache(self) -> Figures:
+        backends = [name for name in available() if name in serving.DEFERRING_BACKENDS]
+        if not backends or not hasattr(getattr(geru, "Deferred", None), "accept"):
+            return {}
+        importlib.import_module("torch")  # once, for all the forks
+        binds = {name: functools.partial(serving.Deferring, backend=name) for name in backends}
+        trials = {f"{work.name} {name}": (work, bind) for work in POOLS for name, bind in binds.items()}
+        with ProcessPoolExecutor(JOBS, get_context("fork")) as pool:
+            checks = {key: pool.submit(serving.check, *trial) for key, trial in trials.items()}
+        # What fails here, as for want of memory, runs again in this process.
+        for key, check in checks.items():
+            if check.exception():
+                serving.check(*trials[key])
+        return {key: serving.seconds(*trial) for key, trial in trials.items()}
+
+    def track_call(self, figures: Figures, case: str, backend: str) -> float:
+        return figures[f"{case} {backend}"]
 
 
 class Startup(Measured):

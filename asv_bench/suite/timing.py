@@ -23,7 +23,7 @@ def sets_of(case: Case | Call) -> list[Arrays]:
     return [case.arrays() for _ in range(max(1, min(MAX_SETS, WORKING_SET_BYTES // case.size)))]
 
 
-def _give_back_spare_memory() -> None:
+def give_back_spare_memory() -> None:
     """Capturing a graph would do this too, but would not wait until the memory is wiped."""
     import torch
 
@@ -39,7 +39,7 @@ def device_seconds(call: Callable[..., Any], sets: Sequence[Arrays], rounds: int
 
     for arrays in sets[:2]:
         call(**arrays)
-    _give_back_spare_memory()
+    give_back_spare_memory()
     graph, launches = torch.cuda.CUDAGraph(), max(len(sets), MIN_LAUNCHES)
     with torch.cuda.graph(graph):
         for k in range(launches):
