@@ -38,19 +38,6 @@ def random_tokens(tokens: int, batch: int, heads: int, size: int, device: str) -
     return q, k, v, -0.1 * g, beta
 
 
-def drafts(tokens: int, batch: int, heads: int, size: int, device: str) -> tuple[Tensor, ...]:
-    """The same with `q`, `k` and `v` in bfloat16, as a model has them. That lets a scan use tensor cores."""
-    q, k, v, g, beta = random_tokens(tokens, batch, heads, size, device)
-    return q.bfloat16(), k.bfloat16(), v.bfloat16(), g, beta
-
-
-def buffers_for(tokens: int, state: Tensor) -> list[Tensor]:
-    """Zeros with the types of `drafts`, for a `state` of `(batch, heads, V, K)`."""
-    batch, heads, V, K = state.shape
-    vectors = [state.new_zeros(tokens, batch, heads, size, dtype=torch.bfloat16) for size in (K, K, V)]
-    return [*vectors, *state.new_zeros(2, tokens, batch, heads, dtype=torch.float32)]
-
-
 def requests(tokens: int, heads: int, size: int, device: str) -> tuple[Tensor, ...]:
     """Random arguments for three requests in a batch of four. One ends early, and one starts late."""
     slots = torch.tensor([5, 0, PADDING, 2], dtype=torch.int32, device=device).repeat(tokens, 1)

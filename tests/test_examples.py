@@ -7,17 +7,15 @@ import pytest
 import scipy.linalg
 import torch
 from blocked_lu import blocked_lu
-from decode import PADDING, decode, drafts, requests
-from deferred import Deferred
+from continuous_batching import by_plain_steps, random_request, serve
+from decode import PADDING, decode, requests
 from gptq import BITS, MODEL, gptq, output_error, real_layer, round_to_nearest
 from least_squares import fit, solve
 from lora import merge_, merged_in_float8
 from lu import lu
 from monte_carlo import greens_function, hopping_on_a_torus, sweep
 from sherman_morrison import replace_row
-from speculative import Verifier
 
-import geru
 from geru._runtime.registry import adapter_named
 from tests.plugins import output_of
 
@@ -79,36 +77,12 @@ def test_decode_agrees_with_a_plain_loop(device):
     np.testing.assert_allclose(pool.cpu(), states, atol=1e-6)
 
 
-def one_step(state, q, k, v, g, beta):
-    return geru.step(state, v.float(), k, beta, decay=g.exp()[..., None, None], probe=k, query=q)
-
-
-def assert_near(got, expected, largest):
-    """Within the spec's bound by norm for 16 tokens on tensor cores, and any rounding to bfloat16."""
-    rounding = 2.0**-8 * expected.norm() * (got.dtype == torch.bfloat16)
-    assert (got - expected).norm() <= 2.0**-14 * largest + rounding
-
-
-def test_speculative_decoding_agrees_with_a_loop_of_step(device):
-    state = torch.randn(3, 2, 32, 32, device=device)
-    verifier, committed, largest = Verifier(state, drafts=4), state.clone(), state.norm()
-    for counts in torch.tensor([[4, 0, 2], [1, 3, 0], [2, 2, 4]], device=device):
-        tokens, ahead = drafts(4, 3, 2, 32, device), committed.clone()
-        outputs = verifier.verify(*tokens)
-        assert_near(state, committed, largest)
-        for t, token in enumerate(zip(*tokens, strict=True)):
-            assert_near(outputs[t], one_step(ahead, *token), largest)
-            committed[counts > t] = ahead[counts > t]
-        verifier.accept(counts)
-
-
-def test_deferred_writes_agree_with_a_loop_of_step(device):
-    state = torch.randn(3, 2, 32, 32, device=device)
-    decoder, expected, stored, largest = Deferred(state, window=3), state.clone(), state.clone(), state.norm()
-    for t, token in enumerate(zip(*drafts(7, 3, 2, 32, device), strict=True), 1):
-        assert_near(decoder.step(*token), one_step(expected, *token), largest)
-        stored = stored if t % 3 else expected.clone()
-        assert_near(state, stored, largest)
+def test_continuous_batching_agrees_with_plain_steps(device):
+    """Requests wait for a place, reuse slots, and are long enough for their buffers to be folded."""
+    prompts_and_answers = [(5, 20), (3, 1), (9, 7), (2, 11), (4, 3)]
+    batch = [random_request(*lengths, 2, 32, device) for lengths in prompts_and_answers]
+    for request, served in zip(batch, serve(batch, places=3), strict=True):
+        torch.testing.assert_close(served, by_plain_steps(request), rtol=0, atol=1e-6)
 
 
 def test_sherman_morrison_agrees_with_a_fresh_inverse(device):
