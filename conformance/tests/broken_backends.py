@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import geru
 from geru._numpy.backend import NumpyBackend
-from geru._ops.buffer import ReadOperands
+from geru._ops.buffer import ACCEPT_AT, DRAFT, ReadOperands
 from geru.plugin import Compiled, example, perform
 
 #: Each fault, and the clause that must catch it.
@@ -134,6 +134,29 @@ def reads_without_the_decays(launch, problem, *operands):
 @caught_by("deferred")
 def folds_a_matrix_that_is_not_due(launch, problem, a, x, y, alpha, *rest):
     launch(a, x, y, 1.0 if problem.recipe == "fold" else alpha, *rest)
+
+
+@caught_by("deferred-steps")
+def sorts_the_index_of_a_deferred_step(launch, problem, *operands):
+    if problem.recipe.startswith("step_append"):
+        operands = [np.sort(own) if np.ndim(own) == 1 and own.dtype.kind == "i" else own for own in operands]
+    launch(*operands)
+
+
+@caught_by("drafts")
+def accepts_every_draft(launch, problem, *operands):
+    if problem.recipe.startswith("accept"):
+        operands = [own * 0 + 64 if k == ACCEPT_AT.counts else own for k, own in enumerate(operands)]
+    launch(*operands)
+
+
+@caught_by("drafts")
+def keeps_drafts_after_a_step(launch, problem, *operands):
+    counts = operands[-2:] if problem.recipe.startswith("step_append") else ()
+    held = [own // DRAFT for own in counts]
+    launch(*operands)
+    for own, drafts in zip(counts, held, strict=True):
+        own[...] = own % DRAFT + DRAFT * drafts
 
 
 class Broken(NumpyBackend):

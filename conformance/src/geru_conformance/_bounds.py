@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from geru import reference
 
 #: A chain as `(method, *arguments)` for each step.
 Steps = Sequence[tuple[Any, ...]]
+TENSOR_CORE_EPS = 2.0**-15
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,42 @@ def size_of(value: Any) -> Any:
     return abs(np.real(value)) + abs(np.imag(value))
 
 
+class Formulas(NamedTuple):
+    """What the bound of a scan is made of, for a state, an output, or the arguments that lead to them.
+
+    Attributes:
+        value: The exact one.
+        least, most: The formula on absolute values, without and with the errors of lazy operands.
+        tokens: How many went into it. This is a state with one element to a matrix, to which each token adds 1.
+    """
+
+    value: Any
+    least: Any
+    most: Any
+    tokens: Any
+
+    @classmethod
+    def of(cls, S: Any) -> "Formulas":
+        size = size_of(S)
+        return cls(S, size, size, np.zeros((*S.shape[:-2], 1, 1)))
+
+    def copy(self) -> "Formulas":
+        return Formulas(*map(np.copy, self))
+
+    def after(self, op: str, arguments: "Formulas") -> tuple["Formulas", "Formulas"]:
+        """The state and the output of a "step" or a "scan"."""
+        function, is_exact = getattr(reference, op), self.most is self.least and arguments.most is arguments.least
+        value, least, tokens = (function(self[k], **arguments[k]) for k in (0, 1, 3))
+        most = least if is_exact else function(self.most, **arguments.most)
+        state, o = zip(value, least, most, tokens, strict=True)
+        return Formulas(*state), Formulas(*o)
+
+
+def terms_of_output(n: int, arguments: dict[str, Any]) -> int:
+    """What an output adds to the factor of eps."""
+    return n + 2 * ("skip" in arguments) + 2 * ("gate" in arguments)
+
+
 class Arithmetic:
     """The bounds for a matrix of one type."""
 
@@ -89,46 +126,41 @@ class Arithmetic:
         value = reference.rank_k(A, X, Y, alpha, beta=beta, conjugate=conjugate)
         return Bounded(value, (16 + 2 * X.shape[-1]) * self.eps * size + self.tiny)
 
-    def step(
-        self, op: str, S: Any, on_tensor_cores: bool = False, **arguments: Any
-    ) -> tuple[Bounded, Bounded | None, Any]:
-        """The state and the output of a "step" or a "scan", and how many tokens went into each matrix of that state.
-
-        A lazy argument is a `Bounded`, and the others are exact.
-        """
-        function, eps = getattr(reference, op), 2.0**-15 if on_tensor_cores else self.eps
+    def for_each_formula(self, arguments: dict[str, Any]) -> Formulas:
+        """The arguments of a step or a scan that give each formula. A lazy one is a `Bounded`, and others are exact."""
         errors = {name: value.error for name, value in arguments.items() if isinstance(value, Bounded)}
         values = {name: value.value if name in errors else value for name, value in arguments.items()}
         values["alpha"] = self.judged(np.asarray(values["alpha"]))
-        state, o = function(S, **values)
-        # On a state of zeros with one element to a matrix, adding 1 for each token counts them.
-        indices = {name: values[name] for name in ("index", "store", "offsets") if name in values}
-        ones = np.ones((*np.shape(values["x"])[:-1], 1))
-        in_state, in_output = function(np.zeros((*S.shape[:-2], 1, 1)), ones, [1], query=[1], **indices)
+        indices: dict[str, Any] = {name: values[name] for name in ("index", "store", "offsets") if name in values}
 
-        def on_absolute_values(added: dict[str, Any]) -> tuple[Any, Any]:
+        def on_absolute_values(added: dict[str, Any]) -> dict[str, Any]:
             sizes = {k: v if k in indices else size_of(v) + added.get(k, 0) for k, v in values.items()}
             if "probe" in sizes:  # a negative probe turns its subtraction into a sum
                 sizes["probe"] = -sizes["probe"]
-            return function(size_of(S), **sizes)
-
-        def bounded(value: Any, least: Any, most: Any, terms: Any) -> Bounded:
-            with np.errstate(all="ignore"):
-                return Bounded(value, terms * eps * most + (most - least if errors else 0) + self.tiny, on_tensor_cores)
+            return sizes
 
         least = on_absolute_values({})
-        most = on_absolute_values(errors) if errors else least
-        terms = 8 + S.shape[-1] * ("probe" in values)
-        stored = bounded(state, least[0], most[0], terms * in_state)
-        terms = terms * in_output + S.shape[-1] + 2 * ("skip" in values) + 2 * ("gate" in values)
-        return stored, None if o is None else bounded(o, least[1], most[1], terms), in_state[..., 0, 0]
+        counting = indices | {"x": np.ones((*np.shape(values["x"])[:-1], 1)), "y": [1], "query": [1]}
+        return Formulas(values, least, on_absolute_values(errors) if errors else least, counting)
 
-    def deferred(self, value: Any, size: Any, updates: Any, buffer_dtype: Any, more_terms: Any = 0) -> Bounded:
-        """The bound of a scan. `size` is the formula of those updates, taken on absolute values."""
-        eps = max(self.eps, float(ml_dtypes.finfo(buffer_dtype or self.real).eps))
+    def step(
+        self, op: str, S: Any, on_tensor_cores: bool = False, **arguments: Any
+    ) -> tuple[Bounded, Bounded | None, Any]:
+        """The state and the output of a "step" or a "scan", and how many tokens went into each matrix of that state."""
+        state, o = Formulas.of(S).after(op, self.for_each_formula(arguments))
+        eps, n = TENSOR_CORE_EPS if on_tensor_cores else self.eps, S.shape[-1]
+        of_token = (8 + n * ("probe" in arguments)) * eps
+        stored = self.within(state, of_token * state.tokens, on_tensor_cores)
+        if o.value is None:
+            return stored, None, state.tokens[..., 0, 0]
+        factor = of_token * o.tokens + terms_of_output(n, arguments) * eps
+        return stored, self.within(o, factor, on_tensor_cores), state.tokens[..., 0, 0]
+
+    def within(self, formulas: Formulas, factor: Any, is_vague: bool) -> Bounded:
+        """That factor of the formula on absolute values, and what the errors of lazy operands add."""
         with np.errstate(all="ignore"):
-            error = (8 * updates * eps + more_terms * self.eps) * size + self.tiny
-        return Bounded(np.asarray(value), np.asarray(error), is_vague=True)
+            error = factor * formulas.most + (formulas.most - formulas.least) + self.tiny
+        return Bounded(np.asarray(formulas.value), np.asarray(error), is_vague)
 
     def leaf(self, value: Any) -> Bounded:
         """An array or a number in a lazy value. It may be wider than the arithmetic type."""

@@ -68,6 +68,13 @@ def rig(request: pytest.FixtureRequest, config_number: int) -> Rig:
     return Rig(chosen["backend"], place, may_refuse, config_number, guard_bytes=0)
 
 
+@pytest.fixture
+def on_the_backend(rig: Rig) -> Generator[None, None, None]:
+    """For the members of a `Deferred`, which take no `backend`."""
+    with geru.use(rig.backend):
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     chosen = _settings()

@@ -5,6 +5,8 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -87,6 +89,15 @@ class TorchCudaPlace(TorchPlace):
 
     def synchronize(self) -> None:
         self.torch.cuda.synchronize()
+
+    @contextmanager
+    def sync_debug_mode(self, mode: str) -> Iterator[None]:
+        """In the mode "error", torch raises where it would wait for the device."""
+        self.torch.cuda.set_sync_debug_mode(mode)
+        try:
+            yield
+        finally:
+            self.torch.cuda.set_sync_debug_mode("default")
 
     def stop_caching(self) -> None:
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # read at the first allocation

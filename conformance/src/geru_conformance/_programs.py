@@ -7,6 +7,7 @@ from typing import Any
 import geru
 from geru_conformance._arrays import Array
 from geru_conformance._deferred import ALL, Followed
+from geru_conformance._tokens import Tokens
 
 
 class Program:
@@ -18,10 +19,12 @@ class Program:
         self.shape, self.dtype = d.A.host.shape, d.A.host.dtype
         self.batch, (self.m, self.n) = self.shape[:-2], self.shape[-2:]
 
+    def actions(self) -> list[Callable[[], None]]:
+        return [self.update] * 8 + [self.read] * 3 + [self.multiply, self.assign, self.flush, self.bad_call]
+
     def run(self, length: int) -> None:
-        actions = [self.update] * 8 + [self.read] * 3 + [self.multiply, self.assign, self.flush, self.bad_call]
         for _ in range(length):
-            self.choice(actions)()
+            self.choice(self.actions())()
         self.d.flush()
 
     def random(self, *shape: int) -> Array:
@@ -67,3 +70,48 @@ class Program:
         )
         with self.d.refuses(error, "."):
             call()
+
+
+class Decoding(Program):
+    """It has steps, scans, drafts and accepts too. On a pool, each of them has an index."""
+
+    def __init__(self, d: Followed, generator: random.Random, tokens: Tokens, is_packed: bool) -> None:
+        super().__init__(d, generator)
+        self.sample, self.tokens, self.is_packed = generator.sample, tokens, is_packed
+
+    def actions(self) -> list[Callable[[], None]]:
+        own = [self.step] * 3 + [self.scan] * 2 + [self.draft] * 5 + [self.accept] * 5 + [self.on_the_matrix]
+        return [*own, self.update, self.read, self.read, self.multiply, self.assign, self.flush, self.bad_call]
+
+    def slots(self) -> list[int] | None:
+        """As many entries as the pool has slots, of which up to two are padding."""
+        return self.sample(range(-1, self.batch[0] + 1), self.batch[0]) if self.batch else None
+
+    def several(self, most: int) -> dict[str, Any]:
+        slots, counts = self.slots(), [0, 1, 1, min(2, most), min(3, most), most]
+        if slots and self.is_packed:
+            return self.tokens.packed([self.choice(counts) for _ in slots], slots)
+        return self.tokens.scan(self.choice(counts), slots)
+
+    def step(self) -> None:
+        self.d.step(**self.tokens.step(self.slots()), store=self.choice([None, None, False]))
+
+    def scan(self) -> None:
+        self.d.scan(**self.several(self.d.D.capacity + 1))
+
+    def draft(self) -> None:
+        self.d.scan(**self.several(self.d.D.capacity), store=False)
+
+    def accept(self) -> None:
+        slots, counts = self.slots(), [-1, 0, 1, 1, 2, 3, 99]
+        if slots is None or self.choice([False, False, True]):
+            self.d.accept(self.choice(counts))
+        else:
+            each = [self.choice(counts) for _ in slots]
+            self.d.accept(self.rig.array(each, "int32"), self.rig.array(slots, "int32"))
+
+    def on_the_matrix(self) -> None:
+        """A step that cannot be deferred."""
+        if slots := self.slots():
+            store = [slot if self.choice([True, False]) else -1 for slot in slots]
+            self.d.step(**self.tokens.step(slots), store=self.rig.array(store, "int32"))

@@ -35,6 +35,21 @@ def chain(steps: Steps) -> geru.Epilogue:
     return epilogue
 
 
+def exact_arguments(bounds: Arithmetic, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What those of a step hold now. Slots and offsets stay integers."""
+
+    def exactly(value: Any) -> Any:
+        is_slots = isinstance(value, Array) and value.host.dtype.kind == "i"
+        return value.bounded(bounds) if isinstance(value, Lazy) else value.host.copy() if is_slots else wide(value)
+
+    return {name: exactly(value) for name, value in arguments.items()}
+
+
+def suits_tensor_cores(bounds: Arithmetic, arguments: dict[str, Any]) -> bool:
+    along_rows = [array for name in ("y", "probe", "query") for array in arrays_in(arguments.get(name))]
+    return bounds.real is np.float32 and all(array.host.itemsize == 2 for array in along_rows)
+
+
 class Rig:
     def __init__(
         self, backend: str, place: Place, may_refuse: bool, config_number: int = 0, guard_bytes: int = 256
@@ -158,7 +173,7 @@ class Rig:
                 assert run(*map(native, args), **kwargs) is target.native, "another array was returned"
             else:
                 result = bounds.query(op, x=wide(x), query=wide(query), **exact)
-                self._check_new_result(run(*map(native, args), **kwargs, query=query.native), result, A, x)
+                self.check_new_result(run(*map(native, args), **kwargs, query=query.native), result, A, x)
 
     def step(
         self,
@@ -174,14 +189,8 @@ class Rig:
     ) -> None:
         """As `update`, for the recurrent step or for a "scan"."""
         others, bounds = {name: value for name, value in others.items() if value is not None}, Arithmetic(S.host.dtype)
-
-        def exactly(value: Any) -> Any:
-            is_slots = isinstance(value, Array) and value.host.dtype.kind == "i"
-            return value.bounded(bounds) if isinstance(value, Lazy) else value.host if is_slots else wide(value)
-
-        values = {name: exactly(value) for name, value in {"x": x, "y": y, "alpha": alpha, **others}.items()}
-        along_rows = [array for value in (y, others.get("probe"), others.get("query")) for array in arrays_in(value)]
-        is_narrow = bounds.real is np.float32 and all(array.host.itemsize == 2 for array in along_rows)
+        values = exact_arguments(bounds, {"x": x, "y": y, "alpha": alpha, **others})
+        is_narrow = suits_tensor_cores(bounds, {"y": y, **others})
         state, o, tokens = bounds.step(op, wide(S), on_tensor_cores=op == "scan" and is_narrow, **values)
         is_stored, before = others.get("store") is not False, S.host.copy()
         outputs = [("the state", S, state)] * is_stored + ([("out", out, o)] if out and o else [])
@@ -192,11 +201,11 @@ class Rig:
             if o is None or out:
                 assert got is native(out)
             else:
-                self._check_new_result(got, o, S, x)
+                self.check_new_result(got, o, S, x)
         idle = tokens == 0
         assert S.host[idle].tobytes() == before[idle].tobytes(), "a slot changed that was not to be written"
 
-    def _check_new_result(self, result: Any, expected: Bounded, matrix: Array, x: Array | Lazy) -> None:
+    def check_new_result(self, result: Any, expected: Bounded, matrix: Array, x: Array | Lazy) -> None:
         got, lender = self.place.download(result), matrix if matrix.host.dtype.kind == "c" else x
         assert got.dtype == (Arithmetic(matrix.host.dtype).real if isinstance(lender, Lazy) else lender.host.dtype)
         expected.check(got, "the output")

@@ -3,25 +3,18 @@
 import random
 
 import numpy as np
-import pytest
 from pytest import mark
 
 import geru
 from geru_conformance._arrays import LAYOUTS
 from geru_conformance._deferred import ALL, Followed, deferred
-from geru_conformance._programs import Program
+from geru_conformance._programs import Decoding, Program
 from geru_conformance._rig import TYPES
+from geru_conformance._tokens import Tokens, whole_numbers
 
-pytestmark = mark.clause("deferred")
+pytestmark = [mark.clause("deferred"), mark.usefixtures("on_the_backend")]
 
 POOL, CAPACITY = (3, 5, 7), 4
-
-
-@pytest.fixture(autouse=True)
-def on_the_backend(rig):
-    """A read and a flush take no `backend`."""
-    with geru.use(rig.backend):
-        yield
 
 
 def pool(rig, updates=2, dtype="float32", layout="row", buffer_dtype=None):
@@ -387,17 +380,11 @@ def test_a_flush_gives_the_same_bits_beside_a_fuller_buffer(rig, own, dtype):
     assert flushed(0) == flushed(2) == flushed(50)
 
 
-def whole_numbers(rig, *shape):
-    """Sums of their products are exact."""
-    return rig.array(rig.generator.integers(-3, 4, shape))
-
-
 OTHER_CALLS = {
     "syr": lambda M, v, out: geru.syr(M, v),
     "syr with a query": lambda M, v, out: geru.syr(M, v, query=v),
     "rank_k": lambda M, v, out: geru.rank_k(M, v[:, None], v[:, None]),
-    "step": lambda M, v, out: geru.step(M, v, v, decay=2.0, query=v),
-    "scan": lambda M, v, out: geru.scan(M, v[None], v[None]),
+    "step with a full decay": lambda M, v, out: geru.step(M, v, v, decay=v[:, None] + v, query=v),
     "epilogue": lambda M, v, out: geru.geru(M, v, v, epilogue=geru.Epilogue().relu()),
     "out": lambda M, v, out: geru.geru(M, v, v, out=out),
     "itself as out": lambda M, v, out: geru.geru(M, v, v, out=M),
@@ -575,21 +562,18 @@ def test_no_deferred_call_synchronises(rig):
         "flush": D.flush,
     }
     for mode in ("default", "error"):
-        rig.place.torch.cuda.set_sync_debug_mode(mode)
-        try:
+        with rig.place.sync_debug_mode(mode):
             for name, call in calls.items():
                 print(name)  # shown if it fails
                 for _ in range(CAPACITY + 1):
                     geru.geru(D, x, y)
                     call()
-        finally:
-            rig.place.torch.cuda.set_sync_debug_mode("default")
 
 
 @mark.parametrize("number", range(5))
 @mark.parametrize("shape", [POOL, POOL[1:]], ids=str)
 def test_a_random_deferred_program(rig, shape, number):
-    """`--fuzz` runs such programs on the other types, layouts and capacities."""
+    """`--fuzz` runs such programs, and those with steps and drafts, on the other types, layouts and capacities."""
     Program(Followed(rig, rig.random(shape), CAPACITY), random.Random(number)).run(80)
 
 
@@ -599,5 +583,7 @@ def test_fuzz_a_deferred_program(rig, seed):
     shape = (*batch, *(generator.choice([1, 2, 5, 16, 33, 130]) for _ in range(2)))
     dtype, layout = generator.choice(TYPES), generator.choice(list(LAYOUTS))
     capacity = generator.choice([1, 2, 3, 8, 17, 64, None])
-    print(shape, dtype, layout, capacity)  # shown if it fails
-    Program(Followed(rig, rig.random(shape, dtype, layout), capacity), generator).run(60)
+    decay, is_packed = generator.choice([None, "matrix", "column", "row"]), generator.choice([False, True])
+    print(shape, dtype, layout, capacity, decay, is_packed)  # shown if it fails
+    d = Followed(rig, rig.random(shape, dtype, layout), capacity)
+    (Decoding(d, generator, Tokens(rig, shape, dtype, decay), is_packed) if decay else Program(d, generator)).run(60)

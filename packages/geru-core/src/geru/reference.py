@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 __all__ = [
+    "accept",
     "gelu",
     "ger",
     "gerc",
@@ -181,6 +182,18 @@ def scan(
             if 0 <= target < len(pool):
                 new[target] = T
     return new.reshape(S.shape), None if query is None else o
+
+
+def accept(S: ArrayLike, counts: ArrayLike, x: ArrayLike, y: ArrayLike, **arguments: Any) -> NDArray[Any]:
+    """The state after the first `counts[b]` tokens of each entry. The other arguments are those of a `scan`."""
+    index, offsets, N = arguments.get("index"), arguments.get("offsets"), np.shape(x)[0]
+    slots = index if index is not None else range(np.shape(S)[0] if np.ndim(S) > 2 else 1)
+    store = np.full((N,) if offsets is not None or np.ndim(S) == 2 else (N, len(slots)), -1)
+    for b, count in enumerate(np.broadcast_to(counts, len(slots))):
+        tokens = range(N) if offsets is None else range(*offsets[b : b + 2])
+        if accepted := tokens[: max(0, count)]:
+            store[(accepted[-1], b)[: store.ndim]] = slots[b]
+    return scan(S, x, y, **arguments, store=store)[0]
 
 
 def relu(v: ArrayLike) -> NDArray[Any]:
