@@ -84,10 +84,10 @@ class Entry:
         positions = *at.pending, at.row_counts, at.column_counts, *(at.new or ())
         return {k: self._mXs[k][None, None, slot, None] for k in positions}
 
-    def buffer_count(self, row: Int64, wanted: Boolean) -> Int32:
-        """That row's copy of the count, which is `pending + DRAFT * drafts`."""
+    def buffer_count(self, place: tuple[Any, Any], wanted: Boolean) -> Int32:
+        """One row's copy of the count, which is `pending + DRAFT * drafts`."""
         counts, count = self.buffer_at(self.slot)[self.deferral.at.row_counts], cute.make_rmem_tensor(1, Int32)
-        memory = _memory.run(cute.domain_offset((row, 0, 0), counts).iterator, 1)
+        memory = _memory.run(cute.domain_offset((*place, 0), counts).iterator, 1)
         _memory.load(memory, _memory.run(count.iterator, 1), wanted)
         return count[0]
 

@@ -1,272 +1,283 @@
-"""The `chunk` family: several tokens of a scan at once, on tensor cores. docs/step.md has the method."""
+"""The `chunk` family: up to eight tokens of a scan at once, on tensor cores. docs/step.md has the method.
 
-import functools
-import itertools
-from collections.abc import Callable
+Lane `4g + c` works on token `g` of the chunk. `Partition` says which rows it has.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from geru.toolkit import ChunkSpec
+from geru.toolkit import DRAFT, ChunkSpec
 from geru_cute._blocks import Entry, Group
 from geru_cute._branches import repeat, when
-from geru_cute._chunk_fragments import Partition
-from geru_cute._fragment import Registers
-from geru_cute._gram import Gram, SharedArray, dot_products
-from geru_cute._kernel import WARP, Arguments, BaseKernel
-from geru_cute._primitives import evaluate
-from geru_cute._warp import add_product, ballot, fma, lowest_bit, opaque, split, transposed, where
-
-#: The bfloat16 parts that hold a value of each type: all of it, or the 16 bits that the error bound needs.
-PARTS = {"bfloat16": 1, "float16": 2, "float32": 2}
-#: Tokens past the end of a chunk are skipped so many at a time.
-TOKENS_PER_BRANCH = 4
-#: A thread's two rows of the state. `Partition` says which they are.
-HALVES = range(2)
+from geru_cute._chunk_fragments import VECTOR, Partition
+from geru_cute._chunk_state import DeferredState, State, Term, kept_and_transposed
+from geru_cute._chunk_vectors import SharedVectors, dot_products
+from geru_cute._kernel import Arguments, BaseKernel
+from geru_cute._primitives import evaluate, nan_if
+from geru_cute._warp import ballot, fma, from_lane, opaque, scaled, split, transposed, where
 
 
 class ChunkKernel(BaseKernel[ChunkSpec]):
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
-        spec, block = self.spec, cute.arch.block_idx()[0]
         self.wait_for_previous_kernel()
-        StateRows(spec, args, Group(spec, args, block)).run(functools.partial(self.prefetch, args, block))
-
-    def prefetch(self, args: Arguments, block: Int32) -> None:
-        """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
-        spec = self.spec
-        if spec.prefetch_distance:
-            exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
-            group = Group(spec, args, block + Int32(exists) * spec.prefetch_distance)
-            entry = Entry(spec.tokens, args, group)
-            Partition(spec, entry.tensors, group).state(0, entry.slot).prefetch(exists & entry.is_used)
+        Scan(self.spec, args).run()
 
 
-class Recurrence:
-    """The scan within a chunk, which works on a few sums in place of the state. Each is indexed `(half, j)`."""
+class Chunk:
+    """The scan within a chunk. The state after token `t` is never formed, unless it is to be stored. It is
 
-    def __init__(self, partition: Partition, starts: dict[str, Any], grams: dict[str, Gram]) -> None:
-        """By "probe" and "query", `starts` has their products with the state, and `grams` those with the keys."""
-        self._partition, self._grams, self._tokens = partition, grams, range(partition.spec.chunk_size // 4)
-        #: Their products with the state so far. That of a query is final once its own token is taken.
-        self.products = {name: cute.make_rmem_tensor((2, len(self._tokens)), Float32) for name in starts}
-        for name, half, j in itertools.product(starts, HALVES, self._tokens):
-            self.products[name][half, j] = starts[name][j // 2][2 * half + j % 2]
-        #: How much of each key the state has gained.
-        self.weights = cute.make_rmem_tensor((2, len(self._tokens)), Float32)
-        self.weights.fill(0)
-        #: The product of the decays so far, which multiplies the old state.
-        self.total_decay = cute.make_rmem_tensor(1, Float32)
-        self.total_decay.fill(1)
+    S_t = decays(0..t) * S + Σ over s ≤ t of decays(s+1..t) * alpha_s * errors_s y_sᵀ,  errors_s = x_s - S_s @ probe_s
 
-    def take(self, token: int, decay: Float32, weight_of: Callable[[int, int], Float32]) -> None:
-        """Advance by a token. `weight_of(half, j)` may read `products`, and counts only in the lane with this token."""
-        partition, octet, own_j, owner = self._partition, token // 8, token // 8 * 2 + token % 2, token % 8 // 2
-        so_far, coming = self._tokens[: 2 * octet + 2], self._tokens[2 * octet :]
-        self.total_decay[0] *= decay
-        for coord in itertools.product(HALVES, so_far):
-            self.weights[coord] *= decay
-        for coord in itertools.product(HALVES, coming) if "probe" in self.products else ():
-            self.products["probe"][coord] *= decay
+    So its products with a probe or a query follow from those of `S` and of the keys.
+    """
 
-        weights = [cute.arch.shuffle_sync(weight_of(half, own_j), partition.lane & ~3 | owner) for half in HALVES]
-        for half in HALVES:
-            self.weights[half, own_j] = where(partition.c == owner, weights[half], self.weights[half, own_j])
-        for name, sums in self.products.items():
-            with_key = {j // 2: self._grams[name].row(token, j // 2) for j in coming[::2]}
-            for half, j in itertools.product(HALVES, coming):
-                old = sums[half, j]
-                new = fma(weights[half], with_key[j // 2][j % 2], old if name == "probe" else decay * old)
-                # A select, and not a factor of 0, keeps this token's NaN from the outputs before it.
-                may_be_earlier = name == "query" and j // 2 == octet
-                sums[half, j] = where(partition.token(j) < token, old, new) if may_be_earlier else new
+    def __init__(self, partition: Partition, first: Int32, count: Int32, vectors: dict[int, SharedVectors]) -> None:
+        """Start the loads of the chunk's `count` tokens."""
+        self.spec, self.partition, self.first, self.count = partition.spec, partition, first, count
+        self.vectors, spec = vectors, partition.spec
+        self.loaded = partition.shared_out(first, count, spec.chunk_size).load(vectors)
+        self.inputs = partition.values(first, count).load(sorted({*spec.token_inputs, *spec.finish_inputs}))
+
+    def run(self, state: State) -> cute.TensorSSA:
+        """Work out the `errors`, and return the products of each token's new state with its query."""
+        spec, partition = self.spec, self.partition
+        g, size, rows = partition.g, spec.chunk_size, range(partition.rows)
+        for position, vectors in self.vectors.items():
+            vectors.put(self.loaded[position])
+        decay, alpha = (own[0] for own in evaluate(spec, spec.gates, self.inputs))
+        self.decay, self.alpha = where(g < self.count, decay, Float32(1)), where(g < self.count, alpha, Float32(0))
+        cute.arch.sync_threads()
+
+        # 1. Tensor cores multiply the probes and the queries by the state, and by the keys.
+        with_state, with_keys, norms = self._products(state)
+        scales = iter([own[0] for own in evaluate(spec, spec.scales, self.inputs, norms=norms)])
+        self.key_scale, probe_scale, query_scale = (
+            Float32(0) if position is None else next(scales) for position in (spec.key, spec.probe, spec.query)
+        )
+
+        # 2. `since[s]` is the product of the decays after token s, up to the lane's own. It is 0 for later tokens.
+        since, self.total_decay = [Float32(0)] * size, Float32(1)
+        for s in reversed(range(size)):
+            since[s] = where(s <= g, self.total_decay, Float32(0))
+            self.total_decay = where(s <= g, scaled(self.total_decay, from_lane(self.decay, 4 * s)), self.total_decay)
+        probed, queried = (
+            [scaled(self.total_decay, with_state[row][k + j]) for j in range(2) for row in rows] for k in (0, 2)
+        )
+        x = evaluate(spec, spec.values, self.inputs)[0].broadcast_to((len(probed), 1))
+        errors = [x[k] if spec.probe is None else fma(-probe_scale, own, x[k]) for k, own in enumerate(probed)]
+
+        # 3. Each token in turn passes its errors on. A select, and not a factor of 0, keeps its NaN from the others.
+        adds = ballot(self.alpha != 0)
+        for s in range(size):
+            reaches = (since[s] != 0) & (adds >> 4 * s & 1 != 0)
+            weight = since[s] * from_lane(self.alpha * self.key_scale, 4 * s)
+            by_probe, by_query = (from_lane(with_keys[k + s % 2], partition.lane & ~3 | s // 2) for k in (0, 2))
+            by_probe, by_query = -probe_scale * weight * by_probe, weight * by_query
+            for k in range(len(errors)):
+                error = from_lane(errors[k], 4 * s + partition.c) if size > 1 else errors[k]
+                queried[k] = where(reaches, fma(by_query, error, queried[k]), queried[k])
+                if spec.probe is not None and s < size - 1:
+                    errors[k] = where(reaches & (s < g), fma(by_probe, error, errors[k]), errors[k])
+        self.errors = errors
+        return _column(query_scale * own for own in queried)
+
+    def _products(self, state: State) -> tuple[list[list[Float32]], list[Float32], list[cute.TensorSSA]]:
+        """As `dot_products` gives them for each of the thread's rows, and for the keys; and then the token's norms."""
+        spec, partition = self.spec, self.partition
+        sides = [spec.key if position is None else position for position in (spec.probe, spec.query)]
+        others = list(dict.fromkeys([spec.key, *(k for k in spec.normed if k in sides)]))
+        upper, lower, *words = (self.vectors[position].words for position in (*sides, *others))
+        totals = state.products(upper, lower, words)
+        grams = dict(zip(others, totals[partition.rows :], strict=True))
+
+        def norm(position: int) -> cute.TensorSSA:
+            own = self.vectors[position].words
+            four = grams[position] if position in sides else dot_products(partition, own, own, [own])[0]
+            even, odd = four[2:] if position == sides[1] else four[:2]
+            diagonal = from_lane(where(partition.g & 1 == 0, even, odd), partition.lane & ~3 | partition.g >> 1)
+            return cute.full((1, 1), diagonal, Float32)
+
+        return totals[: partition.rows], grams[spec.key], [norm(position) for position in spec.normed]
+
+    def state_after(self, token: Int32, state: State) -> Iterable[cute.Tensor]:
+        """The runs of the state after that token of the chunk."""
+        g, rows, decay = self.partition.g, self.partition.rows, Float32(1)
+        for s in range(1, self.spec.chunk_size):
+            decay = where((g < s) & (s <= token), scaled(from_lane(self.decay, 4 * s), decay), decay)
+        is_kept = (g <= token) & (self.alpha != 0) & (decay != 0)
+        weights = [where(is_kept, decay * self.alpha * self.key_scale * error, Float32(0)) for error in self.errors]
+        # The weights' two parts stand for two octets of updates, which have the same keys.
+        xs = [[[transposed(word)] for word in split(weights[row], weights[rows + row], 2)] for row in range(rows)]
+
+        def ys(run: int) -> list[Any]:
+            return [[kept_and_transposed(is_kept, parts)] * 2 for parts in self.vectors[self.spec.key].words(run)]
+
+        return state.updated(from_lane(self.total_decay, 4 * token), [Term(xs, ys)])
+
+    def append(self, buffer: Partition, first: Int32, count: Int32) -> None:
+        """Write so many tokens' updates to a deferred matrix's buffer, from that place on."""
+        spec, partition = self.spec, self.partition
+        assert spec.tokens.deferral is not None
+        assert spec.tokens.deferral.at.new is not None
+        at, values = spec.tokens.deferral.at.new, buffer.values(first, count)
+        values.store(at.xs, [_column(where(self.alpha == 0, Float32(-0.0), self.alpha * own) for own in self.errors)])
+
+        def write_for_all_rows() -> None:
+            values.store(at.decays, [_column([self.decay])], (partition.thread < 32) & (partition.c == 0))
+            keys = self.loaded[spec.key]
+            ys = cute.make_rmem_tensor(keys.shape, Float32)
+            for vector in range(keys.shape[1]):
+                lane = 4 * partition.vector_position(vector)[0]
+                scale = from_lane(where(self.alpha == 0, Float32(0), self.key_scale), lane)
+                for element in range(VECTOR):
+                    ys[element, vector] = scaled(scale, keys[element, vector].to(Float32))
+            buffer.shared_out(first, count, spec.chunk_size).store(at.ys, [ys.load()])
+
+        when(partition.group.row_tile == 0, write_for_all_rows)
 
 
-def _nothing() -> None:
-    pass
+def _column(values: Iterable[Float32]) -> cute.TensorSSA:
+    values = list(values)
+    registers = cute.make_rmem_tensor((len(values), 1), Float32)
+    for k, value in enumerate(values):
+        registers[k] = value
+    return registers.load()
 
 
-def _coordinates(shape: tuple[int, int]) -> list[tuple[int, int]]:
-    return [(element, n) for n in range(shape[1]) for element in range(shape[0])]
+class Scan:
+    """A block's rows of one state, and all the tokens of its entry."""
 
-
-class StateRows:
-    """A block's rows of one state, which stay in registers from chunk to chunk."""
-
-    def __init__(self, spec: ChunkSpec, args: Arguments, group: Group) -> None:
-        self.spec, self.tokens, self.group, self.entry = spec, spec.tokens, group, Entry(spec.tokens, args, group)
-        self.args, self.tensors = args, self.entry.tensors
-        self.partition = partition = Partition(spec, self.tensors, group)
-        self.state = cute.make_rmem_tensor((2, spec.head_dim // 4), Float32)
-        #: The number of the first token of the next chunk.
-        self.next = cute.make_rmem_tensor(1, Int32)
-        # The keys of dropped tokens are cleared. Their probes do not matter, so the probes may share the keys' memory.
-        # Their queries do matter, so those always have memory of their own.
-        self.keys = SharedArray(partition, spec.key)
-        self.readers: dict[str, SharedArray] = {}
-        if spec.probe is not None:
-            self.readers["probe"] = self.keys if spec.probe == spec.key else SharedArray(partition, spec.probe)
-        if spec.query is not None:
-            self.readers["query"] = SharedArray(partition, spec.query)
-        self.arrays = list(dict.fromkeys([self.keys, *self.readers.values()]))
-        gram, by_position = functools.cache(functools.partial(Gram, partition)), {a.position: a for a in self.arrays}
-        self.grams = {name: gram(self.keys, array) for name, array in self.readers.items()}
-        self.norms = [gram(by_position[k], by_position[k]) for k in spec.normed]
-
-    def new_partition(self) -> Partition:
-        """`partition`, worked out again. Otherwise every operand's address stays in registers all along, and spills."""
-        group = Group(self.spec, self.args, opaque(cute.arch.block_idx()[0]))
-        return Partition(self.spec, Entry(self.tokens, self.args, group).tensors, group)
+    def __init__(self, spec: ChunkSpec, args: Arguments) -> None:
+        self.spec, self.tokens, self.args = spec, spec.tokens, args
+        self.group = Group(spec, args, cute.arch.block_idx()[0])
+        self.entry = Entry(spec.tokens, args, self.group)
+        self.partition = partition = Partition(spec, self.entry.tensors, self.group)
+        positions = (position for position in (spec.key, spec.probe, spec.query) if position is not None)
+        self.vectors = {k: SharedVectors(partition, k, spec.chunk_size) for k in dict.fromkeys(positions)}
+        #: Between chunks, the state stays in these registers.
+        shape = partition.in_state(partition.rows, partition.run_length)
+        self.carried = [cute.make_rmem_tensor(shape, Float32) for _ in partition.runs]
+        self.kind = spec.tokens.deferral and spec.tokens.deferral.kind
+        #: These are a deferred matrix's count of updates, and whether its state is stored.
+        self.pending, self.is_due = Int32(0), Boolean(self.tokens.target is not None)
 
     @cute.jit
-    def run(self, prefetch: Callable[[], None]) -> None:
+    def run(self) -> None:
+        prefetch = self.prefetcher()
         if self.entry.is_used:
             self.scan(prefetch)
         else:
             for number in cutlass.range(cute.ceil_div(self.entry.count, self.spec.chunk_size), unroll=1):
-                self.write_zeros(number)
+                self.write_zeros(number * self.spec.chunk_size)
+
+    def prefetcher(self) -> Callable[[], None]:
+        """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
+        spec, block = self.spec, cute.arch.block_idx()[0]
+        if not spec.prefetch_distance:
+            return lambda: None
+        exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
+        group = Group(spec, self.args, block + Int32(exists) * spec.prefetch_distance)
+        entry = Entry(spec.tokens, self.args, group)  # its index is then in flight along with the block's own
+
+        def prefetch() -> None:
+            partition = Partition(spec, entry.tensors, group)
+            for run in partition.runs:
+                partition.state(0, entry.slot, run).prefetch(exists & entry.is_used)
+
+        return prefetch
+
+    def new_partition(self, slot: Int64 | None = None) -> Partition:
+        """`partition`, worked out again. Otherwise every operand's address stays in registers all along, and spills.
+
+        With a slot, it has the arrays of that slot's buffer.
+        """
+        group = Group(self.spec, self.args, opaque(cute.arch.block_idx()[0]))
+        entry = Entry(self.tokens, self.args, group)
+        partition = Partition(self.spec, entry.tensors, group)
+        return partition if slot is None else partition.with_tensors(entry.buffer_at(slot))
 
     def scan(self, prefetch: Callable[[], None]) -> None:
         """The first chunk has code of its own, so that all its loads are in flight along with those of the state."""
-        fragment = self.partition.state(0, self.entry.slot)
-        loaded = fragment.load([0])[0]
-
-        def restore() -> None:
-            for coord in _coordinates(fragment.shape):
-                self.state[self.partition.in_state(*coord)] = loaded[coord].to(Float32)
-
-        self.one_chunk(self.partition, Int32(0), PARTS[str(self.spec.tensors[0].dtype)], prefetch, restore)
-
-        second = self.next[0]
-
-        def if_one_starts(number: Int32) -> None:
-            first = second + number
-            when(first == self.next[0], lambda: self.one_chunk(self.new_partition(), first, PARTS["float32"]))
-
-        repeat(self.entry.count - second, if_one_starts)
-        if self.tokens.store is None:
-            self.save(self.entry.slot)
-
-    def one_chunk(
-        self,
-        partition: Partition,
-        first: Int32,
-        parts: int,
-        prefetch: Callable[[], None] = _nothing,
-        restore: Callable[[], None] = _nothing,
-    ) -> None:
-        """Take the chunk that starts at token `first`. The state is multiplied as so many bfloat16 parts."""
-        spec = self.spec
-        most = Int32(cutlass.min(self.entry.count - first, spec.chunk_size))
-        gates, vectors = partition.gates(first, most), partition.vectors(first, most)
-        values = partition.values(first, most)
-        of_gates = gates.load(spec.gate_inputs)
-        of_vectors = vectors.load(list({array.position: None for array in self.arrays}))
-        of_values = values.load(sorted({*spec.value_inputs, *spec.finish_inputs}))
+        spec, entry, partition = self.spec, self.entry, self.partition
+        first_row = partition.along_vector(self.group.row_tile * spec.rows)
+        count = entry.buffer_count(first_row, Boolean(True)) if self.kind else Int32(0)
+        runs = [partition.state(0, entry.slot, run).load([0])[0] for run in partition.runs]
+        chunk, state = self.chunk_at(partition, Int32(0)), State(partition, runs)
         prefetch()
+        if self.kind:
+            self.pending = count % DRAFT
+            self.is_due = entry.is_due(self.pending)
+            state = DeferredState(partition.with_tensors(entry.buffer_at(entry.slot)), runs, self.pending)
+        self.take(chunk, state)
+        if self.kind == "draft":
+            when(self.is_due, lambda: self.save(entry.slot, state.updated(Float32(1), [])))
 
-        decay, alpha = (own[0] for own in evaluate(spec, spec.gates, of_gates))
-        count = self.count_of(first, most, decay)
-        decay = where(partition.lane < count, decay, Float32(1))
-        # This has a bit for each token that adds to the state.
-        live = ballot(partition.lane < count) & (ballot(alpha == 0) ^ -1)
-        self.stage(of_vectors, vectors.shape[1], live)
-        norms = [cute.full((1, 1), gram.diagonal(), Float32) for gram in self.norms]
-        scales = [own[0] for own in evaluate(spec, spec.scales, of_gates, norms=norms)]
+        def take_a_later_chunk(number: Int32) -> None:
+            later = self.chunk_at(self.new_partition(), (number + 1) * spec.chunk_size)
+            cute.arch.sync_threads()  # other warps may still be reading the previous chunk's vectors
+            self.take(later, State(later.partition, self.carried))
 
-        restore()
-        when(cute.arch.shuffle_sync(decay, 0) == 0, lambda: self.state.fill(0))
-        starts = dot_products(partition, functools.partial(self.state_words, parts), list(self.readers.values()))
-        recurrence = Recurrence(partition, dict(zip(self.readers, starts, strict=True)), self.grams)
-        products = recurrence.products
+        if spec.looped:
+            repeat((entry.count - 1) // spec.chunk_size, take_a_later_chunk)
+        if self.kind not in (None, "peek") and self.tokens.store is None:
+            self.write_counts(entry.slot, entry.next_count(count))
 
-        def for_own_tokens(value: Float32) -> list[Float32]:
-            return [cute.arch.shuffle_sync(value, partition.token(j)) for j in range(values.shape[1])]
+    def chunk_at(self, partition: Partition, first: Int32) -> Chunk:
+        return Chunk(partition, first, Int32(cutlass.min(self.entry.count - first, self.spec.chunk_size)), self.vectors)
 
-        x = evaluate(spec, spec.values, of_values)[0].broadcast_to(values.shape)
-        rates = for_own_tokens(alpha * scales[0])
-        probe_scales = for_own_tokens(-scales[1]) if spec.probe is not None else []
-
-        def weight_of(half: int, j: int) -> Float32:
-            error = fma(probe_scales[j], products["probe"][half, j], x[half, j]) if probe_scales else x[half, j]
-            return where(live >> partition.token(j) & 1 != 0, rates[j] * error, Float32(0))
-
-        def take_tokens(start: int) -> None:
-            for token in range(start, start + TOKENS_PER_BRANCH):
-                recurrence.take(token, cute.arch.shuffle_sync(decay, token), weight_of)
-
-        take_tokens(0)
-        for start in range(TOKENS_PER_BRANCH, spec.chunk_size, TOKENS_PER_BRANCH):
-            when(count > start, functools.partial(take_tokens, start))
-
+    def take(self, chunk: Chunk, state: State) -> None:
+        """Run a chunk, and write all that comes of it."""
+        spec, tokens, slot, first = self.spec, self.tokens, self.entry.slot, chunk.first
+        queried = chunk.run(state)
+        room = self.entry.deferral.capacity - first if self.kind == "draft" else chunk.count
         if spec.query is not None:
-            query_scales = for_own_tokens(scales[-1])
-            for half, j in _coordinates(values.shape):
-                products["query"][half, j] *= query_scales[j]
-            results = evaluate(spec, spec.program.finish, of_values, [products["query"].load()])
-            self.new_partition().values(first, count).store(spec.row_outputs[0], results)
-        self.next[0] = first + count
-        if self.tokens.target is None:
-            when(first + count < self.entry.count, lambda: self.update(recurrence))
-        else:
-            self.update(recurrence)
-        if self.tokens.store is not None:
-            self.save(Int64(self.tensors[self.tokens.store][0, 0, Int64(first + count - 1)]))
+            if self.kind == "draft" and tokens.offsets is not None:
+                queried = nan_if(chunk.partition.g >= room, queried)
+            results = evaluate(spec, spec.program.finish, chunk.inputs, [queried])
+            self.new_partition().values(first, chunk.count).store(spec.row_outputs[0], results)
+        if self.kind == "draft":
+            chunk.append(self.new_partition(slot), first, Int32(cutlass.min(chunk.count, room)))
+        if self.kind == "append":
+            when(~self.is_due, lambda: chunk.append(self.new_partition(slot), self.pending + first, chunk.count))
 
-    def count_of(self, first: Int32, most: Int32, decay: Float32) -> Int32:
-        """A chunk ends before a zero decay, which must drop even NaN, and after a token whose state is stored."""
-        ends = ballot(decay == 0) & ~1 | Int32(1) << most
-        if self.tokens.store is not None:
-            token = first + Int32(cutlass.min(self.partition.lane, most - 1))
-            slot = Int64(self.tensors[self.tokens.store][0, 0, Int64(token)])
-            ends |= ballot(self.group.in_pool(slot)) << 1
-        return lowest_bit(ends)
+        def store_after(token: Int32) -> None:
+            target = Int64(self.entry.tensors[tokens.store][0, 0, Int64(first + token)])
+            when(self.group.in_pool(target), lambda: self.save(target, chunk.state_after(token, state)))
+            if self.kind:
+                when(self.group.in_pool(target), lambda: self.write_counts(target, Int32(0)))
 
-    def stage(self, loaded: Registers, vectors: int, live: Int32) -> None:
-        """Put the thread's vectors in shared memory, and share out the Gram matrices among the warps."""
-        cute.arch.sync_threads()  # other warps may still be reading the previous chunk
-        for array, vector in itertools.product(self.arrays, range(vectors)):
-            array.put(loaded[array.position], vector, live if array is self.keys else Int32(-1))
-        cute.arch.sync_threads()
-        for number, gram in enumerate(dict.fromkeys([*self.grams.values(), *self.norms])):
-            when(self.partition.warp == number % (self.spec.threads // WARP), gram.fill)
-        cute.arch.sync_threads()
+        def carry() -> None:
+            for registers, new in zip(self.carried, chunk.state_after(chunk.count - 1, state), strict=True):
+                registers.store(new.load())
 
-    def state_words(self, parts: int, run: int) -> list[list[list[Int32]]]:
-        """One run of the thread's columns of the state, as `dot_products` takes them."""
-        pairs = range(run * self.partition.run_length, (run + 1) * self.partition.run_length, 2)
-        return [[split(self.state[half, k], self.state[half, k + 1], parts) for k in pairs] for half in HALVES]
+        if tokens.store is not None:
+            repeat(chunk.count, store_after)
+        saves_last = tokens.target is not None and tokens.store is None and self.kind != "draft"
+        if spec.looped:
+            is_last = first + chunk.count == self.entry.count
+            when(~is_last | (self.is_due & saves_last), carry)
+            if saves_last:
+                when(is_last & self.is_due, lambda: self.save(slot, self.carried))
+        elif saves_last:
+            when(self.is_due, lambda: self.save(slot, chunk.state_after(chunk.count - 1, state)))
 
-    def update(self, recurrence: Recurrence) -> None:
-        """Decay the state, and add each key times its weight."""
-        state, weights, run_length = self.state, recurrence.weights, self.partition.run_length
-        octets = range(self.spec.chunk_size // 8)
-        left = [[split(weights[half, 2 * k], weights[half, 2 * k + 1], 2) for half in HALVES] for k in octets]
-        for run in range(self.spec.head_dim // (4 * run_length)):
-            keys = [self.keys.words(octet, run) for octet in octets]
-            for pair in range(run_length // 2):
-                column = run * run_length + 2 * pair
-                coords = [(half, column + k) for half in HALVES for k in range(2)]
-                four = [recurrence.total_decay[0] * state[coord] for coord in coords]
-                for octet in octets:
-                    four = add_product(four, left[octet][0], left[octet][1], list(map(transposed, keys[octet][pair])))
-                for coord, value in zip(coords, four, strict=True):
-                    state[coord] = value
+    def save(self, slot: Int64, runs: Iterable[cute.Tensor]) -> None:
+        partition, target = self.new_partition(), self.tokens.target
+        assert target is not None
+        for run, registers in enumerate(runs):
+            partition.state(target, slot, run).store(target, [registers.load()])
 
-    def save(self, slot: Int64) -> None:
-        """Write the state to that slot of the pool, if the call writes states and there is such a slot."""
-        target = self.tokens.target
-        if target is not None:
-            fragment = self.new_partition().state(target, slot)
-            values = cute.make_rmem_tensor(fragment.shape, Float32)
-            for coord in _coordinates(fragment.shape):
-                values[coord] = self.state[self.partition.in_state(*coord)]
-            when(self.group.in_pool(slot), lambda: fragment.store(target, [values.load()]))
+    def write_counts(self, slot: Int64, count: Int32) -> None:
+        at, buffer, counts = self.entry.deferral.at, self.new_partition(slot), [cute.full((1, 1), count, Int32)]
+        buffer.values(0, 1).store(at.row_counts, counts)
+        buffer.shared_out(0, 1, most=1).store(at.column_counts, counts, self.group.row_tile == 0)
 
-    def write_zeros(self, number: Int32) -> None:
-        """Write the outputs of that chunk of a padding entry."""
-        first = number * self.spec.chunk_size
-        outputs = self.partition.values(first, self.entry.count - first)
+    def write_zeros(self, first: Int32) -> None:
+        """Write the outputs of one chunk of a padding entry."""
+        outputs = self.partition.values(first, cutlass.min(self.entry.count - first, self.spec.chunk_size))
         for position in self.spec.row_outputs:
             outputs.store(position, [cute.full((1, 1), 0, Float32)])

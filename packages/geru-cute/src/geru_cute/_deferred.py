@@ -54,7 +54,7 @@ class DeferredKernel(ScanKernel):
 def scan(first: Rows, entry: Entry) -> None:
     spec, tokens, deferral = first.spec, entry.tokens, entry.deferral
     kind, capacity = deferral.kind, deferral.capacity
-    count = entry.buffer_count(first.group.row_tile * first.partition.tiler[0], Boolean(first.is_used))
+    count = entry.buffer_count((first.group.row_tile * first.partition.tiler[0], 0), Boolean(first.is_used))
     copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
     pending = count % DRAFT
 

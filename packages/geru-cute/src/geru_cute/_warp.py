@@ -4,6 +4,7 @@ A *word* is two bfloat16 values. In an 8×8 matrix, lane `4g + c` has the word a
 16×8 matrix of float32 is two of those, so a lane has four values: two in row `g`, and then two in row `g + 8`.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,12 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass._mlir.dialects import arith, llvm, math
 
-_MMA = "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
+_MMA = (
+    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+)
+#: Words that add up to two values.
+Parts = list[Int32]
 
 
 def _word(code: str, constraints: str, *values: Any, is_collective: bool = True) -> Int32:
@@ -36,9 +42,13 @@ def ballot(condition: Any) -> Int32:
     return Int32(cute.arch.vote_ballot_sync(condition))
 
 
-def lowest_bit(bits: Int32) -> Int32:
-    """The number of the lowest bit that is set."""
-    return Int32(cute.arch.popc((bits & -bits) - 1))
+def from_lane(value: Float32, lane: Any) -> Float32:
+    return cute.arch.shuffle_sync(value, lane)
+
+
+def scaled(factor: Float32, value: Float32) -> Float32:
+    """Their product, which for a factor of 0 is 0 even if the value is NaN."""
+    return where(factor == 0, Float32(0), factor * value)
 
 
 def opaque(value: Int32) -> Int32:
@@ -50,21 +60,23 @@ def transposed(word: Int32) -> Int32:
     return _word("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", word)
 
 
-def split(first: Float32, second: Float32, parts: int) -> list[Int32]:
-    """Words that add up to the two values, with 8 bits each."""
-    words = []
+def split(first: Any, second: Any, parts: int) -> Parts:
+    """Each part has 8 more bits of the two values."""
+    first, second, words = first.to(Float32), second.to(Float32), []
     for _ in range(parts):
         words.append(word := _word("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", first, second, is_collective=False))
         first, second = first - bit_cast(word << 16, Float32), second - bit_cast(word & -0x10000, Float32)
     return words
 
 
-def add_product(total: Sequence[Any], upper: Sequence[Any], lower: Sequence[Any], right: Sequence[Any]) -> list[Any]:
-    """`total + left @ right.T`. `upper` and `lower` are the halves of `left`. Each operand is a list of its parts."""
+def add_product(total: Sequence[Float32], left: Sequence[Parts], right: Sequence[Parts]) -> list[Float32]:
+    """`total + left @ right.T`, for a 16×16 `left` and an 8×16 `right`.
+
+    `left` is four 8×8 matrices: the upper and the lower of its first columns, and then of its last. `right` is two.
+    """
     four = llvm.StructType.get_literal([Float32.mlir_type] * 4)
-    for halves in zip(upper, lower, strict=True):
-        for word in right:
-            values = [value.ir_value() for value in (*halves, word, *total)]
-            result = llvm.inline_asm(four, values, _MMA, "=f,=f,=f,=f,r,r,r,f,f,f,f", has_side_effects=True)
-            total = [Float32(llvm.extractvalue(Float32.mlir_type, result, [k])) for k in range(4)]
+    for words, others in itertools.product(itertools.zip_longest(*left, fillvalue=Int32(0)), zip(*right, strict=True)):
+        values = [value.ir_value() for value in (*words, *others, *total)]
+        result = llvm.inline_asm(four, values, _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", has_side_effects=True)
+        total = [Float32(llvm.extractvalue(Float32.mlir_type, result, [k])) for k in range(4)]
     return list(total)

@@ -14,11 +14,14 @@ from geru._ir.tape import LEAVES, Formula
 from geru._kernels.job import Job, KernelConfig, KernelLaunch
 from geru._kernels.recurrent import in_kernel_order, is_even, scan_args, tokens_of
 from geru._kernels.sizes import blocks_that_fit, ceil_div, needs_64_bits, power_of_two
-from geru._kernels.specs import ChunkSpec, Tile
+from geru._kernels.space import Space
+from geru._kernels.specs import ChunkSpec, TensorSpec, Tile
 from geru._ops.problem import as_stored
 from geru._ops.recipe import lower_arguments, parse
 
-ROWS_OF_A_WARP = 16
+MOST_TOKENS = 8
+#: A lane has the decay of one pending update, and shared memory holds all their `ys`.
+MOST_UPDATES, MOST_PENDING_ELEMENTS = 32, 4096
 #: The elements in a vector of a 16-bit array. A row must have a whole number of those, and fit in registers.
 VECTOR, SHORTEST_ROW, LONGEST_ROW = 8, 32, 256
 #: The kinds of a value that is the same all along a row, and of one that is neither that nor a multiple of one array.
@@ -29,56 +32,82 @@ _UNIFORM, _NEITHER = -1, -2
 class ChunkConfig(KernelConfig):
     family = "chunk"
     warps: int
+    rows_per_thread: int = 2
+    max_registers: int = 128
+    #: Whether a block asks L2 for the state of a later one.
+    prefetch: bool = False
 
 
 def candidates(job: Job) -> list[ChunkConfig]:
     """None if the scan must go token by token. That does not depend on the batch."""
-    return [ChunkConfig(warps) for warps in (4, 1, 2, 8)] if _arithmetic(job) else []
+    if not _arithmetic(job) or not _buffer_fits(job):
+        return []
+    return [ChunkConfig(warps) for warps in (4, 1, 2, 8)]
+
+
+def _is_looped(job: Job) -> bool:
+    return parse(job.problem.recipe).offsets is not None or job.space.shape[0] > MOST_TOKENS
 
 
 def launches(job: Job, config: ChunkConfig) -> list[KernelLaunch]:
-    """Four threads share two rows. In a column-major matrix those rows are neighbours, and make a vector."""
+    """In a column-major matrix a thread's rows are neighbours, and make a vector."""
     if 0 in job.space.shape[:-1]:
         return []
-    arithmetic, (job, reduced) = _arithmetic(job), in_kernel_order(job)
-    space, device, tokens = job.space, job.device, tokens_of(job)
-    warps = power_of_two(ceil_div(space.shape[1 - reduced], ROWS_OF_A_WARP), most=config.warps)
-    head_dim, rows = power_of_two(space.shape[reduced]), warps * ROWS_OF_A_WARP
-    chunk_size = 8 if tokens.offsets is None and space.shape[-1] <= 8 else 16
-    vector = 2 if reduced else space.full_vector
+    arithmetic, looped, (job, reduced) = _arithmetic(job), _is_looped(job), in_kernel_order(job)
+    space, device, tokens, rows_per_thread = job.space, job.device, tokens_of(job), config.rows_per_thread
+    rows_of_a_warp, head_dim = device.warp // 4 * rows_per_thread, power_of_two(space.shape[reduced])
+    warps = power_of_two(ceil_div(space.shape[1 - reduced], rows_of_a_warp), most=config.warps)
+    rows, vector = warps * rows_of_a_warp, rows_per_thread if reduced else space.full_vector
+    space, tensors = _tensors(job, reduced, vector, 2 * rows_per_thread)
 
-    tensors = [replace(spec, per_element=True, per_row=True) for spec in space.tiled_specs(1, vectorized=False)]
-    for k in (A, OUT):
-        tensors[k] = replace(tensors[k], alignment=0 if space.shape[0] % vector else space.alignment(k, vector))
-    for k in job.row_outputs:
-        tensors[k] = replace(tensors[k], axes=tuple(range(len(space.shape))))
-    along_rows = space.permuted([reduced, 1 - reduced, *range(2, len(space.shape))])
-    for k in {arithmetic[name] for name in ("key", "probe", "query")} - {None}:
-        tensors[k] = replace(along_rows.tiled_specs(VECTOR, vectorized=True)[k], per_row=True)
-        space = space.with_tensor(k, along_rows.tensors[k])
-
-    # Cap registers where few would spill. Left alone a thread takes 220, and too few blocks fit on a multiprocessor.
-    is_capped, registers = head_dim <= 128 and warps > 1, 128 if chunk_size == 8 else 168
-    # Only here is memory the limit. On an H200, prefetching slowed every other kind of chunk.
-    prefetches = (space.itemsize, chunk_size, reduced) == (4, 8, 0) and tokens.target is not None
     extents = (rows, head_dim) if reduced else (head_dim, rows)
     args = scan_args(replace(job, space=space), reduced, extents)
     spec = ChunkSpec(
-        tile=Tile(4, warps * device.warp // 4, head_dim // 2 // vector, vector, vectorized=True),
+        tile=Tile(4, warps * device.warp // 4, head_dim * rows_per_thread // 4 // vector, vector, vectorized=True),
         reduced_axis=reduced,
         even=is_even(space, extents),
         int64_indexing=needs_64_bits(args),
-        min_blocks_per_sm=blocks_that_fit(warps * device.warp, registers) if is_capped else 0,
-        prefetch_distance=device.prefetch_bytes // (head_dim * rows * space.itemsize) if prefetches else 0,
+        min_blocks_per_sm=blocks_that_fit(warps * device.warp, config.max_registers) if head_dim <= 128 else 0,
+        prefetch_distance=device.prefetch_bytes // (head_dim * rows * space.itemsize) if config.prefetch else 0,
         row_outputs=job.row_outputs,
         tokens=tokens,
-        chunk_size=chunk_size,
+        chunk_size=MOST_TOKENS if looped or space.shape[-1] > 4 else 4 if space.shape[-1] > 1 else 1,
+        looped=looped,
         head_dim=head_dim,
-        rows=rows,
+        rows_per_thread=rows_per_thread,
         **arithmetic,
         **job.spec_fields(tensors),
     )
     return [KernelLaunch(spec, args, space.tensors)]
+
+
+def _tensors(job: Job, reduced: int, of_state: int, of_values: int) -> tuple[Space, list[TensorSpec]]:
+    """The space with each vector's own stride on axis 0, and the specs for accesses of those lengths."""
+    space, parsed = job.space, parse(job.problem.recipe)
+    others = range(2, len(space.shape))
+    specs = space.tiled_specs(1, vectorized=False)
+    for k in (A, OUT):
+        specs[k] = replace(specs[k], alignment=0 if space.shape[0] % of_state else space.alignment(k, of_state))
+    for k, parameter in enumerate(parsed.parameters):
+        if k not in (A, OUT) and parameter.axes in (("m",), ("n",)) and space.tensors[k].dtype:
+            axis, length = (reduced, VECTOR) if parameter.axes == ("n",) else (1 - reduced, of_values)
+            along = job.space.permuted([axis, 1 - axis, *others])
+            spec = along.tiled_specs(length, vectorized=along.shape[0] % length == 0)[k]
+            # What is written needs a mask even if it has one element, and a key is always taken as a whole vector.
+            is_whole = parameter.written or parameter.is_internal or axis == reduced
+            specs[k] = replace(spec, per_element=spec.per_element or is_whole, per_row=axis == reduced)
+            space = space.with_tensor(k, along.tensors[k])
+    return space, specs
+
+
+def _buffer_fits(job: Job) -> bool:
+    """Whether the matrix is not deferred, or else has pending updates that tensor cores can take."""
+    deferral = tokens_of(job).deferral
+    if deferral is None:
+        return True
+    xs, _, decays = (job.space.tensors[k] for k in deferral.at.pending)
+    most = min(MOST_UPDATES, MOST_PENDING_ELEMENTS // power_of_two(job.space.shape[-1]))
+    return deferral.capacity <= most and xs.itemsize <= 4 and not any(decays.strides[-2:])
 
 
 def _arithmetic(job: Job) -> dict[str, Any]:
@@ -86,7 +115,8 @@ def _arithmetic(job: Job) -> dict[str, Any]:
     problem, space, norms = job.problem, job.space, job.program.norms
     parsed, (tokens, *_, columns) = parse(problem.recipe), space.shape
     fits = SHORTEST_ROW <= columns <= LONGEST_ROW and columns % VECTOR == 0
-    if not fits or problem.arithmetic != "float32" or problem.a.neg or (parsed.offsets is None and tokens == 1):
+    is_plain_step = parsed.offsets is None and tokens == 1 and not parsed.operation.plain
+    if not fits or problem.arithmetic != "float32" or problem.a.neg or is_plain_step:
         return {}
 
     def formula(*names: str) -> Formula:

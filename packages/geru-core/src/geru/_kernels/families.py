@@ -57,7 +57,7 @@ class Schedule:
         if isinstance(parsed.operation, OnBuffer):
             families = [buffer]
         elif parsed.operation.batch_invariant:
-            families = [chunk, recurrent] if parsed.has_tokens and not parsed.operation.plain else [recurrent]
+            families = [chunk, recurrent] if parsed.has_tokens else [recurrent]
         elif described[X].depth == SEVERAL:
             families = [rank_k]
         else:

@@ -18,6 +18,7 @@ from geru._kernels.sizes import ceil_div, check_grid, divisors, needs_64_bits
 from geru._kernels.space import Space, Tensor
 from geru._kernels.specs import Deferral, LaunchArgs, RecurrentSpec, TensorSpec, Tokens
 from geru._ops.deferred_step import DeferredStep
+from geru._ops.problem import Problem
 from geru._ops.recipe import Shape, parse
 
 #: Rows are split until there are `ENOUGH_BLOCKS`, or each block's loop has only `LEAST_ITERATIONS`.
@@ -154,16 +155,19 @@ def _scan(job: Job, config: RecurrentConfig) -> KernelLaunch:
     return KernelLaunch(spec, args, space.tensors)
 
 
+def deferral_of(problem: Problem) -> Deferral | None:
+    """What a step or a scan does with the buffer of a deferred matrix. Any other call gives None."""
+    if not isinstance(operation := parse(problem.recipe).operation, DeferredStep):
+        return None
+    at = operation.positions(len(problem.operands))
+    decays = problem.operands[at.pending.decays]
+    assert decays is not None
+    return Deferral(kind=operation.kind, capacity=int(decays.shape[0]), at=at, is_step=not operation.plain.has_tokens)
+
+
 def tokens_of(job: Job) -> Tokens:
-    parsed = parse(job.problem.recipe)
+    parsed, deferral = parse(job.problem.recipe), deferral_of(job.problem)
     target = OUT if parsed.writes_matrix else None
-    deferral = None
-    if isinstance(operation := parsed.operation, DeferredStep):
-        at = operation.positions(len(job.problem.operands))
-        decays = job.problem.operands[at.pending.decays]
-        assert decays is not None
-        is_step = not operation.plain.has_tokens
-        deferral = Deferral(kind=operation.kind, capacity=int(decays.shape[0]), at=at, is_step=is_step)
     state = len(job.space.tensors)
     return Tokens(
         state=state, target=target, index=job.index, store=job.store, offsets=parsed.offsets, deferral=deferral

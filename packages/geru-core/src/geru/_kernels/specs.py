@@ -423,16 +423,18 @@ class RankKSpec(KernelSpec):
 class ChunkSpec(KernelSpec):
     """A scan that takes a chunk of tokens at once, on tensor cores. docs/step.md has the method.
 
-    Its bounds and divisors are those of a `RecurrentSpec` with tokens. Of `program` it needs only `finish`.
+    Its bounds and divisors are those of a `RecurrentSpec` with tokens. Of `program` it needs only `finish`. Every
+    operand but the matrices has the stride along its own vector on axis 0, whether that runs along a row or a column.
 
     Attributes:
         reduced_axis, even, row_outputs, tokens: As in `RecurrentSpec`.
         prefetch_distance: If not 0, a block may ask L2 for the state of the block that lies so many blocks on.
-        chunk_size: The most tokens at once: 8 or 16.
-        head_dim, rows: The columns and the rows of the caller's matrix that a block holds. A warp has 16 whole rows.
+        chunk_size: The most tokens at once: 1, 4 or 8.
+        looped: Whether an entry may have more tokens than that.
+        head_dim: The columns of the caller's matrix that a block holds.
+        rows_per_thread: Four threads share so many whole rows, so a warp has eight times as many.
         key, probe, query: The positions of the 16-bit arrays of which the call's `y`, probe and query are multiples, or
-            None if it has no such part. Their stride along a row is on axis 0, even if `reduced_axis` is 1. Their
-            vectors have 8 elements.
+            None if it has no such part.
         normed: For each norm, the position of the array whose squares it sums. It is `key`, `probe` or `query`.
         gates: The formula for a token's decay and alpha.
         scales: The formula for what each of the arrays `key`, `probe` and `query` is multiplied by. It may read norms.
@@ -446,8 +448,9 @@ class ChunkSpec(KernelSpec):
     row_outputs: tuple[int, ...]
     tokens: Tokens
     chunk_size: int
+    looped: bool
     head_dim: int
-    rows: int
+    rows_per_thread: int
     key: int
     probe: int | None
     query: int | None
@@ -457,14 +460,14 @@ class ChunkSpec(KernelSpec):
     values: Formula
 
     @property
-    def gate_inputs(self) -> tuple[int, ...]:
-        """The positions of the operands that `gates` and `scales` read. Each has one value for a token."""
-        return inputs_of(self.gates, self.scales)
+    def rows(self) -> int:
+        """The rows of the caller's matrix that a block holds."""
+        return self.threads // 4 * self.rows_per_thread
 
     @property
-    def value_inputs(self) -> tuple[int, ...]:
-        """The positions of the operands that `values` reads."""
-        return inputs_of(self.values)
+    def token_inputs(self) -> tuple[int, ...]:
+        """The positions of the operands that `gates`, `scales` and `values` read."""
+        return inputs_of(self.gates, self.scales, self.values)
 
     def __str__(self) -> str:
         shape = f"{self.threads} threads, {self.rows} rows, {self.chunk_size} tokens on tensor cores"

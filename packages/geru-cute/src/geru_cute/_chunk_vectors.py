@@ -1,0 +1,86 @@
+"""Vectors with an element for each column, in shared memory, and their products with each other and with the state.
+
+One MMA instruction takes eight of them, which are called an `octet` here. `_warp.py` says what a word is.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cutlass import BFloat16, Float32, Int32, cute
+
+from geru_cute._branches import when
+from geru_cute._chunk_fragments import VECTOR, Partition
+from geru_cute._warp import Parts, add_product, split
+
+#: For a run of a thread's columns, the parts of each pair of them. Lane `4g + c` has those of vector `g`.
+Words = Callable[[int], list[Parts]]
+
+
+def part_count(dtype: Any) -> int:
+    """The bfloat16 parts that hold a value of that type: all of it, or the 16 bits that the error bound needs."""
+    return 1 if dtype is BFloat16 else 2
+
+
+def words_of(registers: cute.Tensor, vector: int) -> list[Parts]:
+    """The parts of each pair of neighbours, in one of the vectors of `(elements, vectors)`."""
+    pairs = registers.shape[0] // 2
+    if registers.element_type is BFloat16:
+        words = cute.make_tensor(cute.recast_ptr(registers.iterator, dtype=Int32), (pairs, registers.shape[1]))
+        return [[words[pair, vector]] for pair in range(pairs)]
+    return [split(registers[2 * k, vector], registers[2 * k + 1, vector], 2) for k in range(pairs)]
+
+
+class SharedVectors:
+    """So many tokens or updates of the array at one position, as words."""
+
+    def __init__(self, partition: Partition, position: int, count: int) -> None:
+        self._partition, self.position, self._count = partition, position, count
+        # The padding spreads a warp's reads over all the banks.
+        self._stride = partition.spec.head_dim // 2 + 2 * partition.run_length
+        parts = range(part_count(partition.tensors[position].element_type))
+        self._parts = [cute.arch.alloc_smem(Int32, count * self._stride, alignment=16) for _ in parts]
+
+    def put(self, loaded: cute.Tensor) -> None:
+        """Write what the thread loaded by `Partition.shared_out`."""
+        for vector in range(loaded.shape[1]):
+            self._put_one(words_of(loaded, vector), vector)
+
+    def _put_one(self, words: list[Parts], vector: int) -> None:
+        (token, number), spec = self._partition.vector_position(vector), self._partition.spec
+        layout = cute.make_layout((4, spec.head_dim // VECTOR, self._count), stride=(1, 4, self._stride))
+
+        def write() -> None:
+            for part, memory in enumerate(self._parts):
+                registers = cute.make_rmem_tensor(4, Int32)
+                for k, own in enumerate(words):
+                    registers[k] = own[part]
+                cute.autovec_copy(registers, cute.make_tensor(memory, layout)[None, number, token])
+
+        every_thread_has_one = (vector + 1) * spec.threads * VECTOR <= self._count * spec.head_dim
+        write() if every_thread_has_one else when(token < self._count, write)
+
+    def words(self, run: int, octet: int = 0) -> list[Parts]:
+        """If there are fewer than eight vectors, they repeat."""
+        partition, pairs, loaded = self._partition, self._partition.run_length // 2, []
+        shape, strides = (pairs, 4, len(partition.runs), self._count), (1, pairs, 4 * pairs, self._stride)
+        coord = None, partition.c, run, 8 * octet + (partition.g & (min(8, self._count) - 1))
+        for memory in self._parts:
+            loaded.append(registers := cute.make_rmem_tensor(pairs, Int32))
+            cute.autovec_copy(cute.make_tensor(memory, cute.make_layout(shape, stride=strides))[coord], registers)
+        return [[registers[pair] for registers in loaded] for pair in range(pairs)]
+
+
+def dot_products(partition: Partition, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
+    """The products of two octets with each of some others.
+
+    A lane gets four for each: vector `g` of `upper` times the other's `2c` and `2c + 1`, and then likewise of `lower`.
+    """
+    totals = [[Float32(0)] * 4 for _ in others]
+    for run in partition.runs:
+        above, below = upper(run), lower(run)
+        for number, other in enumerate(others):
+            right = other(run)
+            for k in range(0, len(right), 2):
+                left = above[k], below[k], above[k + 1], below[k + 1]
+                totals[number] = add_product(totals[number], left, right[k : k + 2])
+    return totals
