@@ -57,6 +57,33 @@ def test_every_lane_gets_its_count_and_another_backend_may_go_on():
             assert (D[:, -1] == t * x[-1] * y).all()
 
 
+@pytest.mark.parametrize("decay_shape", [(1, 1), (70, 1), (1, 8300)], ids=str)
+def test_a_step_is_exact_where_only_some_blocks_take_the_shortcut(decay_shape):
+    """The matrix has many blocks, two chunks, and work for two threads. A zero decay clears one block's NaN."""
+    draw = np.random.default_rng(0).integers
+    S = draw(-2, 3, (70, 8300)).astype("float32")
+    plain = S.copy()
+    with geru.use("numba"), geru.Deferred(S, 3) as D:
+        for t in range(7):
+            x, y, query = (draw(-2, 3, size).astype("float32") for size in (70, 8300, 8300))
+            decay = draw(-1, 2, decay_shape).astype("float32") if t % 3 else np.ones(decay_shape, "float32")
+            if t in (0, 3):
+                D[-1, -1] = plain[-1, -1] = np.nan
+            if t in (1, 5):
+                decay[-1, -1] = 0
+            expected = geru.step(plain, x, y, decay=decay, query=query, backend="numpy")
+            np.testing.assert_array_equal(geru.step(D, x, y, decay=decay, query=query), expected)
+    assert (plain == S).all()
+
+
+def test_a_fold_of_dropped_tokens_keeps_a_negative_zero():
+    S, ones = np.full((5, 7), -0.0, "float32"), np.ones(7, "float32")
+    with geru.use("numba"), geru.Deferred(S, 3) as D:
+        for _ in range(3):
+            geru.step(D, ones[:5], ones, 0.0, query=ones)
+        assert np.signbit(S).all()
+
+
 def test_a_new_size_compiles_nothing():
     def use(m, n):
         with geru.use("numba"), geru.Deferred(np.ones((m, n)), 3) as D:

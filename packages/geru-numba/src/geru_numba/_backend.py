@@ -50,5 +50,5 @@ class NumbaBackend(Backend):
 
 
 def _is_on_a_buffer(problem: Problem) -> bool:
-    """Whether it is an append, a settle or a read of a deferred matrix. A fold runs as `rank_k` does."""
-    return "deferred" in problem.features and "rank-k" not in problem.features
+    """Whether it is an append, a settle, a read or an accept. A fold runs as `rank_k` does, and a step as a scan."""
+    return "deferred" in problem.features and problem.features.isdisjoint({"rank-k", "step"})

@@ -1,9 +1,9 @@
-"""Appends to a deferred matrix's buffer, settles and reads: loops around core's arithmetic, and their launch.
+"""Appends to a deferred matrix's buffer, settles, reads and accepts: loops around core's arithmetic, and their launch.
 
 Each does little work, so the host's share matters. A launch packs its words and calls one function, with no frame, no
 driver and no thread. The words are:
 
-    the sizes:    the rows, the columns, the capacity, and each batch axis
+    the sizes:    the rows, the columns, the last axis of the decays, the slots, and each batch axis
     the strides:  for each operand in use, in bytes, along the lanes, the updates and each batch axis
     the operands: for each in use its address, or a number as one or two float64
 
@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 from llvmlite import ir
 
 from geru.plugin import Compiled, Problem, computed, perform
-from geru.toolkit import APPEND_AT, READ_AT, Formula, Program, lane_strides, program_of
+from geru.toolkit import ACCEPT_AT, APPEND_AT, DRAFT, READ_AT, Formula, Program, lane_strides, program_of
 from geru_numba._elements import Elements, parts_of
 from geru_numba._loops import changed_if, loop
 from geru_numba._machine import load
@@ -33,6 +33,7 @@ from geru_numba._vectors import FLOATS, INT8, INT32, INT64, Primitives, Vector
 #: Counts are stored in the same steps. Storing an update waits for no earlier result, so its steps are short.
 _STEP_BYTES, _UPDATE_STEP_BYTES = (256, 64, 16), (64,)
 _FIRST = INT64(0)
+_POSITIONS: dict[str, Any] = {"append": APPEND_AT, "settle": APPEND_AT, "read": READ_AT, "accept": ACCEPT_AT}
 _REAL_AND_IMAGINARY = operator.attrgetter("real"), operator.attrgetter("imag")
 
 
@@ -59,9 +60,9 @@ def compiled(problem: Problem) -> Compiled:
     function = ctypes.CFUNCTYPE(None)(load(repr(kernel), functools.partial(in_default_mode, _write, kernel)))
 
     *batch, rows, columns = problem.shape
-    decays = problem.operands[READ_AT.decays if kernel.job == "read" else APPEND_AT.decays]
+    decays = problem.operands[_POSITIONS[kernel.job].decays]
     assert decays is not None
-    words = [rows, columns, decays.shape[-1], *batch]
+    words = [rows, columns, decays.shape[-1], problem.a.shape[0], *batch]
     codes = ""
     for own in kernel.operands:
         operand = problem.operands[own.position]
@@ -81,10 +82,13 @@ def compiled(problem: Problem) -> Compiled:
 
 
 def _kernel_of(problem: Problem, strides: Sequence[Sequence[int]]) -> _Kernel:
-    job, program = problem.recipe.partition("_")[0], program_of(problem)
+    job, program = problem.recipe.split()[0].partition("_")[0], program_of(problem)
     instructions = (*program.main.instructions, *program.loop.instructions)
     used = {arguments[0] for name, *arguments in instructions if name == "input"}
-    used |= {READ_AT.counts, READ_AT.result} if job == "read" else set(APPEND_AT)
+    if job == "accept":
+        used = set(range(len(problem.operands))) - {ACCEPT_AT.a, ACCEPT_AT.beta, ACCEPT_AT.out}
+    else:
+        used |= {READ_AT.counts, READ_AT.result} if job == "read" else set(APPEND_AT)
 
     def described(position: int) -> _Operand:
         operand, stride = problem.operands[position], strides[position][0]
@@ -127,7 +131,8 @@ class _Writer:
             taken += count
             return [b.gep(function.args[0], [INT64(k)]) for k in range(taken - count, taken)]
 
-        self._rows, self._columns, self._capacity, *self._batch = map(b.load, take(3 + kernel.batch_axes))
+        #: The last axis of the decays is as long as the capacity, except that in a read or an accept it has lanes.
+        self._rows, self._columns, self._decays, self._slots, *self._batch = map(b.load, take(4 + kernel.batch_axes))
         self._strides = {k: [b.load(word) for word in take(2 + kernel.batch_axes)] for k in self._operands}
         #: By position, where each operand begins for the matrix in hand.
         self._starts = {}
@@ -147,17 +152,24 @@ class _Writer:
         """The loops over this batch axis and the later ones."""
         b, starts = self._builder, self._starts
         if axis == self._kernel.batch_axes:
-            {"read": self._read, "append": self._append, "settle": self._settle}[self._kernel.job]()
+            jobs = {"read": self._read, "append": self._append, "settle": self._settle, "accept": self._accept}
+            jobs[self._kernel.job]()
             return
 
         def step(i: Any) -> None:
             self._starts = {k: b.gep(start, [b.mul(i, self._strides[k][2 + axis])]) for k, start in starts.items()}
-            self._each_matrix(axis + 1)
+            if axis or ACCEPT_AT.index not in self._operands or self._kernel.job != "accept":
+                return self._each_matrix(axis + 1)
+            slot = self._integer(ACCEPT_AT.index)
+            for k in starts.keys() - {ACCEPT_AT.counts, ACCEPT_AT.index}:
+                self._starts[k] = b.gep(starts[k], [b.mul(slot, self._strides[k][2])])
+            with b.if_then(b.icmp_unsigned("<", slot, self._slots)):
+                self._each_matrix(axis + 1)
 
         loop(b, _FIRST, self._batch[axis], 1, [], step)
 
     def _read(self) -> None:
-        program, count = self._program, self._count(READ_AT.counts)
+        program, count = self._program, self._pending(READ_AT.counts)
 
         def step(place: _Place) -> None:
             def apply(update: Any, *value: Vector) -> list[Vector]:
@@ -169,15 +181,17 @@ class _Writer:
         self._each_lane(self._rows, _FIRST, step, _STEP_BYTES)
 
     def _append(self) -> None:
-        b, main, count = self._builder, self._program.main, self._count(APPEND_AT.row_counts)
+        b, main, count = self._builder, self._program.main, self._pending(APPEND_AT.row_counts)
         self._store_vectors(count, lambda which, place: self._evaluate(main, which, place))
         decay = self._evaluate(main, 2, _Place())
         self._elements(APPEND_AT.decays, _Place(count)).store(decay)
         new_count = b.add(count, INT64(1))
-        self._settle_if(b.icmp_signed("==", new_count, self._capacity), new_count, lambda: self._weigh(count, decay))
+        self._settle_if(
+            b.icmp_signed("==", new_count, self._decays), new_count, new_count, lambda: self._weigh(count, decay)
+        )
 
     def _settle(self) -> None:
-        b, count = self._builder, self._count(APPEND_AT.row_counts)
+        b, count = self._builder, self._pending(APPEND_AT.row_counts)
         alpha = b.extract_element(self._evaluate(self._program.main, 0, _Place())[0], INT32(0))
         is_due = b.and_(b.icmp_signed(">", count, INT64(0)), b.fcmp_unordered("!=", alpha, alpha.type(0)))
 
@@ -185,21 +199,44 @@ class _Writer:
             self._store_vectors(update, lambda _, place: self._number(0, place.width))
 
         def settle() -> list[Vector]:
-            loop(b, count, self._capacity, 1, [], clear)
+            loop(b, count, self._decays, 1, [], clear)
             return self._weigh(count, self._number(1))
 
-        self._settle_if(is_due, count, settle)
+        self._settle_if(is_due, self._integer(APPEND_AT.row_counts), count, settle)
 
-    def _settle_if(self, is_due: Any, count: Any, settle: Callable[[], list[Vector]]) -> None:
+    def _accept(self) -> None:
+        b, at = self._builder, ACCEPT_AT
+        pending, drafts = self._pending(at.row_counts), b.udiv(self._integer(at.row_counts), INT64(DRAFT))
+        taken = self._integer(at.counts)
+        taken = b.select(b.icmp_signed("<", taken, drafts), taken, drafts)
+
+        def copy(source: int, target: int, place: _Place) -> None:
+            after_the_others = place._replace(update=b.add(pending, place.update))
+            self._elements(target, after_the_others).store_bits(self._elements(source, place).load_bits())
+
+        def copy_draft(draft: Any) -> None:
+            self._each_lane(self._rows, draft, functools.partial(copy, at.draft_xs, at.xs), _UPDATE_STEP_BYTES)
+            self._each_lane(self._columns, draft, functools.partial(copy, at.draft_ys, at.ys), _UPDATE_STEP_BYTES)
+            self._each_lane(
+                self._decays, draft, functools.partial(copy, at.draft_decays, at.decays), _UPDATE_STEP_BYTES
+            )
+
+        [copied] = loop(b, _FIRST, taken, 1, [], copy_draft)
+        self._store_counts(at, b.add(pending, copied))
+
+    def _settle_if(self, is_due: Any, count: Any, pending: Any, settle: Callable[[], list[Vector]]) -> None:
         """`settle` gives the scale, and `count` is that of a matrix which is not due."""
         b, at = self._builder, APPEND_AT
         scale = changed_if(b, is_due, self._number(1), settle)
         self._elements(at.scale, _Place()).store(scale)
         self._elements(at.due, _Place()).store([b.select(is_due, self._number(1)[0], self._number(0)[0])])
-        remaining = b.bitcast(b.trunc(b.select(is_due, INT64(0), count), INT32), ir.VectorType(INT32, 1))
+        self._store_counts(at, b.select(is_due, b.sub(count, pending), count))
+
+    def _store_counts(self, at: Any, count: Any) -> None:
+        one = self._builder.bitcast(self._builder.trunc(count, INT32), ir.VectorType(INT32, 1))
 
         def store_count(position: int, place: _Place) -> None:
-            self._elements(position, place).store_bits(self._spread(remaining, place.width))
+            self._elements(position, place).store_bits(self._spread(one, place.width))
 
         for position, length in ((at.row_counts, self._rows), (at.column_counts, self._columns)):
             self._each_lane(length, _FIRST, functools.partial(store_count, position), _STEP_BYTES)
@@ -256,10 +293,15 @@ class _Writer:
         parts = self._elements(position, _Place(place.update)).load(self._real)
         return [self._spread(part, place.width) for part in parts]
 
-    def _count(self, position: int) -> Any:
-        """All the counts of one matrix are equal, so this is that of its first lane."""
-        first = self._builder.extract_element(self._elements(position, _Place()).load_bits(), INT32(0))
-        return self._builder.sext(first, INT64)
+    def _pending(self, position: int) -> Any:
+        """All the counts of one matrix are equal, so this goes by that of its first lane."""
+        return self._builder.urem(self._integer(position), INT64(DRAFT))
+
+    def _integer(self, position: int) -> Any:
+        """The first element of an array of integers, or a whole number."""
+        b = self._builder
+        first = b.extract_element(self._elements(position, _Place()).load_bits(), INT32(0))
+        return (b.fptosi if self._operands[position].along_lanes == "number" else b.sext)(first, INT64)
 
     def _elements(self, position: int, place: _Place) -> Elements:
         b, own, (along_lanes, along_updates, *_) = self._builder, self._operands[position], self._strides[position]

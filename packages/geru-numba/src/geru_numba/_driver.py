@@ -8,6 +8,7 @@ from typing import Any
 import numba
 from numba.core.registry import CPUDispatcher
 
+from geru.toolkit import DRAFT
 from geru_numba import _words as w
 from geru_numba._mode import DEFAULT_MODE
 from geru_numba._pointers import WORDS, call_tile, exchange_mode, fetch_and_add, integer_at, words_at
@@ -92,13 +93,19 @@ def slot_in(job: Any, frame: Any, which: int, entry: int, otherwise: int) -> int
 
 
 @jitable
-def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
-    """A block of one entry. Packed tokens after all entries, and those before them, count as two entries of padding."""
+def go_to_entry(job: Any, frame: Any) -> tuple[int, int, int]:
+    """Its slot, and the range of its tokens. Packed tokens after all entries, and before them, are two of padding."""
     entry, entries, tokens = frame[w.ENTRY], job[w.ENTRIES], job[w.TOKENS]
     first = 0 if entry > entries else bound(job, frame, entry, 0)
     end = tokens if entry == entries else bound(job, frame, 0 if entry > entries else entry + 1, tokens)
-    slot = slot_in(job, frame, w.INDEX, entry, entry) if entry < entries else -1
-    frame[w.READ_SLOT] = slot
+    frame[w.READ_SLOT] = slot_in(job, frame, w.INDEX, entry, entry) if entry < entries else -1
+    return frame[w.READ_SLOT], first, end
+
+
+@jitable
+def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
+    """A block of one entry."""
+    entry, (slot, first, end) = frame[w.ENTRY], go_to_entry(job, frame)
     for token in range(first, end):
         frame[w.TOKEN] = token
         if slot < 0:
@@ -111,6 +118,77 @@ def run_tokens(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
 
 
 @jitable
+def run_stage(job: Any, frame: Any, stage: int) -> None:
+    run_stages(job, frame, stage, stage)
+
+
+@jitable
+def take_shortcut(job: Any, frame: Any, is_due: bool) -> bool:
+    """Run a token without loading the state. If a result is not finite, this writes nothing and returns False."""
+    frame[w.DEPTH], frame[w.NOT_FINITE] = frame[w.PENDING] - 1, 0
+    run_stages(job, frame, w.START, w.NORMS)
+    run(frame, w.SHORTCUT_START)
+    run_stage(job, frame, w.SHORTCUT_SUMS)
+    frame[w.DEPTH] = 0
+    run(frame, w.SHORTCUT_END)
+    if frame[w.NOT_FINITE]:
+        return False
+    frame[w.DEPTH] = frame[w.PENDING]
+    run_stage(job, frame, w.APPEND)
+    run(frame, w.FINISH)
+    frame[w.PENDING] += 1
+    run_stages(job, frame, w.SHORTCUT_FOLD if is_due else w.WRITE_COUNTS, w.WRITE_COUNTS)
+    return True
+
+
+@jitable
+def due_and_next_count(job: Any, count: int, tokens: int) -> tuple[bool, int]:
+    """Whether a deferred matrix's state is stored, and its count after the call."""
+    kind, capacity, pending = job[w.KIND], job[w.CAPACITY], count % DRAFT
+    if kind == w.APPENDS and pending + tokens < capacity:
+        return False, pending + tokens
+    if kind == w.DRAFTS:
+        is_due = pending > 0 and pending + tokens > capacity
+        return is_due, (0 if is_due else pending) + DRAFT * least(tokens, capacity)
+    if kind == w.FOLDS:
+        return pending > 0, count - pending
+    return kind != w.PEEKS, 0
+
+
+@jitable
+def run_deferred(job: Any, frame: Any, first_stage: int, last_stage: int) -> None:
+    """As `run_tokens`, on a deferred matrix. A block goes by the count of its own first row."""
+    kind, (slot, first, end) = job[w.KIND], go_to_entry(job, frame)
+    if slot < 0 or first >= end:
+        for token in range(first, end):
+            frame[w.TOKEN] = token
+            run(frame, w.ZEROS)
+        return
+    frame[w.TOKEN], frame[w.WRITE_SLOT], frame[w.COUNT] = first, slot, 0
+    run(frame, w.READ_COUNT)
+    frame[w.PENDING] = pending = frame[w.COUNT] % DRAFT
+    is_due, frame[w.COUNT] = due_and_next_count(job, frame[w.COUNT], end - first)
+    if end - first == 1 and pending < job[w.SHORTCUT_BELOW] and take_shortcut(job, frame, is_due):
+        return
+    run_stage(job, frame, w.LOAD_STATE)
+    for update in range(pending):
+        frame[w.DEPTH] = update
+        run_stage(job, frame, w.APPLY)
+    if is_due and (kind == w.DRAFTS or kind == w.FOLDS):
+        run_stage(job, frame, w.SAVE_STATE)
+        is_due = False
+    for token in range(first, end):
+        frame[w.TOKEN], frame[w.DEPTH] = token, token - first + (pending if kind == w.APPENDS else 0)
+        run_stages(job, frame, first_stage, w.MAIN)
+        if not is_due and frame[w.DEPTH] < job[w.CAPACITY]:
+            run_stage(job, frame, w.APPEND)  # before the output, which may take the place of an input
+        run(frame, w.FINISH)
+        frame[w.WRITE_SLOT] = slot_in(job, frame, w.STORE, frame[w.ENTRY], slot if token == end - 1 else -1)
+        if frame[w.WRITE_SLOT] >= 0:
+            run_stages(job, frame, w.WRITE_COUNTS, w.SAVE_STATE if is_due else w.WRITE_COUNTS)
+
+
+@jitable
 def go_to_block(job: Any, frame: Any, block: int) -> None:
     for axis in range(w.BLOCK_AXES):
         frame[axis], count = 0, job[w.COUNTS + axis]
@@ -120,8 +198,8 @@ def go_to_block(job: Any, frame: Any, block: int) -> None:
     frame[w.ROW_COUNT] = least(job[w.LENGTHS + w.ROW], job[w.ROWS] - frame[w.ROW])
 
 
-def compile_driver(has_entries: bool) -> Any:
-    run_block = run_tokens if has_entries else run_stages
+def compile_driver(has_entries: bool, is_deferred: bool) -> Any:
+    run_block = run_deferred if is_deferred else run_tokens if has_entries else run_stages
 
     def driver(job_address: int, frame: Any) -> None:
         """Each thread does its own share, which its cache may still hold, and then helps those that are late."""

@@ -18,7 +18,7 @@ class Elements:
 
     def __init__(self, primitives: Primitives, dtype: str, start: Any, stride: Any, j: Any, width: int) -> None:
         self._primitives, self._dtype, self._is_packed = primitives, dtype, stride is None
-        b, part, parts = primitives.builder, INT32 if dtype == "int32" else PARTS[dtype], parts_of(dtype)
+        b, part, parts = primitives.builder, PARTS[dtype], parts_of(dtype)
         self._parts, self._width, self._type = parts, width, ir.VectorType(part, width * parts)
         if stride is None:
             first = b.gep(b.bitcast(start, part.as_pointer()), [b.mul(j, INT64(parts))])

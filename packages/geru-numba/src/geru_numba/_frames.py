@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_FRAME_BYTES = 1 << 20
+_FRAME_BYTES = 2 << 20
 
 
 class Frame:

@@ -20,16 +20,18 @@ from geru_numba._passes import Pass
 from geru_numba._stages import Stages
 from geru_numba._threads import MOST_THREADS, allowed_threads, team, team_code
 from geru_numba._tiles import write_tile
-from geru_numba._values import COLUMNS, ROWS
+from geru_numba._values import COLUMNS, ROWS, UPDATES
 
 #: The word of the frame that bounds a loop along each axis.
-_BOUNDS = {ROWS: w.ROW_COUNT, COLUMNS: w.COLUMN_COUNT, None: w.ONE}
+_BOUNDS = {ROWS: w.ROW_COUNT, COLUMNS: w.COLUMN_COUNT, UPDATES: w.PENDING, None: w.ONE}
 #: A thread is worth waking for this many bytes of the matrix.
 _BYTES_FOR_A_THREAD = 1 << 20
 #: This many terms of a product take about as long as one pass over the matrix.
 _TERMS_FOR_A_PASS = 12
 #: How far ahead of the loads the prefetches are: along the inner loop, or in a narrow block some steps of the outer.
 _BYTES_AHEAD = 2048
+#: A deferred step only reads, and so gets through its bytes sooner.
+_BYTES_AHEAD_IF_DEFERRED = 8192
 #: The arithmetic may be float32, in which an `alpha` below this could be 0.
 _TINY = 2.0**-126
 #: The byte of a frame from which a launch writes it.
@@ -37,21 +39,22 @@ _START = 8 * w.SELF
 
 
 @functools.cache
-def _driver(has_entries: bool) -> tuple[int, Callable[[bytes, int], None]]:
+def _driver(has_entries: bool, is_deferred: bool) -> tuple[int, Callable[[bytes, int], None]]:
     """The driver's address, and a function that calls it. ctypes releases the GIL during that call."""
 
     def write() -> tuple[str, str]:
         from geru_numba._driver import compile_driver
 
-        function = compile_driver(has_entries)
+        function = compile_driver(has_entries, is_deferred)
         return function.inspect_llvm(), function.native_name
 
-    address = load(f"driver {has_entries}", write, has_helpers=True)
+    address = load(f"driver {has_entries} {is_deferred}", write, has_helpers=True)
     return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
 
 
 def _table(layout: Layout, stages: dict[int, list[Pass]], is_narrow: bool) -> list[int]:
     words = [0] * w.STAGES + [word for which in (w.INDEX, w.STORE, w.OFFSETS) for word in layout.integer_words(which)]
+    distance = _BYTES_AHEAD_IF_DEFERRED if layout.deferral else _BYTES_AHEAD
     for stage in range(w.STAGES):
         words[stage] = len(words)
         for tile, arrays, outer, inner in stages.get(stage, ()):
@@ -60,7 +63,7 @@ def _table(layout: Layout, stages: dict[int, list[Pass]], is_narrow: bool) -> li
             words += code, _BOUNDS[outer], _BOUNDS[inner], len(arrays)
             for own in arrays:
                 outer_stride, inner_stride = (0 if axis is None else own.steps[axis] for axis in (outer, inner))
-                ahead = outer_stride * -(-_BYTES_AHEAD // abs(outer_stride or 1)) if is_narrow else _BYTES_AHEAD
+                ahead = outer_stride * -(-distance // abs(outer_stride or 1)) if is_narrow else distance
                 words += *own.strides, own.origin, own.offset, outer_stride, inner_stride, ahead
         words.append(0)
     return words
@@ -101,7 +104,7 @@ class _Call:
             useful_threads = minimum(job[w.BLOCKS], work_bytes // _BYTES_FOR_A_THREAD)
             team_code()  # so that a launch never compiles
         self._sizes = frame_bytes, job[w.BLOCKS], useful_threads, problem.shape[-1]
-        self._driver_address, self._driver = _driver(layout.has_entries)
+        self._driver_address, self._driver = _driver(layout.has_entries, layout.deferral is not None)
         self._numbers = [k for k, operand in enumerate(problem.operands) if not operand]
         number = "dd" if problem.a.is_complex else "d"
         #: Writes the words of a frame from `SELF` on: see `_words.py`.
@@ -127,6 +130,10 @@ class _Call:
         job[w.SLOTS] = problem.a.shape[0] if len(problem.a.shape) > 2 else 1
         used = [stage for stage in range(w.START, w.FINISH + 1) if self.passes[stage]] or [w.MAIN]
         job[w.FIRST_STAGE], job[w.LAST_STAGE] = used[0], used[-1]
+        if layout.deferral:
+            job[w.KIND], job[w.CAPACITY] = w.KINDS[layout.deferral.kind], layout.deferral.capacity
+            if w.SHORTCUT_END in self.passes:
+                job[w.SHORTCUT_BELOW] = layout.deferral.capacity - (not self.passes[w.SHORTCUT_FOLD])
         return job
 
     def launch(self, stream: int, *operands: Any) -> None:

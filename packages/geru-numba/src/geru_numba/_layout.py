@@ -1,6 +1,7 @@
 """Which of a call's axes are the rows and columns of a block, and how each operand lies along them."""
 
 from geru.plugin import Problem, Recipe
+from geru.toolkit import deferral_of
 from geru_numba import _words as w
 from geru_numba._values import COLUMNS, ROWS, Array
 
@@ -16,6 +17,7 @@ class Layout:
         #: By their word in the table, the positions of the index, the store and the offsets.
         self.integers = {_INTEGERS[role.name]: k for k, role in enumerate(roles) if role.name in _INTEGERS}
         self.has_tokens, self.is_packed = self._recipe.has_tokens, w.OFFSETS in self.integers
+        self.deferral = deferral_of(problem)
         self.has_entries = self.has_tokens or bool(self.integers)
         self.depth = int(problem.x.shape[-1]) if roles[X].spans == "row factor" else None
         #: The word of the frame for each operand. In complex arithmetic a number takes two.
@@ -43,7 +45,8 @@ class Layout:
         """An array's strides in bytes, on each of the call's axes."""
         operand = self._problem.operands[position]
         assert operand is not None
-        own = self._recipe.own_axes(position, len(operand.shape), len(self._problem.shape))
+        rank = len(self._problem.shape)
+        own = self._recipe.own_axes(position, len(operand.shape), rank)[-rank:]  # packed tokens leave none for updates
         return [0 if axis is None else operand.strides[axis] * operand.itemsize for axis in own]
 
     def array(self, position: int, slot: int = w.READ_SLOT) -> Array:
@@ -56,11 +59,16 @@ class Layout:
             return Array("complex128" if problem.a.is_complex else "float64", 8, w.SELF, 8 * self.words[position])
         spread = self._spread(position)
         strides = [spread[self.axes[k]] if k in self.axes else 0 for k in range(w.COORDINATES)]
-        if self.has_entries and position in (A, OUT) and len(operand.shape) > 2:
-            strides[w.ENTRY], strides[w.TOKEN], strides[slot] = 0, 0, operand.strides[0] * operand.itemsize
+        at = self.deferral.at if self.deferral else None
+        has_updates = at is not None and position in (*at.pending, *(at.new or ()))
+        if has_updates:
+            strides[w.TOKEN], strides[w.DEPTH] = 0, operand.strides[0] * operand.itemsize
+        is_in_pool = position in (A, OUT) or problem.roles[position].spans == "internal"
+        if self.has_entries and is_in_pool and len(problem.a.shape) > 2:
+            strides[w.ENTRY], strides[w.TOKEN], strides[slot] = 0, 0, operand.strides[has_updates] * operand.itemsize
         if self.depth is not None and position in (X, Y):
             strides[w.DEPTH] = operand.strides[-1] * operand.itemsize
-        steps = strides[w.ROW], strides[w.COLUMN]
+        steps = strides[w.ROW], strides[w.COLUMN], strides[w.DEPTH]
         return Array(operand.dtype, operand.itemsize, self.words[position], 0, tuple(strides), steps)
 
     def integer_words(self, which: int) -> list[int]:
@@ -69,7 +77,7 @@ class Layout:
         if operand is None:
             return [0, 0, 0, 0]
         along_entries, along_tokens = operand.strides[-1], 0
-        if which == w.STORE and self.has_tokens:
-            along_entries, along_tokens = 0 if self.is_packed else operand.strides[1], operand.strides[0]
+        if which == w.STORE and (self.is_packed or len(operand.shape) == 2):
+            along_entries, along_tokens = 0 if self.is_packed else along_entries, operand.strides[0]
         size = operand.itemsize
         return [self.words[self.integers[which]], size, along_entries * size, along_tokens * size]

@@ -20,6 +20,11 @@ from geru_numba._vectors import FLOATS, INT8, INT64, Primitives, Vector
 _PATCH_ROWS = 4
 
 
+def in_whole_patches(outer: int, inner: int) -> tuple[int, int]:
+    """The lengths of a block, rounded up. No patch has more than 64 elements along the inner loop."""
+    return outer + -outer % _PATCH_ROWS, inner + -inner % 64
+
+
 class Factor(NamedTuple):
     dtype: str
     is_packed: bool

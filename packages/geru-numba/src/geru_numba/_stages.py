@@ -1,24 +1,22 @@
 """From core's program to the passes of each stage that the driver runs."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from geru.plugin import Problem
 from geru.toolkit import Formula, Program, program_of
 from geru_numba import _words as w
+from geru_numba._deferred import deferred_stages
 from geru_numba._layout import ALPHA, BETA, OUT, A, Layout, X, Y
-from geru_numba._passes import Pass, Passes, Write
-from geru_numba._product import Factor, Product, with_term
-from geru_numba._values import COLUMNS, ROWS, Array, Value, applied, constant, read, values_of
+from geru_numba._passes import BUFFER_LENGTH, Pass, Passes, Write, stores
+from geru_numba._product import with_term
+from geru_numba._shortcut import Shortcut
+from geru_numba._values import COLUMNS, ROWS, Array, Value, applied, constant, parts, read, values_of
 
 #: The outer and the inner length of a block whose product is summed in a buffer. Both hold whole patches.
 PRODUCT_BLOCK = 96, 256
 #: Up to this many terms the main pass adds itself. Their factors from the outer loop stay in registers.
 _FEW_TERMS = 8
-
-
-def _parts(array: Array) -> list[Value]:
-    return [read(array, part) for part in range(1 + array.dtype.startswith("complex"))]
 
 
 class Stages:
@@ -44,8 +42,8 @@ class Stages:
         matrix, target = layout.array(A), layout.array(OUT, w.WRITE_SLOT)
         if self.keeps_state:
             state = self._state(block_rows)
-            stages[w.LOAD_STATE] = passes.over_block([Write(state, "store", _parts(matrix))])
-            saved = Write(target, "store", _parts(state))
+            stages[w.LOAD_STATE] = passes.over_block([Write(state, "store", parts(matrix))])
+            saved = Write(target, "store", parts(state))
             stages[w.SAVE_STATE] = passes.over_block([saved] * roles[OUT].written)
             matrix = target = state
 
@@ -58,8 +56,12 @@ class Stages:
             start = Write(total, "store", [constant(Program.identity(how))])
             stages[w.START] += passes.along(ROWS if total.steps[ROWS] else None, [start])
 
-        def values(formula: Formula, totals: Sequence[Value] = ()) -> Iterator[Value]:
+        def values(
+            formula: Formula, totals: Sequence[Value] = (), given: Mapping[int, list[Value]] | None = None
+        ) -> Iterator[Value]:
             def of_input(position: int, part: int) -> Value:
+                if given and position in given:
+                    return given[position][part]
                 if self._is_plain and position == BETA:
                     return constant(0.0 if part else 1.0)
                 value = read(matrix if position == A else layout.array(position), part)
@@ -69,9 +71,6 @@ class Stages:
 
         def terms(totals: list[Array], reductions: Sequence[str], factors: Iterator[Value]) -> list[Write]:
             return [Write(*each, [next(factors), next(factors)]) for each in zip(totals, reductions, strict=True)]
-
-        def stores(arrays: list[Array], results: Iterator[Value]) -> list[Write]:
-            return [Write(array, "store", [next(results) for _ in _parts(array)]) for array in arrays]
 
         stages[w.NORMS] = passes.along(COLUMNS, terms(norms, program.norm_reductions, values(program.norms)))
         stages[w.PROBE] = passes.over_block(terms(probed, program.probe_reductions, values(program.probe)))
@@ -87,8 +86,13 @@ class Stages:
 
         outputs = [layout.array(k) for k, role in enumerate(roles) if role.written and k != OUT]
         stages[w.FINISH] = passes.along(ROWS, stores(outputs, values(program.finish, list(map(read, reduced)))))
-        zeros = [Write(array, "store", [constant(0.0)] * len(_parts(array))) for array in outputs]
+        zeros = [Write(array, "store", [constant(0.0)] * len(parts(array))) for array in outputs]
         stages[w.ZEROS] = passes.along(ROWS, zeros * layout.has_entries)
+        if layout.deferral:
+            stages |= deferred_stages(layout, passes, program, values, matrix, probed)
+            if layout.deferral.kind == "append" and not (self._problem.a.is_complex or self._problem.a.neg):
+                shape = block_rows, min(BUFFER_LENGTH, self._problem.shape[-1])
+                stages |= Shortcut(layout, passes, program, values).passes(probed, reduced, shape)
         return stages
 
     def _state(self, block_rows: int) -> Array:
@@ -100,29 +104,20 @@ class Stages:
 
     def _product(self) -> tuple[list[Pass], list[Value]]:
         """The pass that multiplies the factors, if there is one, and the parts of an element of their product."""
-        layout, depth, parts = self._layout, self._layout.depth or 0, 1 + self._problem.a.is_complex
+        layout, depth, count = self._layout, self._layout.depth or 0, 1 + self._problem.a.is_complex
         x_is_outer = layout.inner == COLUMNS
         if not self.is_deep:
-            totals = [constant(0.0) for _ in range(parts)]
+            totals = [constant(0.0) for _ in range(count)]
             for k in range(depth):
                 totals = with_term(totals, self._term(X, k), self._term(Y, k), x_is_outer, applied)
             return [], totals
 
-        axes, positions = (1 - layout.inner, layout.inner), (X, Y) if x_is_outer else (Y, X)
-        arrays = [layout.array(position) for position in positions]
-        factors = tuple(
-            Factor(array.dtype, bool(array.steps[axis] == array.itemsize), self._is_conjugated(position))
-            for array, axis, position in zip(arrays, axes, positions, strict=True)
-        )
-        (outer, inner), buffer = PRODUCT_BLOCK, self._passes.buffer
-        panels = [buffer(self._real, (0, 0), length * depth * parts) for length in PRODUCT_BLOCK]
-        sums = [buffer(self._real, (inner, 1) if x_is_outer else (1, inner), outer * inner) for _ in range(parts)]
-        product = Product(self._real, parts, depth, factors, x_is_outer)
-        return [Pass(product, (*arrays, *panels, *sums), *axes)], list(map(read, sums))
+        factors, conjugated = [layout.array(X), layout.array(Y)], [self._is_conjugated(X), self._is_conjugated(Y)]
+        return self._passes.product(factors, conjugated, depth, PRODUCT_BLOCK[:: 1 if x_is_outer else -1], count)
 
     def _term(self, position: int, k: int) -> list[Value]:
         array = self._layout.array(position)
-        real, *imaginary = _parts(array._replace(offset=k * array.strides[w.DEPTH]))
+        real, *imaginary = parts(array._replace(offset=k * array.strides[w.DEPTH]))
         return [real, *(applied("neg", part) if self._is_conjugated(position) else part for part in imaginary)]
 
     def _is_conjugated(self, position: int) -> bool:

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from geru_numba._machine import converts_float16
-from geru_numba._vectors import FLOATS, INT8, INT16, INT32, Primitives, Vector, filled, of
+from geru_numba._vectors import FLOATS, INT8, INT16, INT32, INT64, Primitives, Vector, filled, of
 
 _FLOAT = FLOATS["float32"]
 #: The type of each part of an element in memory.
 PARTS = FLOATS | {"complex64": _FLOAT, "complex128": FLOATS["float64"], "float16": INT16, "bfloat16": INT16}
-PARTS |= dict.fromkeys(("int8", "float8_e4m3fn", "float8_e5m2"), INT8)
-BYTES = {name: {_FLOAT: 4, FLOATS["float64"]: 8, INT16: 2, INT8: 1}[part] for name, part in PARTS.items()}
+PARTS |= dict.fromkeys(("int8", "float8_e4m3fn", "float8_e5m2"), INT8) | {"int32": INT32, "int64": INT64}
+BYTES = {
+    name: {_FLOAT: 4, FLOATS["float64"]: 8, INT64: 8, INT32: 4, INT16: 2, INT8: 1}[part] for name, part in PARTS.items()
+}
 
 
 class _Narrow(NamedTuple):
@@ -36,7 +38,9 @@ def _cast(builder: Any, v: Vector, element: Any) -> Vector:
 
 def decoded(primitives: Primitives, v: Vector, dtype: str, real: str) -> Vector:
     b = primitives.builder
-    if dtype == "bfloat16":
+    if dtype == "int32":
+        v = b.sitofp(v, of(v, FLOATS[real]))
+    elif dtype == "bfloat16":
         v = b.bitcast(b.shl(b.zext(v, of(v, INT32)), filled(v, 16, INT32)), of(v, _FLOAT))
     elif dtype == "float16" and converts_float16():
         v = b.fpext(b.bitcast(v, of(v, ir.HalfType())), of(v, _FLOAT))
@@ -60,7 +64,7 @@ def encoded(primitives: Primitives, v: Vector, dtype: str) -> Vector:
     if part in FLOATS.values():
         return _cast(b, v, part)
     v = _cast(b, v, _FLOAT)
-    if dtype == "int8":
+    if dtype in ("int8", "int32"):
         return b.trunc(b.fptosi(v, of(v, INT32)), of(v, part))
     if dtype == "float16" and converts_float16():
         return b.bitcast(b.fptrunc(v, of(v, ir.HalfType())), of(v, part))

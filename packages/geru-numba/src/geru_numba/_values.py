@@ -1,7 +1,7 @@
 """The arrays of a call, and the values that are worked out from them, as a graph that knows what varies where."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from geru_numba import _words as w
 
 #: The two axes of a block. Either may be the inner loop.
 ROWS, COLUMNS = 0, 1
+#: A pass may also go along the pending updates of a deferred matrix.
+UPDATES = 2
 
 
 class Array(NamedTuple):
@@ -22,8 +24,8 @@ class Array(NamedTuple):
     offset: int = 0
     #: Along each of the frame's coordinates.
     strides: tuple[int, ...] = (0,) * w.COORDINATES
-    #: From one row of a block to the next, and from one column to the next.
-    steps: tuple[int, int] = (0, 0)
+    #: From one row of a block to the next, from one column to the next, and from one update to the next.
+    steps: tuple[int, int, int] = (0, 0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +41,22 @@ class Value:
     is_never_zero: bool = False
 
 
+#: `values(formula, totals, given)` gives the results of a call's formula. `given` stands in for operands, by position.
+Evaluate = Callable[..., Iterator[Value]]
 #: Conditions that are known. No pass ever sees one.
 _TRUE, _FALSE = Value("true"), Value("false")
 
 
+def axis_of(vector: Array) -> int | None:
+    return ROWS if vector.steps[ROWS] else COLUMNS if vector.steps[COLUMNS] else None
+
+
 def read(array: Array, part: int = 0) -> Value:
     return Value("input", data=(array, part), axes=frozenset(axis for axis in (ROWS, COLUMNS) if array.steps[axis]))
+
+
+def parts(array: Array) -> list[Value]:
+    return [read(array, part) for part in range(1 + array.dtype.startswith("complex"))]
 
 
 def constant(number: float) -> Value:

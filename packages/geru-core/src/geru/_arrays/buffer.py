@@ -20,6 +20,7 @@ from geru._ops.recipe import parse
 def buffer_launch(problem: Problem, limit: int | None, table: Table) -> Callable[..., None]:
     """A function of the operands of an append, a settle, a read or an accept."""
     arrays = _Arrays(problem, table)
+    assert limit is not None  # autograd never records these
     launches: dict[Any, Any] = {
         READ: arrays.read,
         SETTLE: arrays.settle,

@@ -9,6 +9,7 @@ from geru._arrays.memory import check_memory
 from geru._arrays.sweep import sweep, sweeper
 from geru._ir.program import Program
 from geru._ir.tape import Formula
+from geru._kernels.recurrent import deferral_of
 from geru._kernels.specs import (
     BufferSpec,
     ChunkSpec,
@@ -52,6 +53,7 @@ __all__ = [
     "Tokens",
     "blocks",
     "check_memory",
+    "deferral_of",
     "lane_strides",
     "program_of",
     "supports_pdl",
