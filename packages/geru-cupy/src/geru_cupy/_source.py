@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from geru.toolkit import (
+    ACCEPT_AT,
     APPEND_AT,
+    DRAFT,
     READ_AT,
     BufferSpec,
+    Deferral,
     FactorSpec,
     Formula,
     GerSpec,
@@ -54,9 +57,10 @@ def _ger(spec: GerSpec) -> list[str]:
 
 
 def _recurrent(spec: RecurrentSpec) -> list[str]:
-    program = spec.program
+    program, deferral = spec.program, spec.tokens and spec.tokens.deferral
     # After a reduce-scatter a thread finishes only some of its rows, and loads the inputs of `finish` for just those.
-    held = spec.inputs_of(program.norms, program.probe, program.main) if spec.reduce_scatter_width > 1 else spec.inputs
+    finish = [program.finish] * (spec.reduce_scatter_width == 1)
+    held = spec.inputs_of(program.norms, program.probe, program.main, program.append, *finish)
     return [
         *_prelude(spec, offset_type="long long"),
         _constants(
@@ -75,8 +79,24 @@ def _recurrent(spec: RecurrentSpec) -> list[str]:
         _formula("Norms", program.norms, program.norm_reductions, spec),
         _formula("Probe", program.probe, program.probe_reductions, spec),
         _formula("Finish", program.finish, (), spec),
+        _macros(DEFERRED=deferral is not None),
         _read("row_sums"),
         _read("recurrent"),
+        *(_deferred(spec, deferral) if deferral else []),
+    ]
+
+
+def _deferred(spec: RecurrentSpec, deferral: Deferral) -> list[str]:
+    at, kinds = deferral.at, ("append", "write", "draft", "fold", "peek")
+    named = at.pending._asdict() | {"row_counts": at.row_counts, "column_counts": at.column_counts}
+    named |= {f"new_{name}": k for name, k in at.new._asdict().items()} if at.new else {}
+    return [
+        _constants(DRAFT=DRAFT, CAPACITY=deferral.capacity, IS_STEP=deferral.is_step),
+        _constants(**{f"IS_{kind.upper()}": kind == deferral.kind for kind in kinds}),
+        _macros(APPENDS=at.new is not None) + _aliases_in_title_case(named),
+        _formula("Loop", spec.program.loop, (), spec),
+        _formula("Append", spec.program.append, (), spec),
+        _read("deferred"),
     ]
 
 
@@ -117,13 +137,16 @@ def _rank_k(spec: RankKSpec) -> list[str]:
 
 
 def _buffer(spec: BufferSpec) -> list[str]:
-    is_read, program = spec.kind == "read", spec.program
+    is_read, is_accept, program = spec.kind == "read", spec.kind == "accept", spec.program
     named = {"counts": READ_AT.counts, "result": READ_AT.result} if is_read else APPEND_AT._asdict()
+    if is_accept:
+        named = {name: k for name, k in ACCEPT_AT._asdict().items() if name not in ("out", "index")}
     return [
         *_prelude(spec, offset_type="long long"),
-        _constants(OF_COLUMNS=sum(1 << k for k in spec.of_columns), HAS_UPDATE=spec.kind == "append"),
-        _macros(IS_READ=is_read),
-        _operands(spec, ()) + _aliases(**{name.title().replace("_", ""): k for name, k in named.items()}),
+        _constants(OF_COLUMNS=sum(1 << k for k in spec.of_columns), HAS_UPDATE=spec.kind == "append", DRAFT=DRAFT),
+        _macros(IS_READ=is_read, IS_ACCEPT=is_accept, HAS_INDEX=spec.index is not None),
+        _macros(COUNTS_ARE_A_NUMBER=is_accept and spec.tensors[ACCEPT_AT.counts].dtype is None),
+        _operands(spec, ()) + _aliases_in_title_case(named) + _aliases(Slots=spec.index),
         _formula("Main", program.main, (), spec),
         _formula("Loop", program.loop, (), spec),
         _formula("Finish", program.finish, (), spec),
@@ -258,6 +281,10 @@ def _macros(**flags: bool) -> str:
 def _aliases(**positions: int | None) -> str:
     """A name for each of those operands that the kernel has."""
     return _joined(*(f"using {name} = Operand{k};" for name, k in positions.items() if k is not None))
+
+
+def _aliases_in_title_case(positions: dict[str, int]) -> str:
+    return _aliases(**{name.title().replace("_", ""): k for name, k in positions.items()})
 
 
 def _listed(numbers: Iterable[int]) -> str:

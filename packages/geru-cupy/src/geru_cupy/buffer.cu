@@ -1,5 +1,5 @@
-// The buffer family: appending an update to a deferred matrix's buffer, and reading a line of its value. A thread has
-// one lane, which is one element of every pending vector. See geru.toolkit.BufferSpec for the two kernels.
+// The buffer family: appending to a deferred matrix's buffer, reading a line of its value, and accepting drafts. A
+// thread has one lane, which is one element of every pending vector. See geru.toolkit.BufferSpec for the kernels.
 
 using Value = Grid<Real>;
 
@@ -34,8 +34,9 @@ struct Lane {
     }
 
     // A lane past the end reads 0.
-    template <class Counts> __device__ int count(const Arguments& args) const {
-        return load<typename Counts::Element>(address<Counts>(Counts::data(args), 0, 0), has<Counts>(0, 0)).items[0];
+    template <class Integers> __device__ auto integer(const Arguments& args) const {
+        const auto* from = address<Integers>(Integers::data(args), 0, 0);
+        return load<typename Integers::Element>(from, has<Integers>(0, 0)).items[0];
     }
     template <class Counts> __device__ void set_count(const Arguments& args, int count) const {
         store<sizeof(int)>(address<Counts>(Counts::data(args), 0, 0), count, has<Counts>(0, 0));
@@ -53,7 +54,7 @@ __device__ Lane own_lane(const LaunchArgs& sizes) {
 #if IS_READ
 __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
     const Lane lane = own_lane(sizes);
-    const int count = lane.count<Counts>(args);
+    const int count = lane.integer<Counts>(args) % DRAFT;
     Value value[Main::RESULTS], results[Finish::RESULTS];
     lane.evaluate<Main>(args, nullptr, value);
     // The loads do not depend on the value, so unrolling puts those of several updates in flight together.
@@ -66,14 +67,41 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
     lane.write<Result>(args, results);
 }
 
+#elif IS_ACCEPT
+__device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
+    Lane lane = own_lane(sizes);
+#if COUNTS_ARE_A_NUMBER
+    const Offset wanted = args.values[Counts::NUMBER].number;
+#else
+    const Offset wanted = lane.integer<Counts>(args);
+#endif
+#if HAS_INDEX
+    const Offset slot = lane.integer<Slots>(args);
+    if (slot < 0 || slot >= sizes.bounds[3]) return;
+    lane.coord.at[2] = slot;
+#endif
+    const int held = max(lane.integer<RowCounts>(args), lane.integer<ColumnCounts>(args));
+    const int pending = held % DRAFT, accepted = max(Offset(0), min(wanted, Offset(held / DRAFT)));
+#pragma unroll 1
+    for (int draft = 0; draft < accepted; ++draft) {
+        const List<DraftXs, DraftYs, DraftDecays>::Held<Lane> own(args, lane.at(draft));
+        const Lane after = lane.at(pending + draft);
+        after.write<Xs>(args, &own.input<DraftXs>(0));
+        after.write<Ys>(args, &own.input<DraftYs>(0));
+        after.write<Decays>(args, &own.input<DraftDecays>(0));
+    }
+    lane.set_count<RowCounts>(args, pending + accepted);
+    lane.set_count<ColumnCounts>(args, pending + accepted);
+}
+
 #else
 constexpr int PARTS = Decays::PARTS;
 
 __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
     const Lane lane = own_lane(sizes);
     const int capacity = sizes.bounds[2];
-    const int earlier = max(lane.count<RowCounts>(args), lane.count<ColumnCounts>(args));
-    const int count = earlier + HAS_UPDATE;
+    const int held = max(lane.integer<RowCounts>(args), lane.integer<ColumnCounts>(args));
+    const int earlier = held % DRAFT, count = earlier + HAS_UPDATE;
     const Value zeros[2 * PARTS] = {}, one[2] = {uniform(Real(1)), uniform(Real(0))};
 
     // These are an update's x, its y, and its weight, which is the product of the decays that came after it.
@@ -101,7 +129,8 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
         lane.write<Due>(args, zeros);
         lane.write<Scale>(args, one);
     }
-    lane.set_count<RowCounts>(args, is_due ? 0 : count);
-    lane.set_count<ColumnCounts>(args, is_due ? 0 : count);
+    const int next = (is_due ? 0 : count) + (HAS_UPDATE ? 0 : held - earlier);  // a settle keeps the drafts
+    lane.set_count<RowCounts>(args, next);
+    lane.set_count<ColumnCounts>(args, next);
 }
 #endif

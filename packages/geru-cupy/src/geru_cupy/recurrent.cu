@@ -131,24 +131,26 @@ struct Carried {
     }
     __device__ const Carried& get(const Arguments&, const RowTile&) const { return *this; }
 };
+#endif
 
-// A token's inputs, and the state as it was before that token.
-struct WithState : Inputs::Held<RowTile> {
-    Carried state;
+// The inputs of a token or of a pending update, and the state as it was before that.
+template <class Held, class Before> struct WithState : Held {
+    Before state;
 
     template <class Operand> __device__ const auto& input(int part) const {
         if constexpr (Operand::NUMBER == State::NUMBER) return state.parts[part];
-        else return Inputs::Held<RowTile>::input<Operand>(part);
+        else return Held::template input<Operand>(part);
     }
 };
-#endif
+template <class Held, class Before> WithState(Held, Before) -> WithState<Held, Before>;
 
-__device__ void one_token(const Arguments& args, const RowTile& tile, bool is_used, Carried& state) {
+template <class WithSums = Ignore> __device__ void one_token(const Arguments& args, const RowTile& tile, bool is_used,
+                                                             Carried& state, WithSums with_sums = {}) {
     const auto keep = [&](const RowTile& part, const auto* results) { state.put(args, part, results); };
 #if IN_SCRATCH
-    all_passes(args, tile, is_used, 0, nullptr, keep);
+    all_passes(args, tile, is_used, 0, nullptr, keep, with_sums);
 #else
-    all_passes(args, tile, is_used, 0, WithState{Inputs::Held<RowTile>(args, tile), state}, keep);
+    all_passes(args, tile, is_used, 0, WithState{Inputs::Held<RowTile>(args, tile), state}, keep, with_sums);
 #endif
 }
 
@@ -161,13 +163,17 @@ __device__ void save(const Arguments& args, const RowTile& tile, const Carried& 
 #endif
 }
 
-// The row outputs of a padding entry's tokens are zeros.
-__device__ void write_zeros(const Arguments& args, RowTile tile, Sequence own) {
+// Give a value to the row outputs of tokens that do not run. Those of a padding entry are zeros.
+__device__ void fill_outputs(const Arguments& args, RowTile tile, Sequence own, Real value) {
     if (!OutputFragment::exists()) return;
-    const OutputFragment::Values zeros[Finish::RESULTS] = {};
+    OutputFragment::Values values[Finish::RESULTS];
+    for (auto& part : values) part = uniform(value);
     for (tile.first.at[TOKEN] = own.first; tile.first.at[TOKEN] < own.end; ++tile.first.at[TOKEN])
-        RowOutputs::write(args, OutputFragment(tile, 0), zeros);
+        RowOutputs::write(args, OutputFragment(tile, 0), values);
 }
+
+// The loop over the tokens. It is below, or for a deferred matrix in deferred.cu.
+__device__ void run_tokens(const Arguments&, const LaunchArgs&, RowTile, Sequence, bool is_used, Carried&);
 
 __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
     const Group group(sizes, blockIdx.x);
@@ -178,7 +184,7 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
     tile.first.at[1] = Tile::row_in(REDUCED_AXIS ? 0 : block.at[0]);
     // The groups of a block all have the same tokens, and must reach the same shuffles and barriers. So if there are
     // several, one that has no state does not return early, but goes through the tokens with its tile masked.
-    if ((GROUPS_PER_BLOCK == 1 && own.slot < 0) || own.first >= own.end) return write_zeros(args, tile, own);
+    if ((GROUPS_PER_BLOCK == 1 && own.slot < 0) || own.first >= own.end) return fill_outputs(args, tile, own, 0);
     const bool is_used = own.slot >= 0;
     if (!is_used || !group.exists) tile.kept_size() = 0;
 
@@ -188,6 +194,12 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
         Matrix::Fetched<RowTile> fetched(moved, part);
         state.put(args, part, fetched.parts);
     });
+    run_tokens(args, sizes, tile, own, is_used, state);
+}
+
+#if !DEFERRED
+__device__ void run_tokens(const Arguments& args, const LaunchArgs& sizes, RowTile tile, Sequence own, bool is_used,
+                           Carried& state) {
 #pragma unroll 1
     for (tile.first.at[TOKEN] = own.first; tile.first.at[TOKEN] < own.end; ++tile.first.at[TOKEN]) {
 #if HAS_STORE
@@ -200,4 +212,5 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
     }
     if (!HAS_STORE) save(args, tile, state, own.slot);
 }
+#endif
 #endif

@@ -214,15 +214,19 @@ struct OutputFragment : RowTile {
     }
 };
 
+struct Ignore { template <class... Any> __device__ void operator()(const Any&...) const {} };
+
 // For a padding entry `is_used` is false and the tile is masked whole, so it touches no state. Its row outputs are
-// still written, as zeros.
-template <class Held, class Keep> __device__ void all_passes(const Arguments& args, RowTile tile, bool is_used,
-                                                             Offset split, const Held& held, Keep keep) {
+// still written, as zeros. `with_sums` is for a deferred matrix, whose update needs the norms and the probe's sums.
+template <class Held, class Keep, class WithSums = Ignore>
+__device__ void all_passes(const Arguments& args, RowTile tile, bool is_used, Offset split, const Held& held, Keep keep,
+                           WithSums with_sums = {}) {
     Totals<Norms, Norm> norms;
     Totals<Probe, RowValues> probed;
     if constexpr (Norms::TERMS > 0) norms = one_pass<Norms, Norm, true>(args, tile, held, keep, nullptr, nullptr);
     if constexpr (Probe::TERMS > 0)
         probed = one_pass<Probe, RowValues, true>(args, tile, held, keep, norms.of, nullptr);
+    with_sums(held, norms.of, probed.of);
     const auto totals = one_pass<Main, RowValues, false>(args, tile, held, keep, norms.of, probed.of);
 
     if (!OutputFragment::exists()) return;

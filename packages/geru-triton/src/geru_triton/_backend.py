@@ -58,7 +58,7 @@ class TritonBackend(KernelBackend):
         configs = [own for own in configs if own.get("rows_per_thread") != 16 or problem.shape[-1] == 128]
         # With core's first choice, a column-major scan would wait at many barriers, and a 16-bit step would spill.
         is_column_major = 0 < abs(down) < abs(along)
-        if "scan" in problem.features:
+        if "scan" in problem.features or {"step", "deferred"} <= problem.features:  # a deferred step is a scan
             is_slow = is_column_major
         else:
             is_slow = "step" in problem.features and problem.a.itemsize == 2 and not is_column_major

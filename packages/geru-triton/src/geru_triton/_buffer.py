@@ -1,7 +1,7 @@
-"""The `buffer` family: appending an update to a deferred matrix's buffer, and reading a line of its value.
+"""The `buffer` family: appending to a deferred matrix's buffer, reading a line of its value, and accepting drafts.
 
 A program has some lanes, each of which is one element of every pending vector. Its tile has those as its columns, and
-an update as its one row. `SPEC` is a `_spec.Spec` of a `geru.toolkit.BufferSpec`, which describes the two kernels.
+an update as its one row. `SPEC` is a `_spec.Spec` of a `geru.toolkit.BufferSpec`, which describes the kernels.
 """
 
 # Triton grows tuples while it compiles, and reads an annotation on a local as a constexpr.
@@ -14,10 +14,11 @@ import triton.language as tl
 
 from geru.toolkit import APPEND_AT, READ_AT
 from geru_triton._formulas import evaluate
-from geru_triton._tiles import Tile, has, load, load_parts, locate, store, unravel, wait_for_previous_kernel
+from geru_triton._tiles import DRAFT, Tile, has, is_read, load, locate, store, unravel, wait_for_previous_kernel
 
 XS, YS, DECAYS, ROW_COUNTS, COLUMN_COUNTS, DUE, SCALE = map(tl.constexpr, APPEND_AT)
 COUNTS, RESULT = tl.constexpr(READ_AT.counts), tl.constexpr(READ_AT.result)
+DRAFTS_AT_ONCE = tl.constexpr(4)
 
 
 class Lanes(NamedTuple):
@@ -46,7 +47,8 @@ def append(
     lanes = _own_lanes(operands, m, n, divisors, strides, SPEC)
     zero, one = tl.zeros((1, 1), SPEC.real_type), tl.full((1, 1), 1, SPEC.real_type)
     wait_for_previous_kernel(SPEC)
-    earlier = tl.max(tl.maximum(_counts(lanes, ROW_COUNTS, SPEC), _counts(lanes, COLUMN_COUNTS, SPEC)))
+    held = _count(lanes, ROW_COUNTS, COLUMN_COUNTS, SPEC)
+    earlier = held % DRAFT
     results = _evaluate("main", lanes, 0, (), SPEC)
 
     if SPEC.kind == "append":
@@ -74,8 +76,11 @@ def append(
     else:
         _store(lanes, SCALE, 0, (one, zero), SPEC)
     _store(lanes, DUE, 0, (tl.where(is_due, one, zero),), SPEC)
-    _store(lanes, ROW_COUNTS, 0, (tl.where(is_due, 0, count),), SPEC)
-    _store(lanes, COLUMN_COUNTS, 0, (tl.where(is_due, 0, count),), SPEC)
+    count = tl.where(is_due, 0, count)
+    if SPEC.kind == "settle":
+        count += held - earlier  # the drafts stay
+    _store(lanes, ROW_COUNTS, 0, (count,), SPEC)
+    _store(lanes, COLUMN_COUNTS, 0, (count,), SPEC)
 
 
 @triton.jit
@@ -92,10 +97,69 @@ def read(
     wait_for_previous_kernel(SPEC)
     value = [tl.broadcast_to(part, (1, SPEC.tile_n)) for part in _evaluate("main", lanes, 0, (), SPEC)]
     # The loads do not depend on the value, so unrolling puts those of several updates in flight together.
-    for update in tl.range(tl.max(_counts(lanes, COUNTS, SPEC)), loop_unroll_factor=8):
+    for update in tl.range(tl.max(_integers(lanes, COUNTS, SPEC) % DRAFT), loop_unroll_factor=8):
         # value = decays[update] * value + factors[update] * vectors[update]
         value = _evaluate("loop", lanes, update, value, SPEC)
     _store(lanes, RESULT, 0, _evaluate("finish", lanes, 0, value, SPEC), SPEC)
+
+
+@triton.jit
+def accept(
+    operands: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    capacity: tl.tensor,
+    divisors: tl.tuple,
+    strides: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    lanes = _own_lanes(operands, m, n, divisors, strides, SPEC)
+    wait_for_previous_kernel(SPEC)
+    _accept(lanes, lanes, SPEC)
+
+
+@triton.jit
+def accept_by_index(
+    operands: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    capacity: tl.tensor,
+    slots: tl.tensor,
+    divisors: tl.tuple,
+    strides: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    entry = _own_lanes(operands, m, n, divisors, strides, SPEC)
+    wait_for_previous_kernel(SPEC)
+    slot = tl.reshape(_integers(entry, SPEC.index, SPEC), ()).to(tl.int64)
+    if (slot >= 0) & (slot < slots):
+        _accept(entry, Lanes(entry.j, entry.are_first, m, n, (slot,) + entry.batch[1:], operands, strides), SPEC)
+
+
+@triton.jit
+def _accept(entry: Lanes, lanes: Lanes, SPEC: tl.constexpr) -> None:
+    """The entry says how many drafts it wants. `lanes` are those of its slot."""
+    AT: tl.constexpr = SPEC.accept_at
+    if SPEC.operands[AT.counts].dtype is None:
+        wanted = entry.operands[AT.counts].to(tl.int32)
+    else:
+        wanted = tl.reshape(_integers(entry, AT.counts, SPEC), ())
+    held = _count(lanes, AT.row_counts, AT.column_counts, SPEC)
+    pending, accepted = held % DRAFT, tl.maximum(0, tl.minimum(wanted, held // DRAFT)).to(tl.int32)
+
+    # A tile has several drafts as its rows, so that their loads are in flight together. The last one may be repeated.
+    first = tl.zeros_like(accepted)
+    while first < accepted:
+        drafts = tl.minimum(first + tl.arange(0, DRAFTS_AT_ONCE)[:, None], accepted - 1)
+        xs = _load(lanes, AT.draft_xs, drafts, SPEC)
+        ys = _load(lanes, AT.draft_ys, drafts, SPEC)
+        decays = _load(lanes, AT.draft_decays, drafts, SPEC)
+        _store(lanes, AT.xs, pending + drafts, xs, SPEC)
+        _store(lanes, AT.ys, pending + drafts, ys, SPEC)
+        _store(lanes, AT.decays, pending + drafts, decays, SPEC)
+        first += DRAFTS_AT_ONCE
+    _store(lanes, AT.row_counts, 0, (pending + accepted,), SPEC)
+    _store(lanes, AT.column_counts, 0, (pending + accepted,), SPEC)
 
 
 @triton.jit
@@ -115,15 +179,21 @@ def _tile(lanes: Lanes, K: tl.constexpr, update: tl.tensor, SPEC: tl.constexpr) 
 
 
 @triton.jit
-def _counts(lanes: Lanes, K: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    """They are all equal, except that lanes past the end give 0."""
+def _load(lanes: Lanes, K: tl.constexpr, update: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    return load(lanes.operands[K], lanes.strides, _tile(lanes, K, update, SPEC), K, SPEC)
+
+
+@triton.jit
+def _integers(lanes: Lanes, K: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """Lanes past the end give 0."""
     offsets, mask = locate(lanes.strides, _tile(lanes, K, 0, SPEC), K, SPEC)
-    return load_parts(lanes.operands[K], offsets, mask, K, SPEC, 0, tl.int32)[0]
+    return tl.load(lanes.operands[K] + offsets, mask, 0)
 
 
-@triton.constexpr_function
-def _inputs_of(FORMULA: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
-    return SPEC.inputs_of(getattr(SPEC.program, FORMULA))
+@triton.jit
+def _count(lanes: Lanes, OF_ROWS: tl.constexpr, OF_COLUMNS: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """The count that all the lanes have. No thread can write its own before every thread has got this."""
+    return tl.max(tl.maximum(_integers(lanes, OF_ROWS, SPEC), _integers(lanes, OF_COLUMNS, SPEC)))
 
 
 @triton.jit
@@ -134,8 +204,8 @@ def _evaluate(
     for k in tl.static_range(len(lanes.operands)):
         if SPEC.operands[k].dtype is None:
             parts = (tl.broadcast_to(lanes.operands[k], (1, 1)),)
-        elif has(_inputs_of(FORMULA, SPEC), k):
-            parts = load(lanes.operands[k], lanes.strides, _tile(lanes, k, update, SPEC), k, SPEC)
+        elif is_read(k, FORMULA, SPEC):
+            parts = _load(lanes, k, update, SPEC)
         else:  # the formula does not read it, so this only keeps the later operands in their positions
             parts = (lanes.operands[k],)
         inputs += (parts,)

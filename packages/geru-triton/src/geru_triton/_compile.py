@@ -7,7 +7,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from geru.toolkit import BufferSpec, GerSpec, KernelSpec, RankKSpec, RecurrentSpec, supports_pdl
-from geru_triton._buffer import append, read
+from geru_triton._buffer import accept, accept_by_index, append, read
+from geru_triton._deferred import deferred_scan
 from geru_triton._ger import ger_flat, ger_tiled
 from geru_triton._rank_k import rank_k
 from geru_triton._recurrent import looped_scan, looped_step, scan, step
@@ -34,10 +35,14 @@ def function_of(spec: KernelSpec) -> Any:
     """The `triton.jit` function that is compiled for the spec."""
     if isinstance(spec, GerSpec):
         return ger_flat if spec.flat else ger_tiled
+    if isinstance(spec, RecurrentSpec) and spec.tokens and spec.tokens.deferral:
+        return deferred_scan
     if isinstance(spec, RecurrentSpec) and spec.looped:
         return looped_scan if spec.tokens else looped_step
     if isinstance(spec, RecurrentSpec):
         return scan if spec.tokens else step
+    if isinstance(spec, BufferSpec) and spec.kind == "accept":
+        return accept if spec.index is None else accept_by_index
     if isinstance(spec, BufferSpec):
         return read if spec.kind == "read" else append
     return rank_k
@@ -63,7 +68,9 @@ def source_of(spec: KernelSpec, architecture: str, stages: int = 1) -> ASTSource
 
 def _register_cap(spec: KernelSpec) -> int | None:
     # The caps of `ger` and of token-by-token scans are ignored: they were tuned on the other backends' kernels only.
-    if not spec.min_blocks_per_sm or isinstance(spec, GerSpec) or (isinstance(spec, RecurrentSpec) and spec.tokens):
+    tokens = spec.tokens if isinstance(spec, RecurrentSpec) else None
+    is_scan = tokens is not None and not (tokens.deferral and tokens.deferral.is_step)
+    if not spec.min_blocks_per_sm or isinstance(spec, GerSpec) or is_scan:
         return None
     return min(255, REGISTERS_OF_AN_SM // (spec.threads * spec.min_blocks_per_sm) // 8 * 8)
 

@@ -1,4 +1,4 @@
-"""The arithmetic. Core records it once for every backend, as the four formulas of a `geru.toolkit.Program`.
+"""The arithmetic. Core records it once for every backend, as the formulas of a `geru.toolkit.Program`.
 
 A formula is a list of instructions such as `("input", 1, 0)` or `("mul", 3, 4)`, where 3 and 4 are the numbers of
 earlier instructions. `evaluate` walks the list while Triton compiles, so only the arithmetic is left in the kernel.
@@ -34,7 +34,7 @@ def _bits(FORMULA: tl.constexpr, number: tl.constexpr, SPEC: tl.constexpr) -> tl
 
 @triton.jit
 def evaluate(NAME: tl.constexpr, inputs: tl.tuple, norms: tl.tuple, totals: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """The results of the formula "norms", "probe", "main" or "finish". `norms` and `totals` are sums that it reads."""
+    """The results of the program's formula of that name. `norms` and `totals` are sums that it reads."""
     F: tl.constexpr = _formula(SPEC, NAME)
     INTEGER: tl.constexpr = tl.int64 if SPEC.real == "float64" else tl.int32
     values = ()

@@ -24,7 +24,7 @@ import triton.language as tl
 
 from geru_triton._formulas import evaluate, primitive
 from geru_triton._sums import height_of, identity_of, reduce_rows, reduction_of, row_totals
-from geru_triton._tiles import A, Tile, load, load_inputs, locate, store, unravel, wait_for_previous_kernel
+from geru_triton._tiles import A, Tile, load, load_inputs, locate, prefetch, store, unravel, wait_for_previous_kernel
 
 
 class Rows(NamedTuple):
@@ -91,7 +91,7 @@ def scan(
     wait_for_previous_kernel(SPEC)
     rows, first, end, slot = _own_sequence(operands, strides, m, n, slots, tokens, entries, divisors, SPEC)
     if (slot < 0) | (first >= end):
-        _store_zeros(operands, strides, rows, first, end, SPEC)
+        _fill_outputs(operands, strides, rows, first, end, 0.0, SPEC)
         return
 
     source, whole_rows = _in_slot(operands[A], slot, slot_stride, SPEC), _tile(rows, 0, SPEC)
@@ -107,18 +107,7 @@ def scan(
         # load in the loop, the state would follow a sum along a row, and every thread would hold and update all of it.
         if token < first:
             state = load(source, strides, whole_rows, A, SPEC)
-        inputs += (state,)  # the formulas read the state as one more operand
-
-        # norms = |y|², |query|²
-        norms = row_totals("norms", evaluate("norms", inputs, (), (), SPEC), tile, SPEC)
-        # probed = (decay * S) @ y
-        probed = row_totals("probe", evaluate("probe", inputs, norms, (), SPEC), tile, SPEC)
-        # S = decay * S + alpha * (x - probed) yᵀ
-        results = evaluate("main", inputs, norms, probed, SPEC)
-        state, terms = results[: SPEC.parts], results[SPEC.parts :]
-        # out = gate * (S @ query + skip)
-        totals = row_totals("main", terms, tile, SPEC)
-        _store_outputs(operands, strides, now, evaluate("finish", inputs, (), totals, SPEC), True, SPEC)
+        state, _, _ = _one_token(operands, strides, now, tile, inputs, state, SPEC)
 
         if SPEC.tokens.store is not None:
             if (next_slot >= 0) & (next_slot < slots):
@@ -129,6 +118,26 @@ def scan(
 
     if TARGET is not None and SPEC.tokens.store is None:
         store(_in_slot(operands[TARGET], slot, slot_stride, SPEC), strides, whole_rows, state, TARGET, SPEC)
+
+
+@triton.jit
+def _one_token(
+    operands: tl.tuple, strides: tl.tuple, now: Rows, tile: Tile, inputs: tl.tuple, state: tl.tuple, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Store a token's outputs. Returns the new state, and the sums, which a deferred matrix needs."""
+    inputs += (state,)  # the formulas read the state as one more operand
+
+    # norms = |y|², |query|²
+    norms = row_totals("norms", evaluate("norms", inputs, (), (), SPEC), tile, SPEC)
+    # probed = (decay * S) @ y
+    probed = row_totals("probe", evaluate("probe", inputs, norms, (), SPEC), tile, SPEC)
+    # S = decay * S + alpha * (x - probed) yᵀ
+    results = evaluate("main", inputs, norms, probed, SPEC)
+    state, terms = results[: SPEC.parts], results[SPEC.parts :]
+    # out = gate * (S @ query + skip)
+    totals = row_totals("main", terms, tile, SPEC)
+    _store_outputs(operands, strides, now, evaluate("finish", inputs, (), totals, SPEC), True, SPEC)
+    return state, norms, probed
 
 
 # Which rows, states and tokens are a program's.
@@ -262,13 +271,19 @@ def _store_outputs(
 
 
 @triton.jit
-def _store_zeros(
-    operands: tl.tuple, strides: tl.tuple, rows: Rows, token: tl.tensor, end: tl.tensor, SPEC: tl.constexpr
+def _fill_outputs(
+    operands: tl.tuple,
+    strides: tl.tuple,
+    rows: Rows,
+    token: tl.tensor,
+    end: tl.tensor,
+    VALUE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
-    """The outputs of a padding entry's tokens."""
-    zero = tl.zeros((1, 1), tl.float32)
+    """Give that value to the outputs of tokens that do not run, such as those of a padding entry."""
+    part = tl.full((1, 1), VALUE, tl.float32)
     while token < end:
-        _store_outputs(operands, strides, _at_token(rows, token), (zero, zero), True, SPEC)
+        _store_outputs(operands, strides, _at_token(rows, token), (part, part), True, SPEC)
         token += 1
 
 
@@ -290,10 +305,7 @@ def _prefetch(
     i = row_tile * SPEC.tile_m + tl.arange(0, SPEC.tile_m // SPEC.vector_m)[:, None] * SPEC.vector_m  # one in a vector
     rows, source, _, _, _ = _follow_index(operands, strides, Rows(i, m, n, split, place[2:]), slots, slot_stride, SPEC)
     offsets, mask = locate(strides, _only_if(exists, _tile(rows, 0, SPEC)), A, SPEC)
-    # Triton spreads a warp along the last axis here, which the transposes make the one that is contiguous.
-    arguments = [(source + offsets).T.to(tl.int64), mask.T.to(tl.int32)]
-    code: tl.constexpr = "{ .reg .pred go; setp.ne.b32 go, $2, 0; @go prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
-    tl.inline_asm_elementwise(code, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+    prefetch((source + offsets).T, mask.T)  # the transposes put the contiguous axis last
 
 
 # Rows that are too long for registers. These kernels ignore `SPEC.prefetch_distance`, which for a loop was tuned on the
@@ -342,7 +354,7 @@ def looped_scan(
     wait_for_previous_kernel(SPEC)
     rows, first, end, slot = _own_sequence(operands, strides, m, n, slots, tokens, entries, divisors, SPEC)
     if (slot < 0) | (first >= end):
-        _store_zeros(operands, strides, rows, first, end, SPEC)
+        _fill_outputs(operands, strides, rows, first, end, 0.0, SPEC)
         return
 
     scratch = operands[SCRATCH]
@@ -374,16 +386,17 @@ def _all_passes(
     is_used: tl.tensor,
     is_stored: tl.tensor,
     SPEC: tl.constexpr,
-) -> None:
-    """The stages of `step`, with a pass along the rows for each sum."""
+) -> tl.tuple:
+    """The stages of `step`, with a pass along the rows for each sum. Returns the first two sums."""
     norms, probed = (), ()
     if len(SPEC.program.norms.results):
         norms = _pass("norms", operands, strides, rows, iterations, (), (), target, is_stored, SPEC)
     if len(SPEC.program.probe.results):
         probed = _pass("probe", operands, strides, rows, iterations, norms, (), target, is_stored, SPEC)
     totals = _pass("main", operands, strides, rows, iterations, norms, probed, target, is_stored, SPEC)
-    inputs = load_inputs(operands, strides, _tile(rows, 0, SPEC), SPEC, ONLY_FINISH=True)
+    inputs = load_inputs(operands, strides, _tile(rows, 0, SPEC), SPEC, FORMULA="finish")
     _store_outputs(operands, strides, rows, evaluate("finish", inputs, (), totals, SPEC), is_used, SPEC)
+    return norms, probed
 
 
 @triton.constexpr_function

@@ -5,13 +5,22 @@ as its row-major transpose. `recurrent` sums along the caller's rows, so its til
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 
-from geru.toolkit import BufferSpec, KernelSpec, LaunchArgs, RecurrentSpec, TensorSpec, supports_pdl
+from geru.toolkit import (
+    ACCEPT_AT,
+    BufferSpec,
+    Deferral,
+    KernelSpec,
+    LaunchArgs,
+    RecurrentSpec,
+    TensorSpec,
+    supports_pdl,
+)
 
 ROWS, COLUMNS = 0, 1
 WARP = 32
@@ -50,8 +59,11 @@ class Spec:
         real_type: The type of the arithmetic, or of each part of a complex number.
         parts: How many of the results of the formula "main" are the new matrix: 1, 2 if it is complex, or 0.
         scatters: Whether a scan sums its rows with a reduce-scatter, for which a row must fill exactly one warp.
+        inputs: For a deferred matrix, this leaves out the arrays of the buffer, which a token does not read.
         stages: How many iterations of a loop of `rank_k` are in flight.
     """
+
+    accept_at = ACCEPT_AT  # a kernel cannot read the fields of a global
 
     def __init__(self, spec: KernelSpec, architecture: str = "", stages: int = 1) -> None:
         """The interpreter has no architecture."""
@@ -72,6 +84,20 @@ class Spec:
         self.operands = tuple(map(self._operand, spec.tensors))
         self.real_type = getattr(tl, spec.real)
         self.parts = len(spec.program.main.results) - 2 * len(spec.program.reductions)
+        if isinstance(spec, RecurrentSpec) and spec.tokens and spec.tokens.deferral:
+            self._add_buffer(spec.tokens.deferral)
+
+    def _add_buffer(self, deferral: Deferral) -> None:
+        """Each `x` in a buffer is contiguous, so that one address serves all the rows of a thread.
+
+        It also needs their mask if the matrix has just one row, since the `x` of a token then has a whole tile of them.
+        """
+        at, operands = deferral.at, list(self.operands)
+        self.inputs = tuple(k for k in self._spec.inputs if k not in at.pending)
+        for k in (at.pending.xs, (at.new or at.pending).xs, at.row_counts):
+            batch = (axis for axis in operands[k].axes if axis > COLUMNS)
+            operands[k] = replace(operands[k], axes=(ROWS, *batch), has_unit_stride=True, masked_axes=(ROWS,))
+        self.operands = tuple(operands)
 
     def _operand(self, tensor: TensorSpec) -> Operand:
         fine, coarse = (ROWS, COLUMNS) if self.is_column_major else (COLUMNS, ROWS)

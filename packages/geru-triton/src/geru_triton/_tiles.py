@@ -13,9 +13,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from geru import toolkit
+
 #: The position among the operands of the matrix that is read.
 A = tl.constexpr(0)
 ROWS, COLUMNS = tl.constexpr(0), tl.constexpr(1)
+#: The count of a deferred matrix is `pending + DRAFT * drafts`.
+DRAFT = tl.constexpr(toolkit.DRAFT)
 
 
 class Tile(NamedTuple):
@@ -56,6 +60,12 @@ def wait_for_previous_kernel(SPEC: tl.constexpr) -> None:
 def has(values: tl.constexpr, value: tl.constexpr) -> tl.constexpr:
     """`value in values`, which Triton cannot compile."""
     return value in values
+
+
+@triton.constexpr_function
+def is_read(K: tl.constexpr, FORMULA: tl.constexpr, SPEC: tl.constexpr) -> tl.constexpr:
+    """Whether the formula of that name reads operand `K`. With no name, whether it is among `SPEC.inputs`."""
+    return K in (SPEC.inputs_of(getattr(SPEC.program, FORMULA)) if FORMULA else SPEC.inputs)
 
 
 @triton.jit
@@ -145,9 +155,9 @@ def load_inputs(
     tile: Tile,
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr = True,
-    ONLY_FINISH: tl.constexpr = False,
+    FORMULA: tl.constexpr = None,
 ) -> tl.tuple:
-    """For each operand that the formulas read, its parts in the arithmetic type.
+    """For each operand that the formulas read, or just the one that is named, its parts in the arithmetic type.
 
     The matrix comes as (tile_m, tile_n), `x` as (tile_m, 1), `y` as (1, tile_n), and a number as (1, 1).
     `ALIGNED` says that the tile is made of whole vectors, so that each operand's `alignment` holds.
@@ -157,7 +167,7 @@ def load_inputs(
     for k in tl.static_range(len(operands) - 1, -1, -1):
         if SPEC.operands[k].dtype is None:
             parts = (tl.broadcast_to(operands[k], (1, 1)),)
-        elif has(SPEC.finish_inputs if ONLY_FINISH else SPEC.inputs, k):
+        elif is_read(k, FORMULA, SPEC):
             offsets, mask = locate(strides, tile, k, SPEC)
             if len(SPEC.operands[k].scaled_by):  # if beta is zero, the matrix is not read
                 re, im = operands[SPEC.operands[k].scaled_by[0]], operands[SPEC.operands[k].scaled_by[-1]]
@@ -201,3 +211,10 @@ def store(
     else:
         stored = parts[0].to(base.dtype.element_ty)
     tl.store(pointers, stored, mask)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Ask the L2 cache of an NVIDIA card for the memory around each pointer. A warp is spread along the last axis."""
+    code: tl.constexpr = "{ .reg .pred go; setp.ne.b32 go, $2, 0; @go prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [pointers.to(tl.int64), mask.to(tl.int32)], tl.int32, False, pack=1)
