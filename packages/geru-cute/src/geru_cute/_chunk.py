@@ -3,7 +3,8 @@
 Lane `4g + c` works on token `g` of the chunk. `Partition` says which rows it has.
 """
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import cutlass
@@ -12,10 +13,12 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from geru.toolkit import DRAFT, ChunkSpec
 from geru_cute._blocks import Entry, Group
 from geru_cute._branches import repeat, when
+from geru_cute._chunk_deferred import ColumnDecayedState, DeferredState
 from geru_cute._chunk_fragments import VECTOR, Partition
-from geru_cute._chunk_state import DeferredState, State, Term, kept_and_transposed
-from geru_cute._chunk_vectors import SharedVectors, dot_products
+from geru_cute._chunk_state import State, Term, allocate_state
+from geru_cute._chunk_vectors import SharedVectors, dot_products, kept_and_transposed, part_count
 from geru_cute._kernel import Arguments, BaseKernel
+from geru_cute._memory import SmemAllocator, wait_for_shared
 from geru_cute._primitives import evaluate, nan_if
 from geru_cute._warp import ballot, fma, from_lane, opaque, scaled, split, transposed, where
 
@@ -40,7 +43,22 @@ class Chunk:
         self.spec, self.partition, self.first, self.count = partition.spec, partition, first, count
         self.vectors, spec = vectors, partition.spec
         self.loaded = partition.shared_out(first, count, spec.chunk_size).load(vectors)
-        self.inputs = partition.values(first, count).load(sorted({*spec.token_inputs, *spec.finish_inputs}))
+        formulas = (
+            spec.alpha,
+            spec.scales,
+            spec.values,
+            spec.program.finish,
+            *[spec.decay] * (not spec.decays_by_column),
+        )
+        self.inputs = partition.values(first, count).load(spec.inputs_of(*formulas))
+        if spec.decays_by_column:
+            self._of_columns = partition.columns(first, True).load(spec.inputs_of(spec.decay))
+
+    @functools.cached_property
+    def column_decays(self) -> cute.TensorSSA:
+        """If each column has its own, the state takes the token's decays, and the chunk's is 1."""
+        (decays,) = evaluate(self.spec, self.spec.decay, self._of_columns)
+        return decays.broadcast_to(self.partition.columns(0, True).shape)
 
     def run(self, state: State) -> cute.TensorSSA:
         """Work out the `errors`, and return the products of each token's new state with its query."""
@@ -48,9 +66,11 @@ class Chunk:
         g, size, rows = partition.g, spec.chunk_size, range(partition.rows)
         for position, vectors in self.vectors.items():
             vectors.put(self.loaded[position])
-        decay, alpha = (own[0] for own in evaluate(spec, spec.gates, self.inputs))
+        decay = Float32(1) if spec.decays_by_column else evaluate(spec, spec.decay, self.inputs)[0][0]
+        alpha = evaluate(spec, spec.alpha, self.inputs)[0][0]
         self.decay, self.alpha = where(g < self.count, decay, Float32(1)), where(g < self.count, alpha, Float32(0))
         cute.arch.sync_threads()
+        wait_for_shared()
 
         # 1. Tensor cores multiply the probes and the queries by the state, and by the keys.
         with_state, with_keys, norms = self._products(state)
@@ -127,7 +147,10 @@ class Chunk:
         values.store(at.xs, [_column(where(self.alpha == 0, Float32(-0.0), self.alpha * own) for own in self.errors)])
 
         def write_for_all_rows() -> None:
-            values.store(at.decays, [_column([self.decay])], (partition.thread < 32) & (partition.c == 0))
+            if spec.decays_by_column:
+                buffer.columns(first, True).store(at.decays, [self.column_decays])
+            else:
+                values.store(at.decays, [_column([self.decay])], (partition.thread < 32) & (partition.c == 0))
             keys = self.loaded[spec.key]
             ys = cute.make_rmem_tensor(keys.shape, Float32)
             for vector in range(keys.shape[1]):
@@ -157,38 +180,23 @@ class Scan:
         self.entry = Entry(spec.tokens, args, self.group)
         self.partition = partition = Partition(spec, self.entry.tensors, self.group)
         positions = (position for position in (spec.key, spec.probe, spec.query) if position is not None)
-        self.vectors = {k: SharedVectors(partition, k, spec.chunk_size) for k in dict.fromkeys(positions)}
-        #: Between chunks, the state stays in these registers.
-        shape = partition.in_state(partition.rows, partition.run_length)
-        self.carried = [cute.make_rmem_tensor(shape, Float32) for _ in partition.runs]
+        self.memory = memory = SmemAllocator()
+        self.shared = allocate_state(partition, memory)
+        parts = {k: part_count(partition.tensors[k].element_type) for k in positions}
+        self.vectors = {k: SharedVectors(partition, memory, spec.chunk_size, own) for k, own in parts.items()}
+        #: The state between chunks, which takes the place of the one that was loaded.
+        self.carried = State(partition, self.shared, Float32)
         self.kind = spec.tokens.deferral and spec.tokens.deferral.kind
         #: These are a deferred matrix's count of updates, and whether its state is stored.
         self.pending, self.is_due = Int32(0), Boolean(self.tokens.target is not None)
 
     @cute.jit
     def run(self) -> None:
-        prefetch = self.prefetcher()
         if self.entry.is_used:
-            self.scan(prefetch)
+            self.scan()
         else:
             for number in cutlass.range(cute.ceil_div(self.entry.count, self.spec.chunk_size), unroll=1):
                 self.write_zeros(number * self.spec.chunk_size)
-
-    def prefetcher(self) -> Callable[[], None]:
-        """A block computes for long with no load in flight, so it asks L2 for the state of a later one."""
-        spec, block = self.spec, cute.arch.block_idx()[0]
-        if not spec.prefetch_distance:
-            return lambda: None
-        exists = cute.arch.grid_dim()[0] - block > spec.prefetch_distance
-        group = Group(spec, self.args, block + Int32(exists) * spec.prefetch_distance)
-        entry = Entry(spec.tokens, self.args, group)  # its index is then in flight along with the block's own
-
-        def prefetch() -> None:
-            partition = Partition(spec, entry.tensors, group)
-            for run in partition.runs:
-                partition.state(0, entry.slot, run).prefetch(exists & entry.is_used)
-
-        return prefetch
 
     def new_partition(self, slot: Int64 | None = None) -> Partition:
         """`partition`, worked out again. Otherwise every operand's address stays in registers all along, and spills.
@@ -200,26 +208,32 @@ class Scan:
         partition = Partition(self.spec, entry.tensors, group)
         return partition if slot is None else partition.with_tensors(entry.buffer_at(slot))
 
-    def scan(self, prefetch: Callable[[], None]) -> None:
-        """The first chunk has code of its own, so that all its loads are in flight along with those of the state."""
+    def scan(self) -> None:
+        """The first chunk has code of its own, since its state may have 16 bits, or updates pending."""
         spec, entry, partition = self.spec, self.entry, self.partition
         first_row = partition.along_vector(self.group.row_tile * spec.rows)
         count = entry.buffer_count(first_row, Boolean(True)) if self.kind else Int32(0)
-        runs = [partition.state(0, entry.slot, run).load([0])[0] for run in partition.runs]
-        chunk, state = self.chunk_at(partition, Int32(0)), State(partition, runs)
-        prefetch()
+        chunk, state = (
+            self.chunk_at(partition, Int32(0)),
+            State(partition, self.shared, partition.tensors[0].element_type),
+        )
+        state.fetch(entry.slot)
         if self.kind:
+            arguments = partition.with_tensors(entry.buffer_at(entry.slot)), self.shared, self.memory
+            state = (
+                ColumnDecayedState(*arguments, chunk.column_decays)
+                if spec.decays_by_column
+                else DeferredState(*arguments)
+            )
             self.pending = count % DRAFT
             self.is_due = entry.is_due(self.pending)
-            state = DeferredState(partition.with_tensors(entry.buffer_at(entry.slot)), runs, self.pending)
+            state.fetch_updates(self.pending)
         self.take(chunk, state)
-        if self.kind == "draft":
-            when(self.is_due, lambda: self.save(entry.slot, state.updated(Float32(1), [])))
 
         def take_a_later_chunk(number: Int32) -> None:
             later = self.chunk_at(self.new_partition(), (number + 1) * spec.chunk_size)
             cute.arch.sync_threads()  # other warps may still be reading the previous chunk's vectors
-            self.take(later, State(later.partition, self.carried))
+            self.take(later, self.carried)
 
         if spec.looped:
             repeat((entry.count - 1) // spec.chunk_size, take_a_later_chunk)
@@ -241,6 +255,8 @@ class Scan:
             self.new_partition().values(first, chunk.count).store(spec.row_outputs[0], results)
         if self.kind == "draft":
             chunk.append(self.new_partition(slot), first, Int32(cutlass.min(chunk.count, room)))
+        if self.kind == "draft" and state is not self.carried:
+            when(self.is_due, lambda: self.save(slot, state.updated(Float32(1), [])))
         if self.kind == "append":
             when(~self.is_due, lambda: chunk.append(self.new_partition(slot), self.pending + first, chunk.count))
 
@@ -251,8 +267,8 @@ class Scan:
                 when(self.group.in_pool(target), lambda: self.write_counts(target, Int32(0)))
 
         def carry() -> None:
-            for registers, new in zip(self.carried, chunk.state_after(chunk.count - 1, state), strict=True):
-                registers.store(new.load())
+            for run, registers in enumerate(chunk.state_after(chunk.count - 1, state)):
+                self.carried.put(run, registers)
 
         if tokens.store is not None:
             repeat(chunk.count, store_after)
@@ -261,7 +277,7 @@ class Scan:
             is_last = first + chunk.count == self.entry.count
             when(~is_last | (self.is_due & saves_last), carry)
             if saves_last:
-                when(is_last & self.is_due, lambda: self.save(slot, self.carried))
+                when(is_last & self.is_due, lambda: self.save(slot, map(self.carried.run, self.partition.runs)))
         elif saves_last:
             when(self.is_due, lambda: self.save(slot, chunk.state_after(chunk.count - 1, state)))
 

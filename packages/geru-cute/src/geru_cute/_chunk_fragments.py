@@ -104,3 +104,15 @@ class Partition:
 
         per_thread = -(-most * self.spec.head_dim // (VECTOR * self.spec.threads))
         return self._vectors((VECTOR, per_thread), locate, lambda column: self._has_column(column & -VECTOR))
+
+    def column(self, n: int) -> Int32:
+        return self.thread + n * self.spec.threads
+
+    def columns(self, token: Any, exists: Any) -> Gather:
+        """Likewise for one token or update, of which the threads share out single elements."""
+        shape = 1, -(-self.spec.head_dim // self.spec.threads)
+
+        def has_column(column: Int32) -> Boolean:
+            return column < Int32(self.group.size[1])
+
+        return self._vectors(shape, lambda n: (self.column(n), token, exists), has_column)

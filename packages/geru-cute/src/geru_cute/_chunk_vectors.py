@@ -6,11 +6,11 @@ One MMA instruction takes eight of them, which are called an `octet` here. `_war
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutlass import BFloat16, Float32, Int32, cute
+from cutlass import BFloat16, Float32, Int16, Int32, cute
 
 from geru_cute._branches import when
 from geru_cute._chunk_fragments import VECTOR, Partition
-from geru_cute._warp import Parts, add_product, split
+from geru_cute._warp import Parts, add_product, split, transposed, where
 
 #: For a run of a thread's columns, the parts of each pair of them. Lane `4g + c` has those of vector `g`.
 Words = Callable[[int], list[Parts]]
@@ -30,15 +30,20 @@ def words_of(registers: cute.Tensor, vector: int) -> list[Parts]:
     return [split(registers[2 * k, vector], registers[2 * k + 1, vector], 2) for k in range(pairs)]
 
 
-class SharedVectors:
-    """So many tokens or updates of the array at one position, as words."""
+def kept_and_transposed(is_kept: Any, parts: Parts) -> Parts:
+    """For a word of vector `g`. A weight of 0 would not drop its NaN, and so it is cleared."""
+    return [transposed(where(is_kept, word, Int32(0))) for word in parts]
 
-    def __init__(self, partition: Partition, position: int, count: int) -> None:
-        self._partition, self.position, self._count = partition, position, count
+
+class SharedVectors:
+    """So many tokens or updates of one array, as words with so many parts."""
+
+    def __init__(self, partition: Partition, memory: Any, count: int, parts: int) -> None:
+        self._partition, self._count = partition, count
         # The padding spreads a warp's reads over all the banks.
         self._stride = partition.spec.head_dim // 2 + 2 * partition.run_length
-        parts = range(part_count(partition.tensors[position].element_type))
-        self._parts = [cute.arch.alloc_smem(Int32, count * self._stride, alignment=16) for _ in parts]
+        self._parts = [memory.allocate(4 * count * self._stride, 16) for _ in range(parts)]
+        self._parts = [cute.recast_ptr(part, dtype=Int32) for part in self._parts]
 
     def put(self, loaded: cute.Tensor) -> None:
         """Write what the thread loaded by `Partition.shared_out`."""
@@ -58,6 +63,14 @@ class SharedVectors:
 
         every_thread_has_one = (vector + 1) * spec.threads * VECTOR <= self._count * spec.head_dim
         write() if every_thread_has_one else when(token < self._count, write)
+
+    def put_column(self, column: Int32, values: Sequence[Float32]) -> None:
+        """Write that element of every vector."""
+        layout = cute.make_layout((self._count, 2 * self._stride), stride=(2 * self._stride, 1))
+        tables = [cute.make_tensor(cute.recast_ptr(part, dtype=Int16), layout) for part in self._parts]
+        for k in range(0, self._count, 2):
+            for table, word in zip(tables, split(values[k], values[k + 1], len(tables)), strict=True):
+                table[k, column], table[k + 1, column] = Int16(word), Int16(word >> 16)
 
     def words(self, run: int, octet: int = 0) -> list[Parts]:
         """If there are fewer than eight vectors, they repeat."""

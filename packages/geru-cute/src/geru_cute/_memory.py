@@ -10,6 +10,8 @@ from cutlass._mlir.dialects import llvm
 from geru_cute._types import bits_of, parts_of
 
 GLOBAL = (getattr(cutlass, "AddressSpace", None) or cute.AddressSpace).gmem
+# Newer versions of the DSL have moved it, and deprecate the old name.
+SmemAllocator = getattr(cutlass, "memory", cutlass.utils).SmemAllocator
 
 
 def run(start: cute.Pointer, width: int) -> cute.Tensor:
@@ -57,6 +59,17 @@ def _load_words(pointer: cute.Pointer, bits: int, inside: Boolean) -> list[Int32
     result_type = llvm.StructType.get_literal([Int32.mlir_type] * count) if count > 1 else Int32.mlir_type
     result = llvm.inline_asm(result_type, operands, code, "=&r," * count + "l,r", has_side_effects=True)
     return [Int32(llvm.extractvalue(Int32.mlir_type, result, [k]) if count > 1 else result) for k in range(count)]
+
+
+def load_to_shared(source: cute.Pointer, destination: cute.Pointer, size: int, inside: Boolean) -> None:
+    """Start copying so many bytes, or zeros if they do not exist. `wait_for_shared` waits for all such copies."""
+    code = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    operands = [Int32(destination.toint()), source.toint(), Int32(inside) * size]
+    llvm.inline_asm(None, [operand.ir_value() for operand in operands], code, "r,l,r,~{memory}", has_side_effects=True)
+
+
+def wait_for_shared() -> None:
+    llvm.inline_asm(None, [], "cp.async.wait_all;", "~{memory}", has_side_effects=True)
 
 
 def prefetch(pointer: cute.Pointer, wanted: Boolean) -> None:

@@ -5,18 +5,15 @@ The rows are its M, the columns its N, and k its K. An `axis` of 0 means `factor
 
 from abc import ABC, abstractmethod
 
-import cutlass
 from cutlass import Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from geru.toolkit import RankKSpec
 from geru_cute._kernel import WARP
+from geru_cute._memory import SmemAllocator
 from geru_cute._mma import wide_gemm
 from geru_cute._partition import Partition
 from geru_cute._types import TYPES
-
-# Newer versions of the DSL have moved it, and deprecate the old name.
-SmemAllocator = getattr(cutlass, "memory", cutlass.utils).SmemAllocator
 
 #: With at most this many threads on a multiprocessor, each can have as many registers as any thread may.
 THREADS_WITH_ALL_REGISTERS = 256

@@ -12,10 +12,10 @@ from geru._base.positions import OUT, A
 from geru._ir.program import inputs_of
 from geru._ir.tape import LEAVES, Formula
 from geru._kernels.job import Job, KernelConfig, KernelLaunch
-from geru._kernels.recurrent import in_kernel_order, is_even, scan_args, tokens_of
+from geru._kernels.recurrent import deferral_of, in_kernel_order, is_even, scan_args, tokens_of
 from geru._kernels.sizes import blocks_that_fit, ceil_div, needs_64_bits, power_of_two
 from geru._kernels.space import Space
-from geru._kernels.specs import ChunkSpec, TensorSpec, Tile
+from geru._kernels.specs import ChunkSpec, Deferral, TensorSpec, Tile
 from geru._ops.problem import as_stored
 from geru._ops.recipe import lower_arguments, parse
 
@@ -34,13 +34,12 @@ class ChunkConfig(KernelConfig):
     warps: int
     rows_per_thread: int = 2
     max_registers: int = 128
-    #: Whether a block asks L2 for the state of a later one.
-    prefetch: bool = False
+    loads_whole_buffer: bool = False
 
 
 def candidates(job: Job) -> list[ChunkConfig]:
     """None if the scan must go token by token. That does not depend on the batch."""
-    if not _arithmetic(job) or not _buffer_fits(job):
+    if not _arithmetic(job):
         return []
     return [ChunkConfig(warps) for warps in (4, 1, 2, 8)]
 
@@ -56,7 +55,9 @@ def launches(job: Job, config: ChunkConfig) -> list[KernelLaunch]:
     arithmetic, looped, (job, reduced) = _arithmetic(job), _is_looped(job), in_kernel_order(job)
     space, device, tokens, rows_per_thread = job.space, job.device, tokens_of(job), config.rows_per_thread
     rows_of_a_warp, head_dim = device.warp // 4 * rows_per_thread, power_of_two(space.shape[reduced])
-    warps = power_of_two(ceil_div(space.shape[1 - reduced], rows_of_a_warp), most=config.warps)
+    bytes_of_a_warp = rows_of_a_warp * head_dim * (4 if looped else space.itemsize)
+    most_warps = min(config.warps, power_of_two(device.shared_bytes // 3 // bytes_of_a_warp + 1) // 2)
+    warps = power_of_two(ceil_div(space.shape[1 - reduced], rows_of_a_warp), most=max(1, most_warps))
     rows, vector = warps * rows_of_a_warp, rows_per_thread if reduced else space.full_vector
     space, tensors = _tensors(job, reduced, vector, 2 * rows_per_thread)
 
@@ -68,7 +69,7 @@ def launches(job: Job, config: ChunkConfig) -> list[KernelLaunch]:
         even=is_even(space, extents),
         int64_indexing=needs_64_bits(args),
         min_blocks_per_sm=blocks_that_fit(warps * device.warp, config.max_registers) if head_dim <= 128 else 0,
-        prefetch_distance=device.prefetch_bytes // (head_dim * rows * space.itemsize) if config.prefetch else 0,
+        loads_whole_buffer=config.loads_whole_buffer,
         row_outputs=job.row_outputs,
         tokens=tokens,
         chunk_size=MOST_TOKENS if looped or space.shape[-1] > 4 else 4 if space.shape[-1] > 1 else 1,
@@ -89,25 +90,25 @@ def _tensors(job: Job, reduced: int, of_state: int, of_values: int) -> tuple[Spa
     for k in (A, OUT):
         specs[k] = replace(specs[k], alignment=0 if space.shape[0] % of_state else space.alignment(k, of_state))
     for k, parameter in enumerate(parsed.parameters):
-        if k not in (A, OUT) and parameter.axes in (("m",), ("n",)) and space.tensors[k].dtype:
-            axis, length = (reduced, VECTOR) if parameter.axes == ("n",) else (1 - reduced, of_values)
+        is_along_row = parameter.axes == ("n",) or (parameter.axes == ("m", "n") and job.space.strides[k][reduced] != 0)
+        if k not in (A, OUT) and (is_along_row or parameter.axes == ("m",)) and space.tensors[k].dtype:
+            axis, length = (reduced, VECTOR) if is_along_row else (1 - reduced, of_values)
             along = job.space.permuted([axis, 1 - axis, *others])
             spec = along.tiled_specs(length, vectorized=along.shape[0] % length == 0)[k]
-            # What is written needs a mask even if it has one element, and a key is always taken as a whole vector.
-            is_whole = parameter.written or parameter.is_internal or axis == reduced
-            specs[k] = replace(spec, per_element=spec.per_element or is_whole, per_row=axis == reduced)
+            # What is written needs a mask even if it has one element.
+            is_masked = spec.per_element or parameter.written or parameter.is_internal
+            specs[k] = replace(spec, per_element=is_masked, per_row=is_masked and is_along_row)
             space = space.with_tensor(k, along.tensors[k])
     return space, specs
 
 
-def _buffer_fits(job: Job) -> bool:
-    """Whether the matrix is not deferred, or else has pending updates that tensor cores can take."""
-    deferral = tokens_of(job).deferral
-    if deferral is None:
-        return True
+def _buffer_fits(job: Job, deferral: Deferral) -> bool:
+    """Whether tensor cores can take its pending updates."""
     xs, _, decays = (job.space.tensors[k] for k in deferral.at.pending)
     most = min(MOST_UPDATES, MOST_PENDING_ELEMENTS // power_of_two(job.space.shape[-1]))
-    return deferral.capacity <= most and xs.itemsize <= 4 and not any(decays.strides[-2:])
+    by_row, by_column = decays.strides[-2:]
+    has_decays = not by_row and (deferral.is_step or not by_column)
+    return has_decays and deferral.capacity <= most and xs.itemsize <= 4 and deferral.kind != "fold"
 
 
 def _arithmetic(job: Job) -> dict[str, Any]:
@@ -115,9 +116,11 @@ def _arithmetic(job: Job) -> dict[str, Any]:
     problem, space, norms = job.problem, job.space, job.program.norms
     parsed, (tokens, *_, columns) = parse(problem.recipe), space.shape
     fits = SHORTEST_ROW <= columns <= LONGEST_ROW and columns % VECTOR == 0
-    is_plain_step = parsed.offsets is None and tokens == 1 and not parsed.operation.plain
-    if not fits or problem.arithmetic != "float32" or problem.a.neg or is_plain_step:
+    deferral = deferral_of(problem)
+    suits = _buffer_fits(job, deferral) if deferral else parsed.offsets is not None or tokens > 1
+    if not (fits and suits) or problem.arithmetic != "float32" or problem.a.neg:
         return {}
+    decays_by_column = bool(deferral and space.strides[deferral.at.pending.decays][-1])
 
     def formula(*names: str) -> Formula:
         return lower_arguments(problem.recipe, as_stored(problem), names)
@@ -130,14 +133,18 @@ def _arithmetic(job: Job) -> dict[str, Any]:
             return {}
     squared = [norms.instructions[number] for number in norms.results[::2]]
     are_norms_of_arrays = all(i[0] == "input" and i[1] in arrays.values() for i in squared)
-    if not are_norms_of_arrays or not varying.isdisjoint(inputs_of(formula("decay"))):
+    of_decay = [space.strides[k] for k in inputs_of(formula("decay"))]
+    decay_varies = any(own[-2] or (own[-1] and not decays_by_column) for own in of_decay)
+    if not are_norms_of_arrays or decay_varies:
         return {}
     return {
         "key": arrays["y"],
         "probe": arrays.get("probe"),
         "query": arrays.get("query"),
         "normed": tuple(position for _, position, _ in squared),
-        "gates": formula("decay", "alpha"),
+        "decays_by_column": decays_by_column,
+        "decay": formula("decay"),
+        "alpha": formula("alpha"),
         "scales": _with_ones(formula(*arrays), arrays.values()),
         "values": formula("x"),
     }

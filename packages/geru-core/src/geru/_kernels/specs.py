@@ -428,7 +428,6 @@ class ChunkSpec(KernelSpec):
 
     Attributes:
         reduced_axis, even, row_outputs, tokens: As in `RecurrentSpec`.
-        prefetch_distance: If not 0, a block may ask L2 for the state of the block that lies so many blocks on.
         chunk_size: The most tokens at once: 1, 4 or 8.
         looped: Whether an entry may have more tokens than that.
         head_dim: The columns of the caller's matrix that a block holds.
@@ -436,7 +435,9 @@ class ChunkSpec(KernelSpec):
         key, probe, query: The positions of the 16-bit arrays of which the call's `y`, probe and query are multiples, or
             None if it has no such part.
         normed: For each norm, the position of the array whose squares it sums. It is `key`, `probe` or `query`.
-        gates: The formula for a token's decay and alpha.
+        decays_by_column: Whether it is a step on a deferred matrix whose buffer has a decay for each column.
+        loads_whole_buffer: Whether to load all of a deferred matrix's buffer, which need not wait for its count.
+        decay, alpha: The formulas for those of a token.
         scales: The formula for what each of the arrays `key`, `probe` and `query` is multiplied by. It may read norms.
         values: The formula for `x`.
     """
@@ -444,7 +445,6 @@ class ChunkSpec(KernelSpec):
     family = "chunk"
     reduced_axis: int
     even: bool
-    prefetch_distance: int
     row_outputs: tuple[int, ...]
     tokens: Tokens
     chunk_size: int
@@ -455,7 +455,10 @@ class ChunkSpec(KernelSpec):
     probe: int | None
     query: int | None
     normed: tuple[int, ...]
-    gates: Formula
+    decays_by_column: bool
+    loads_whole_buffer: bool
+    decay: Formula
+    alpha: Formula
     scales: Formula
     values: Formula
 
@@ -463,11 +466,6 @@ class ChunkSpec(KernelSpec):
     def rows(self) -> int:
         """The rows of the caller's matrix that a block holds."""
         return self.threads // 4 * self.rows_per_thread
-
-    @property
-    def token_inputs(self) -> tuple[int, ...]:
-        """The positions of the operands that `gates`, `scales` and `values` read."""
-        return inputs_of(self.gates, self.scales, self.values)
 
     def __str__(self) -> str:
         shape = f"{self.threads} threads, {self.rows} rows, {self.chunk_size} tokens on tensor cores"

@@ -1,0 +1,184 @@
+"""The state of the chunk kernel when it has updates pending. Only a fold applies them. Products take them as vectors:
+
+    value @ v = decay * (S @ v) + Σ weights[j] * (ys[j] @ v) * xs[j]
+
+An update's weight is the product of the decays that came after it, and `decay` is that of all of them.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from geru_cute._branches import when
+from geru_cute._chunk_fragments import Partition
+from geru_cute._chunk_state import State, Term
+from geru_cute._chunk_vectors import SharedVectors, Words, kept_and_transposed, part_count
+from geru_cute._kernel import WARP
+from geru_cute._warp import Parts, add_product, ballot, from_lane, scaled, split, where
+
+#: One MMA instruction adds this many updates.
+UPDATES_AT_ONCE = 16
+
+
+class DeferredState(State):
+    """For a buffer with one decay for each update."""
+
+    def __init__(self, partition: Partition, shared: cute.Tensor, memory: Any) -> None:
+        """The partition has the buffer's arrays at the state's slot."""
+        super().__init__(partition, shared, partition.tensors[0].element_type)
+        assert partition.spec.tokens.deferral is not None
+        self._at, self._capacity = partition.spec.tokens.deferral.at.pending, partition.spec.tokens.deferral.capacity
+        self._groups = range(-(-self._capacity // UPDATES_AT_ONCE))
+        self._room = UPDATES_AT_ONCE * len(self._groups)
+        parts = 2 if partition.spec.decays_by_column else part_count(partition.tensors[self._at.ys].element_type)
+        self._ys = SharedVectors(partition, memory, self._room, parts)
+        #: The lane has the weight of the update with its own number.
+        self._decay, self._weight = Float32(1), Float32(1)
+
+    def fetch_updates(self, pending: Int32) -> None:
+        partition, xs = self.partition, self._at.xs
+        loaded = self._capacity if partition.spec.loads_whole_buffer else pending
+        self._xs = [partition.pending_xs(j, loaded).load([xs])[xs] for j in range(self._room // 4)]
+        self._weigh(pending, loaded)
+        self._weight = where(partition.lane < pending, self._weight, Float32(0))
+
+    def _weigh(self, pending: Int32, loaded: Any) -> None:
+        """Load the decays and `ys`, and put `ys` in shared memory."""
+        partition, at, lane, room = self.partition, self._at, self.partition.lane, self._room
+        decays = partition.pending_decays(loaded).load([at.decays])[at.decays]
+        self._ys.put(partition.shared_out(0, loaded, room).load([at.ys])[at.ys])
+        # Each lane gets the product of the decays from its own on, in steps that double.
+        product = where(lane < pending, decays[0], Float32(1))
+        for distance in (1 << level for level in range(room.bit_length() - 1)):
+            product = where(lane + distance < room, scaled(from_lane(product, lane + distance), product), product)
+        self._decay = from_lane(product, 0)
+        self._weight = where(lane + 1 < room, from_lane(product, lane + 1), Float32(1))
+
+    def _x(self, j: int, row: int) -> Float32:
+        return self._xs[j][row].to(Float32)
+
+    def _x_words(self, group: int, weights: Sequence[Float32], is_weighted: bool) -> list[list[Parts]]:
+        """As `Term.xs`, for the weights of the thread's four updates. A weight of 0 clears its update."""
+        parts = 2 if is_weighted else part_count(self._xs[0].element_type)
+
+        def of_row(row: int) -> list[Parts]:
+            each = [(weight, self._x(4 * group + j, row)) for j, weight in enumerate(weights)]
+            four = [scaled(weight, x) if is_weighted else where(weight == 0, Float32(0), x) for weight, x in each]
+            return [split(*four[:2], parts), split(*four[2:], parts)]
+
+        return [of_row(row) for row in range(self.partition.rows)]
+
+    def _own_weights(self, weight: Float32, group: int) -> list[Float32]:
+        return [from_lane(weight, self.partition.update(4 * group + j)) for j in range(4)]
+
+    def products(self, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
+        rows, octets = self.partition.rows, 2 * len(self._groups)
+        ys = [functools.partial(self._ys.words, octet=octet) for octet in range(octets)]
+        totals = super().products(upper, lower, [*ys, *others])
+        with_value = [[scaled(self._decay, total) for total in four] for four in totals[:rows]]
+        for group in self._groups:
+            # The results of one MMA are laid out as the left side of the next must be.
+            weights, with_ys = self._own_weights(self._weight, group), totals[rows + 2 * group :]
+            left = [
+                split(*(scaled(weights[2 * octet + k], with_ys[octet][2 * half + k]) for k in range(2)), 2)
+                for octet in range(2)
+                for half in range(2)
+            ]
+            xs = self._x_words(group, weights, is_weighted=False)
+            with_value = [add_product(four, left, own) for four, own in zip(with_value, xs, strict=True)]
+        return with_value + totals[rows + octets :]
+
+    def updated(self, decay: Float32, terms: Sequence[Term]) -> Iterator[cute.Tensor]:
+        weight = where(self._weight == 0, Float32(0), scaled(decay, self._weight))
+
+        def term(group: int) -> Term:
+            octets = 2 * group, 2 * group + 1
+            are_kept = [from_lane(weight, 8 * octet + self.partition.g) != 0 for octet in octets]
+
+            def ys(run: int) -> list[list[Parts]]:
+                words = zip(*(self._ys.words(run, octet) for octet in octets), strict=True)
+                return [list(map(kept_and_transposed, are_kept, both)) for both in words]
+
+            return Term(self._x_words(group, self._own_weights(weight, group), is_weighted=True), ys)
+
+        return super().updated(scaled(decay, self._decay), [*map(term, self._groups), *terms])
+
+
+class ColumnDecayedState(DeferredState):
+    """For one token, on a buffer with a decay for each column. It is the value times that token's own decays.
+
+    Each column then has weights of its own. They go into `ys` and into `S`, which leaves weights of 1 for the rest.
+    """
+
+    def __init__(self, partition: Partition, shared: cute.Tensor, memory: Any, decays: cute.TensorSSA) -> None:
+        """The token's decays are as `Partition.columns` has them."""
+        super().__init__(partition, shared, memory)
+        self._token_decays, layout = decays, cute.make_layout((partition.run_length, 4, len(partition.runs)))
+        #: For each column: the weight of `S`; and how many of `S` and the updates after it have a weight of 0.
+        self._scales, self._cleared = (memory.allocate_tensor(kind, layout, 16) for kind in (Float32, Int32))
+
+    def _weigh(self, pending: Int32, loaded: Any) -> None:
+        """A thread takes whole columns, and goes from the last update to the first."""
+        partition, at = self.partition, self._at
+        updates = [partition.columns(j, j < loaded).load([at.ys, at.decays]) for j in range(self._capacity)]
+        for n in range(self._token_decays.shape[1]):
+            weight, cleared, ys = self._token_decays[0, n], Int32(0), [Float32(0)] * self._room
+            for j, own in reversed(list(enumerate(updates))):
+                ys[j] = scaled(weight, own[at.ys][0, n].to(Float32))
+                cleared += Int32((j < pending) & (weight == 0))
+                weight = where(j < pending, scaled(weight, own[at.decays][0, n]), weight)
+            self._put_column(partition.column(n), ys, weight, cleared + Int32(weight == 0))
+
+    def _put_column(self, column: Int32, ys: Sequence[Float32], scale: Float32, cleared: Int32) -> None:
+        def write() -> None:
+            self._ys.put_column(column, ys)
+            self._scales[column], self._cleared[column] = scale, cleared
+
+        when(column < self.partition.spec.head_dim, write)
+
+    def _x(self, j: int, row: int) -> Float32:
+        """An MMA would spread what is not finite over all columns, cleared or not. `_apply_zeros` sees to it."""
+        x = super()._x(j, row)
+        return where(x - x == 0, x, Float32(0))
+
+    def _apply_zeros(self) -> None:
+        """Clear the columns of `S` whose weight is 0, and then put a NaN wherever an `x` that is not finite reaches."""
+        partition, spoiled = self.partition, []
+        weights = [weight for group in self._groups for weight in self._own_weights(self._weight, group)]
+        for row in range(partition.rows):
+            last = Int32(0)  # counted as `_cleared` is, up to the row's last such update
+            for j, weight in enumerate(weights):
+                x = DeferredState._x(self, j, row)
+                last = where((weight == 0) | (x - x == 0), last, partition.update(j) + 2)
+            spoiled.append(last)
+        of_lane = [self._cleared[partition.lane + k] for k in range(0, partition.spec.head_dim, WARP)]
+
+        def rewrite() -> None:
+            for bit in (1, 2):  # four lanes share a row
+                spoiled[:] = [Int32(cutlass.max(own, from_lane(own, partition.lane ^ bit))) for own in spoiled]
+            for run in partition.runs:
+                registers = self.stored(run)
+                for row, k in itertools.product(range(partition.rows), range(partition.run_length)):
+                    coord, cleared = partition.in_state(row, k), self._cleared[k, partition.c, run]
+                    value = where(cleared > 0, Float32(0), registers[coord].to(Float32))
+                    registers[coord] = where(spoiled[row] > cleared, Float32(math.nan), value).to(self._dtype)
+                self.put(run, registers)
+
+        when(ballot(sum(spoiled) + sum(of_lane) > 0) != 0, rewrite)
+
+    def products(self, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
+        self._apply_zeros()
+        return super().products(upper, lower, others)
+
+    def run(self, run: int) -> cute.Tensor:
+        partition, stored = self.partition, self.stored(run)
+        scales, registers = (cute.make_rmem_tensor(shape, Float32) for shape in (partition.run_length, stored.shape))
+        cute.autovec_copy(self._scales[None, partition.c, run], scales)
+        for row, k in itertools.product(range(partition.rows), range(partition.run_length)):
+            registers[partition.in_state(row, k)] = scales[k] * stored[partition.in_state(row, k)].to(Float32)
+        return registers
