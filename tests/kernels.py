@@ -11,8 +11,10 @@ import numpy as np
 import geru
 from geru._api.plan import Request
 from geru._kernels.families import Schedule
+from geru._runtime.buffer import Buffer
 from geru._runtime.choice import choose
 from geru._runtime.dispatch import forget_calls, replayed_calls
+from geru._runtime.validate import validate
 from geru.toolkit import supports_pdl
 from geru_cute._backend import CuteBackend
 
@@ -186,15 +188,20 @@ DEFERRED = {
 }
 
 
+def spec_of(problem, backend, architecture):
+    """That of a problem which takes one launch, with the default config."""
+    device = replace(backend.device_info(architecture, "a card"), processors=132)
+    schedule = Schedule(problem, device, partial(backend.supports, architecture=architecture))
+    (launch,), _ = schedule.launches(schedule.configs[0])
+    return launch.spec
+
+
 def check_deferred(name, architecture, backend, ptx_of):
     """The kernels of an append, a read, and a flush."""
     (a, buffer_dtype, beta), found = DEFERRED[name], {}
 
     def note(problem, named):
-        device = replace(backend.device_info(architecture, "a card"), processors=132)
-        schedule = Schedule(problem, device, partial(backend.supports, architecture=architecture))
-        (launch,), _ = schedule.launches(schedule.configs[0])
-        found[problem.recipe] = launch.spec
+        found[problem.recipe] = spec_of(problem, backend, architecture)
         return choose(problem, "numpy")
 
     with (
@@ -207,9 +214,40 @@ def check_deferred(name, architecture, backend, ptx_of):
     forget_calls()
     assert sorted(found) == ["append_geru", "fold", "read", "settle"]
     for spec in found.values():
-        ptx = ptx_of(spec, architecture)
-        assert f".target {architecture}" in ptx
-        assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global|cp\.async", ptx).start()
+        check_it_waits(ptx_of(spec, architecture), architecture)
+
+
+def check_it_waits(ptx, architecture):
+    assert f".target {architecture}" in ptx
+    assert ptx.index("griddepcontrol.wait") < re.search(r"(ld|st)\.global|cp\.async", ptx).start()
+
+
+def deferred_step():
+    """One token of the gated delta rule."""
+    x, key, query = array(3, 4, 32, 128, dtype="bfloat16")
+    key, query = geru.lazy(key).l2norm(), geru.lazy(query).l2norm()
+    rest = {"decay": array(4, 32, 1, 1), "probe": key, "query": query, "index": array(4, dtype="int32")}
+    geru.step(geru.Deferred(array(4, 32, 128, 128), 16), x, key, array(4, 32), **rest)
+
+
+def long_packed_drafts():
+    D, x, y = geru.Deferred(array(2, 1500, 20).mT, 4), array(5, 20), array(5, 1500)
+    geru.scan(D, x, y, decay=x[..., None], query=y, offsets=np.array([0, 2, 5]), store=False)
+
+
+def complex_accept():
+    geru.Deferred(array(3, 5, 7, dtype="complex64")).accept(*array(2, 3, dtype="int64"))
+
+
+DECODING = [deferred_step, long_packed_drafts, complex_accept]
+
+
+def decoding(call, backend):
+    """The spec of one of those calls, which does not run."""
+    with mock.patch.object(Buffer, "before_a_step"), mock.patch.object(Buffer, "run_for_a_user") as run:
+        call()
+    recipe, _, operands = run.call_args.args
+    return spec_of(validate(recipe, operands), backend, "sm_90")
 
 
 #: The state, the type of the vectors, and whether the tokens are packed.

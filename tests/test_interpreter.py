@@ -35,5 +35,10 @@ def test_the_suite(tmp_path, clauses):
     interpreted(tmp_path, "--quick", "-k", f"not ({' or '.join(TOO_LARGE)})", *(f"--clause={name}" for name in clauses))
 
 
+def test_deferred_steps_and_drafts(tmp_path):
+    few = ["known_result_with_drafts", "own_buffer_fills", "clears_its_own_line", "packed_drafts and small"]
+    interpreted(tmp_path, "--quick", "-k", " or ".join(few), "--clause=deferred-steps", "--clause=drafts")
+
+
 def test_a_short_fuzz(tmp_path):
     interpreted(tmp_path, "--fuzz=4", "--seed=0")

@@ -7,7 +7,19 @@ from geru.plugin import Device
 from geru_cupy._adapter import CupyAdapter
 from geru_cupy._backend import CupyBackend
 from geru_cupy._compile import compile_kernel, newest_known
-from tests.kernels import DEFERRED, NVIDIA, PRODUCTS, check_deferred, check_product, check_ptx, product, specs
+from tests.kernels import (
+    DECODING,
+    DEFERRED,
+    NVIDIA,
+    PRODUCTS,
+    check_deferred,
+    check_it_waits,
+    check_product,
+    check_ptx,
+    decoding,
+    product,
+    specs,
+)
 from tests.plugins import python
 from tests.sample import features_of_kernel, sample
 
@@ -26,6 +38,11 @@ def test_products(name):
 @pytest.mark.parametrize("name", DEFERRED)
 def test_deferred_updates(name):
     check_deferred(name, "sm_90", CupyBackend(), lambda *what: compile_kernel(*what, "ptx").decode())
+
+
+@pytest.mark.parametrize("call", DECODING)
+def test_deferred_decoding(call):
+    check_it_waits(compile_kernel(decoding(call, CupyBackend()), "sm_90", "ptx").decode(), "sm_90")
 
 
 def test_the_entry_function_has_the_name_of_its_family():

@@ -8,13 +8,16 @@ from geru_cute._backend import CuteBackend
 from geru_cute._compile import ptx
 from tests.kernels import (
     CHUNKS_ON_NVIDIA,
+    DECODING,
     DEFERRED,
     NVIDIA,
     PRODUCTS_ON_NVIDIA,
     check_chunk,
     check_deferred,
+    check_it_waits,
     check_product,
     check_ptx,
+    decoding,
     product,
     specs,
 )
@@ -40,6 +43,11 @@ def test_products(name, architecture):
 @pytest.mark.parametrize("name", DEFERRED)
 def test_deferred_updates(name):
     check_deferred(name, "sm_90", CuteBackend(), ptx)
+
+
+@pytest.mark.parametrize("call", DECODING)
+def test_deferred_decoding(call):
+    check_it_waits(ptx(decoding(call, CuteBackend()), "sm_90"), "sm_90")
 
 
 @pytest.mark.parametrize(("name", "architecture"), CHUNKS_ON_NVIDIA)

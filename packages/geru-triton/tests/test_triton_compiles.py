@@ -11,6 +11,7 @@ from geru_triton import _launch, _stored
 from geru_triton._backend import TritonBackend
 from geru_triton._compile import compile_kernel
 from tests.kernels import (
+    DECODING,
     DEFERRED,
     FLOAT8,
     NVIDIA,
@@ -20,8 +21,11 @@ from tests.kernels import (
     WIDE,
     array,
     check_deferred,
+    check_it_waits,
     check_product,
     check_ptx,
+    decoding,
+    deferred_step,
     product,
     scan,
     specs,
@@ -44,6 +48,20 @@ def test_with_no_gpu_and_16_byte_accesses(name, architecture):
 @pytest.mark.parametrize("name", DEFERRED)
 def test_deferred_updates(name):
     check_deferred(name, "sm_90", TritonBackend(), lambda *what: compile_kernel(*what).asm["ptx"])
+
+
+@pytest.mark.parametrize("call", DECODING[1:])
+def test_deferred_decoding(call):
+    check_it_waits(compile_kernel(decoding(call, TritonBackend()), "sm_90").asm["ptx"], "sm_90")
+
+
+def test_a_deferred_step_keeps_its_state_in_one_layout_and_prefetches():
+    spec = decoding(deferred_step, TritonBackend())
+    code = compile_kernel(spec, "sm_90").asm
+    check_it_waits(code["ptx"], "sm_90")
+    assert "prefetch.global.L2" in code["ptx"]
+    assert code["ptx"].count("shfl.sync") < 3 * spec.tile.m
+    assert not re.search(r"convert_layout \S+ : tensor<\d+x128x", code["ttgir"])
 
 
 @pytest.mark.parametrize(("name", "architecture"), PRODUCTS_ON_NVIDIA + [(name, "gfx942") for name in PRODUCTS])

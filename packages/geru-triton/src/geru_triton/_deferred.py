@@ -162,7 +162,7 @@ def _prefetch_pending(work: Work, slot: tl.tensor, pending: tl.tensor, K: tl.con
     updates = tl.arange(0, triton.next_power_of_2(SPEC.tokens.deferral.capacity))[:, None]
     j = tl.arange(0, max(1, LENGTH // STEP))[None, :] * STEP
     i = work.first_row + j  # it has either rows or columns
-    tile = Tile(i, j, work.rows.batch, SPEC.even or i < work.rows.m, SPEC.even or j < work.rows.n)
+    tile = Tile(i, j, work.rows.batch, (i < work.rows.m) | SPEC.even, (j < work.rows.n) | SPEC.even)
     offsets, mask = locate(work.strides, at_update(tile, slot, updates), K, SPEC)
     prefetch(work.operands[K].to(tl.int64) + offsets * OPERAND.itemsize, mask & (updates < pending))
 
