@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from geru.toolkit import DRAFT, ChunkSpec, Deferral, RecurrentSpec, Tokens
 from geru_cute import _memory
-from geru_cute._kernel import Arguments, each
+from geru_cute._kernel import Arguments, each, pending_of
 
 
 class Group:
@@ -98,7 +98,7 @@ class Entry:
         return rules.get(self.deferral.kind, Boolean(self.deferral.kind == "write"))
 
     def next_count(self, count: Int32) -> Int32:
-        pending, kind = count % DRAFT, self.deferral.kind
+        pending, kind = pending_of(count), self.deferral.kind
         if kind == "fold":
             return count - pending
         kept = Int32(cutlass.select_(self.is_due(pending), Int32(0), pending + self.count * (kind == "append")))

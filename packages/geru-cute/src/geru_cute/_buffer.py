@@ -16,7 +16,7 @@ from cutlass.cute import TensorSSA
 
 from geru.toolkit import ACCEPT_AT, APPEND_AT, DRAFT, READ_AT, BufferSpec, Formula
 from geru_cute._fragment import Gather
-from geru_cute._kernel import Arguments, BaseKernel, each
+from geru_cute._kernel import Arguments, BaseKernel, each, pending_of
 from geru_cute._primitives import evaluate
 from geru_cute._types import TYPES, widened
 
@@ -83,7 +83,7 @@ class AppendKernel(BaseKernel[BufferSpec]):
         capacity, parts = Int32(args.bounds[2]), spec.tensors[at.decays].parts
         self.wait_for_previous_kernel()
         held = lane.count(at.row_counts, at.column_counts)
-        earlier = held % DRAFT
+        earlier = pending_of(held)
         results = lane.evaluate(spec.program.main)
 
         if const_expr(spec.kind == "append"):
@@ -127,7 +127,7 @@ class ReadKernel(BaseKernel[BufferSpec]):
         self.wait_for_previous_kernel()
         value = lane.evaluate(program.main)
         # The loads do not depend on the value, so unrolling puts those of several updates in flight together.
-        for update in cutlass.range(lane.count(READ_AT.counts) % DRAFT, unroll=8):
+        for update in cutlass.range(pending_of(lane.count(READ_AT.counts)), unroll=8):
             # value = decays[update] * value + factors[update] * vectors[update]
             value = lane.evaluate(program.loop, update, value)
         lane.store([READ_AT.result], 0, lane.evaluate(program.finish, 0, value))
@@ -151,7 +151,8 @@ class AcceptKernel(BaseKernel[BufferSpec]):
 def accept(lane: Lane, wanted: Int64) -> None:
     at = ACCEPT_AT
     held = lane.count(at.row_counts, at.column_counts)
-    pending, accepted = held % DRAFT, Int32(cutlass.max(Int64(0), cutlass.min(wanted, Int64(held // DRAFT))))
+    pending, drafts = pending_of(held), held >> DRAFT.bit_length() - 1
+    accepted = Int32(cutlass.max(Int64(0), cutlass.min(wanted, Int64(drafts))))
     for first in cutlass.range(0, accepted, DRAFTS_AT_ONCE, unroll=1):
         copy_drafts(lane, first, accepted, pending)
     lane.set_count(at.row_counts, pending + accepted)

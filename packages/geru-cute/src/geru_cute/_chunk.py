@@ -10,17 +10,17 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from geru.toolkit import DRAFT, ChunkSpec
+from geru.toolkit import ChunkSpec
 from geru_cute._blocks import Entry, Group
 from geru_cute._branches import repeat, when
 from geru_cute._chunk_deferred import ColumnDecayedState, DeferredState
 from geru_cute._chunk_fragments import VECTOR, Partition
 from geru_cute._chunk_state import State, Term, allocate_state
-from geru_cute._chunk_vectors import SharedVectors, dot_products, kept_and_transposed, part_count
-from geru_cute._kernel import Arguments, BaseKernel
+from geru_cute._chunk_vectors import SharedVectors, dot_products, in_turns, kept_and_transposed, part_count
+from geru_cute._kernel import Arguments, BaseKernel, pending_of
 from geru_cute._memory import SmemAllocator, wait_for_shared
 from geru_cute._primitives import evaluate, nan_if
-from geru_cute._warp import ballot, fma, from_lane, opaque, scaled, split, transposed, where
+from geru_cute._warp import Parts, ballot, fma, from_lane, opaque, scaled, split, transposed, where
 
 
 class ChunkKernel(BaseKernel[ChunkSpec]):
@@ -28,6 +28,17 @@ class ChunkKernel(BaseKernel[ChunkSpec]):
     def kernel(self, args: Arguments) -> None:
         self.wait_for_previous_kernel()
         Scan(self.spec, args).run()
+
+
+class Vectors:
+    """A chunk's keys in shared memory, and its probes and queries. The keys stand in for those that a call lacks."""
+
+    def __init__(self, partition: Partition, memory: Any) -> None:
+        spec = partition.spec
+        self.sides = [spec.key if position is None else position for position in (spec.probe, spec.query)]
+        key_parts, *parts = (part_count(partition.tensors[k].element_type) for k in (spec.key, *self.sides))
+        self.keys = SharedVectors(partition, memory, spec.chunk_size, key_parts)
+        self.readers = SharedVectors(partition, memory, spec.chunk_size, max(parts), arrays=2)
 
 
 class Chunk:
@@ -38,11 +49,11 @@ class Chunk:
     So its products with a probe or a query follow from those of `S` and of the keys.
     """
 
-    def __init__(self, partition: Partition, first: Int32, count: Int32, vectors: dict[int, SharedVectors]) -> None:
+    def __init__(self, partition: Partition, first: Int32, count: Int32, vectors: Vectors) -> None:
         """Start the loads of the chunk's `count` tokens."""
         self.spec, self.partition, self.first, self.count = partition.spec, partition, first, count
         self.vectors, spec = vectors, partition.spec
-        self.loaded = partition.shared_out(first, count, spec.chunk_size).load(vectors)
+        self.loaded = partition.shared_out(first, count, spec.chunk_size).load({spec.key, *vectors.sides})
         formulas = (
             spec.alpha,
             spec.scales,
@@ -64,8 +75,8 @@ class Chunk:
         """Work out the `errors`, and return the products of each token's new state with its query."""
         spec, partition = self.spec, self.partition
         g, size, rows = partition.g, spec.chunk_size, range(partition.rows)
-        for position, vectors in self.vectors.items():
-            vectors.put(self.loaded[position])
+        self.vectors.keys.put(self.loaded[spec.key])
+        self.vectors.readers.put(*(self.loaded[k] for k in self.vectors.sides))
         decay = Float32(1) if spec.decays_by_column else evaluate(spec, spec.decay, self.inputs)[0][0]
         alpha = evaluate(spec, spec.alpha, self.inputs)[0][0]
         self.decay, self.alpha = where(g < self.count, decay, Float32(1)), where(g < self.count, alpha, Float32(0))
@@ -108,15 +119,19 @@ class Chunk:
     def _products(self, state: State) -> tuple[list[list[Float32]], list[Float32], list[cute.TensorSSA]]:
         """As `dot_products` gives them for each of the thread's rows, and for the keys; and then the token's norms."""
         spec, partition = self.spec, self.partition
-        sides = [spec.key if position is None else position for position in (spec.probe, spec.query)]
-        others = list(dict.fromkeys([spec.key, *(k for k in spec.normed if k in sides)]))
-        upper, lower, *words = (self.vectors[position].words for position in (*sides, *others))
-        totals = state.products(upper, lower, words)
+        sides, keys, readers = self.vectors.sides, self.vectors.keys.words, functools.cache(self.vectors.readers.words)
+
+        def side(number: int, run: int) -> list[Parts]:
+            return readers(run)[number::2]
+
+        others = {k: functools.partial(side, sides.index(k)) for k in spec.normed if k in sides} | {spec.key: keys}
+        totals = state.products(readers, list(others.values()))
         grams = dict(zip(others, totals[partition.rows :], strict=True))
 
         def norm(position: int) -> cute.TensorSSA:
-            own = self.vectors[position].words
-            four = grams[position] if position in sides else dot_products(partition, own, own, [own])[0]
+            four = grams[position]
+            if position not in sides:
+                (four,) = dot_products(partition, lambda run: in_turns(keys(run), keys(run)), [keys])
             even, odd = four[2:] if position == sides[1] else four[:2]
             diagonal = from_lane(where(partition.g & 1 == 0, even, odd), partition.lane & ~3 | partition.g >> 1)
             return cute.full((1, 1), diagonal, Float32)
@@ -134,7 +149,7 @@ class Chunk:
         xs = [[[transposed(word)] for word in split(weights[row], weights[rows + row], 2)] for row in range(rows)]
 
         def ys(run: int) -> list[Any]:
-            return [[kept_and_transposed(is_kept, parts)] * 2 for parts in self.vectors[self.spec.key].words(run)]
+            return [[kept_and_transposed(is_kept, parts)] * 2 for parts in self.vectors.keys.words(run)]
 
         return state.updated(from_lane(self.total_decay, 4 * token), [Term(xs, ys)])
 
@@ -179,11 +194,9 @@ class Scan:
         self.group = Group(spec, args, cute.arch.block_idx()[0])
         self.entry = Entry(spec.tokens, args, self.group)
         self.partition = partition = Partition(spec, self.entry.tensors, self.group)
-        positions = (position for position in (spec.key, spec.probe, spec.query) if position is not None)
         self.memory = memory = SmemAllocator()
         self.shared = allocate_state(partition, memory)
-        parts = {k: part_count(partition.tensors[k].element_type) for k in positions}
-        self.vectors = {k: SharedVectors(partition, memory, spec.chunk_size, own) for k, own in parts.items()}
+        self.vectors = Vectors(partition, memory)
         #: The state between chunks, which takes the place of the one that was loaded.
         self.carried = State(partition, self.shared, Float32)
         self.kind = spec.tokens.deferral and spec.tokens.deferral.kind
@@ -225,7 +238,7 @@ class Scan:
                 if spec.decays_by_column
                 else DeferredState(*arguments)
             )
-            self.pending = count % DRAFT
+            self.pending = pending_of(count)
             self.is_due = entry.is_due(self.pending)
             state.fetch_updates(self.pending)
         self.take(chunk, state)
@@ -236,7 +249,7 @@ class Scan:
             self.take(later, self.carried)
 
         if spec.looped:
-            repeat((entry.count - 1) // spec.chunk_size, take_a_later_chunk)
+            repeat(cute.ceil_div(entry.count, spec.chunk_size) - 1, take_a_later_chunk)
         if self.kind not in (None, "peek") and self.tokens.store is None:
             self.write_counts(entry.slot, entry.next_count(count))
 

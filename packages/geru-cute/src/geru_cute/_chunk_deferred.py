@@ -76,21 +76,21 @@ class DeferredState(State):
     def _own_weights(self, weight: Float32, group: int) -> list[Float32]:
         return [from_lane(weight, self.partition.update(4 * group + j)) for j in range(4)]
 
-    def products(self, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
+    def products(self, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
         rows, octets = self.partition.rows, 2 * len(self._groups)
         ys = [functools.partial(self._ys.words, octet=octet) for octet in range(octets)]
-        totals = super().products(upper, lower, [*ys, *others])
+        totals = super().products(left, [*ys, *others])
         with_value = [[scaled(self._decay, total) for total in four] for four in totals[:rows]]
         for group in self._groups:
             # The results of one MMA are laid out as the left side of the next must be.
             weights, with_ys = self._own_weights(self._weight, group), totals[rows + 2 * group :]
-            left = [
+            weighted = [
                 split(*(scaled(weights[2 * octet + k], with_ys[octet][2 * half + k]) for k in range(2)), 2)
                 for octet in range(2)
                 for half in range(2)
             ]
             xs = self._x_words(group, weights, is_weighted=False)
-            with_value = [add_product(four, left, own) for four, own in zip(with_value, xs, strict=True)]
+            with_value = [add_product(four, weighted, own) for four, own in zip(with_value, xs, strict=True)]
         return with_value + totals[rows + octets :]
 
     def updated(self, decay: Float32, terms: Sequence[Term]) -> Iterator[cute.Tensor]:
@@ -171,9 +171,9 @@ class ColumnDecayedState(DeferredState):
 
         when(ballot(sum(spoiled) + sum(of_lane) > 0) != 0, rewrite)
 
-    def products(self, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
+    def products(self, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
         self._apply_zeros()
-        return super().products(upper, lower, others)
+        return super().products(left, others)
 
     def run(self, run: int) -> cute.Tensor:
         partition, stored = self.partition, self.stored(run)

@@ -78,19 +78,19 @@ class State:
         """One run of the thread's columns, in all its rows."""
         return self.stored(run)
 
-    def products(self, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
+    def products(self, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
         """As `dot_products`, with each of the thread's rows and then with the others."""
         registers_of = functools.cache(self.run)
 
         def words(row: int, run: int) -> list[Parts]:
             registers = registers_of(run)
-            if self.partition.spec.reduced_axis == 0:
-                return words_of(registers, row)
             parts = part_count(registers.element_type)
+            if self.partition.spec.reduced_axis == 0:
+                return words_of(registers, row, parts)
             return [split(registers[row, k], registers[row, k + 1], parts) for k in range(0, registers.shape[1], 2)]
 
         rows = [functools.partial(words, row) for row in range(self.partition.rows)]
-        return dot_products(self.partition, upper, lower, [*rows, *others])
+        return dot_products(self.partition, left, [*rows, *others])
 
     def updated(self, decay: Float32, terms: Sequence[Term]) -> Iterator[cute.Tensor]:
         """Each run of `decay * S` plus the terms. One run at a time takes the fewest registers."""

@@ -3,6 +3,7 @@
 One MMA instruction takes eight of them, which are called an `octet` here. `_warp.py` says what a word is.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,13 +22,17 @@ def part_count(dtype: Any) -> int:
     return 1 if dtype is BFloat16 else 2
 
 
-def words_of(registers: cute.Tensor, vector: int) -> list[Parts]:
+def words_of(registers: cute.Tensor, vector: int, parts: int) -> list[Parts]:
     """The parts of each pair of neighbours, in one of the vectors of `(elements, vectors)`."""
     pairs = registers.shape[0] // 2
-    if registers.element_type is BFloat16:
+    if parts == 1:
         words = cute.make_tensor(cute.recast_ptr(registers.iterator, dtype=Int32), (pairs, registers.shape[1]))
         return [[words[pair, vector]] for pair in range(pairs)]
-    return [split(registers[2 * k, vector], registers[2 * k + 1, vector], 2) for k in range(pairs)]
+    return [split(registers[2 * k, vector], registers[2 * k + 1, vector], parts) for k in range(pairs)]
+
+
+def in_turns(*each: list[Parts]) -> list[Parts]:
+    return list(itertools.chain(*zip(*each, strict=True)))
 
 
 def kept_and_transposed(is_kept: Any, parts: Parts) -> Parts:
@@ -36,27 +41,28 @@ def kept_and_transposed(is_kept: Any, parts: Parts) -> Parts:
 
 
 class SharedVectors:
-    """So many tokens or updates of one array, as words with so many parts."""
+    """So many tokens or updates of one array, as words with so many parts. The words of several arrays take turns."""
 
-    def __init__(self, partition: Partition, memory: Any, count: int, parts: int) -> None:
-        self._partition, self._count = partition, count
-        # The padding spreads a warp's reads over all the banks.
-        self._stride = partition.spec.head_dim // 2 + 2 * partition.run_length
-        self._parts = [memory.allocate(4 * count * self._stride, 16) for _ in range(parts)]
-        self._parts = [cute.recast_ptr(part, dtype=Int32) for part in self._parts]
+    def __init__(self, partition: Partition, memory: Any, count: int, parts: int, arrays: int = 1) -> None:
+        self._partition, self._count, self._arrays = partition, count, arrays
+        # By the words that a lane reads at once, this padding spreads a warp's reads over all the banks.
+        self._stride = arrays * partition.spec.head_dim // 2 + {2: 8, 4: 16, 8: 4}[arrays * partition.run_length // 2]
+        layout = cute.make_layout(count * self._stride)
+        self._parts = [memory.allocate_tensor(Int32, layout, 16).iterator for _ in range(parts)]
 
-    def put(self, loaded: cute.Tensor) -> None:
-        """Write what the thread loaded by `Partition.shared_out`."""
-        for vector in range(loaded.shape[1]):
-            self._put_one(words_of(loaded, vector), vector)
+    def put(self, *loaded: cute.Tensor) -> None:
+        """Write what the thread loaded of each array, by `Partition.shared_out`."""
+        for vector in range(loaded[0].shape[1]):
+            self._put_one(in_turns(*(words_of(own, vector, len(self._parts)) for own in loaded)), vector)
 
     def _put_one(self, words: list[Parts], vector: int) -> None:
         (token, number), spec = self._partition.vector_position(vector), self._partition.spec
-        layout = cute.make_layout((4, spec.head_dim // VECTOR, self._count), stride=(1, 4, self._stride))
+        shape = len(words), spec.head_dim // VECTOR, self._count
+        layout = cute.make_layout(shape, stride=(1, len(words), self._stride))
 
         def write() -> None:
             for part, memory in enumerate(self._parts):
-                registers = cute.make_rmem_tensor(4, Int32)
+                registers = cute.make_rmem_tensor(len(words), Int32)
                 for k, own in enumerate(words):
                     registers[k] = own[part]
                 cute.autovec_copy(registers, cute.make_tensor(memory, layout)[None, number, token])
@@ -74,7 +80,7 @@ class SharedVectors:
 
     def words(self, run: int, octet: int = 0) -> list[Parts]:
         """If there are fewer than eight vectors, they repeat."""
-        partition, pairs, loaded = self._partition, self._partition.run_length // 2, []
+        partition, pairs, loaded = self._partition, self._arrays * self._partition.run_length // 2, []
         shape, strides = (pairs, 4, len(partition.runs), self._count), (1, pairs, 4 * pairs, self._stride)
         coord = None, partition.c, run, 8 * octet + (partition.g & (min(8, self._count) - 1))
         for memory in self._parts:
@@ -83,17 +89,16 @@ class SharedVectors:
         return [[registers[pair] for registers in loaded] for pair in range(pairs)]
 
 
-def dot_products(partition: Partition, upper: Words, lower: Words, others: Sequence[Words]) -> list[list[Float32]]:
-    """The products of two octets with each of some others.
+def dot_products(partition: Partition, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
+    """The products of two octets, whose words take turns in `left`, with each of some others.
 
-    A lane gets four for each: vector `g` of `upper` times the other's `2c` and `2c + 1`, and then likewise of `lower`.
+    A lane gets four for each: vector `g` of the first times the other's `2c` and `2c + 1`, and then of the second.
     """
     totals = [[Float32(0)] * 4 for _ in others]
     for run in partition.runs:
-        above, below = upper(run), lower(run)
+        both = left(run)
         for number, other in enumerate(others):
             right = other(run)
             for k in range(0, len(right), 2):
-                left = above[k], below[k], above[k + 1], below[k + 1]
-                totals[number] = add_product(totals[number], left, right[k : k + 2])
+                totals[number] = add_product(totals[number], both[2 * k : 2 * k + 4], right[k : k + 2])
     return totals

@@ -11,9 +11,8 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.cute import TensorSSA
 
-from geru.toolkit import DRAFT
 from geru_cute._blocks import Entry, Group
-from geru_cute._kernel import Arguments
+from geru_cute._kernel import Arguments, pending_of
 from geru_cute._primitives import evaluate
 from geru_cute._recurrent import (
     Rows,
@@ -56,7 +55,7 @@ def scan(first: Rows, entry: Entry) -> None:
     kind, capacity = deferral.kind, deferral.capacity
     count = entry.buffer_count((first.group.row_tile * first.partition.tiler[0], 0), Boolean(first.is_used))
     copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
-    pending = count % DRAFT
+    pending = pending_of(count)
 
     # S = decays[j] * S + xs[j] ys[j]ᵀ, for each pending update j
     for update in cutlass.range(0 if const_expr(spec.looped) else pending, unroll=1):

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Int32, cute
 
 import geru
-from geru.toolkit import KernelSpec, TensorSpec, supports_pdl
+from geru.toolkit import DRAFT, KernelSpec, TensorSpec, supports_pdl
 
 WARP = 32
 
@@ -18,6 +18,11 @@ def unknown_strides(spec: KernelSpec) -> list[tuple[int, int]]:
     """The `(operand, axis)` of each stride that is not known to be 0 or 1. Every argument adds to a launch's cost."""
     known = [(k, 0) for k, operand in enumerate(spec.tensors) if operand.alignment or operand.has_unit_stride]
     return [(k, axis) for k, operand in enumerate(spec.tensors) for axis in operand.axes if (k, axis) not in known]
+
+
+def pending_of(count: Int32) -> Int32:
+    """The pending updates in a deferred matrix's count, which is `pending + DRAFT * drafts`."""
+    return count & (DRAFT - 1)
 
 
 def each(operands: Sequence[Any], change: Callable[[cute.Tensor], cute.Tensor]) -> list[Any]:

@@ -75,7 +75,7 @@ def add_product(total: Sequence[Float32], left: Sequence[Parts], right: Sequence
     `left` is four 8×8 matrices: the upper and the lower of its first columns, and then of its last. `right` is two.
     """
     four = llvm.StructType.get_literal([Float32.mlir_type] * 4)
-    for words, others in itertools.product(itertools.zip_longest(*left, fillvalue=Int32(0)), zip(*right, strict=True)):
+    for words, others in itertools.product(zip(*left, strict=True), zip(*right, strict=True)):
         values = [value.ir_value() for value in (*words, *others, *total)]
         result = llvm.inline_asm(four, values, _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", has_side_effects=True)
         total = [Float32(llvm.extractvalue(Float32.mlir_type, result, [k])) for k in range(4)]

@@ -41,7 +41,7 @@ def candidates(job: Job) -> list[ChunkConfig]:
     """None if the scan must go token by token. That does not depend on the batch."""
     if not _arithmetic(job):
         return []
-    return [ChunkConfig(warps) for warps in (4, 1, 2, 8)]
+    return [ChunkConfig(warps, 4, 168) for warps in (4, 1, 2, 8)]
 
 
 def _is_looped(job: Job) -> bool:
