@@ -164,10 +164,11 @@ def compare_wgpu(session: nox.Session) -> None:
 
 @nox.session(name="gpu-tests")
 def gpu_tests(session: nox.Session) -> None:
-    """Run the examples and the tests that need a card, with fla as a peer."""
+    """Run the examples and the tests that need a card, with fla as a peer, and vLLM if it can be imported."""
     needs_gpu(session)
     provide(session, *PACKAGES, "scipy", "fla-core==0.6.0", TRANSFORMERS)
-    files = [f"tests/test_{name}.py" for name in ("slim_hosts", "gpu", "docs", "examples", "decode", "transformers")]
+    names = ("slim_hosts", "gpu", "docs", "examples", "decode", "engine_arguments", "transformers")
+    files = [f"tests/test_{name}.py" for name in names]
     python(session, "-m", "pytest", *files, "--numprocesses=logical", "--dist=worksteal", *session.posargs)
 
 

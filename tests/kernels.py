@@ -13,6 +13,7 @@ from geru._api.plan import Request
 from geru._kernels.families import Schedule
 from geru._runtime.choice import choose
 from geru._runtime.dispatch import forget_calls, replayed_calls
+from geru.plugin import EngineSlots
 from geru.toolkit import supports_pdl
 from geru_cute._backend import CuteBackend
 
@@ -134,6 +135,13 @@ AWKWARD = {
     "scan of tiny states": partial(scan, array(99_999, 3, 5, dtype="complex64")),
     "batch innermost": partial(layer, array(9, 39, 9999).transpose(2, 0, 1)),
     "gated scan": partial(scan, array(4, 8, 128, 128), dtype="float32", gate=array(128)),
+    "an engine's tables": partial(
+        scan,
+        array(4, 8, 64, 64),
+        is_packed=True,
+        index=EngineSlots(array(3, 4, dtype="int32"), accepted=array(4, dtype="int64"), null=0),
+        store=array(3, 4, dtype="int32"),
+    ),
     "odd sums": partial(summed, array(2047, 2049, dtype="bfloat16")),
     "transposed step with edges": partial(step, array(4, 100, 40).mT),
 }

@@ -272,7 +272,7 @@ def test_gradients_reach_each_element_of_an_expanded_input(device):
         (selective_state_update_, {"C": torch.ones(B, K)}, ValueError, "C has shape"),
         (selective_state_update_, {"D": torch.ones(V)}, ValueError, "D has shape"),
         (selective_state_update_, {"x": torch.ones(B, V)}, ValueError, "state has shape"),
-        (selective_state_update_, {"state_batch_indices": torch.ones(B)}, TypeError, "index has type float32"),
+        (selective_state_update_, {"state_batch_indices": torch.ones(B)}, TypeError, "indices has type torch.float32"),
     ],
 )
 def test_bad_arguments_leave_the_state_alone(function, changes, error, words):

@@ -1,9 +1,11 @@
 """The names that a backend or an array adapter is written against."""
 
+from geru._api.engine_slots import takes_engine_slots
 from geru._api.views import call_on_views
 from geru._base.disk import cached
 from geru._base.interrupts import uninterrupted
 from geru._base.symbolic import computed, example, is_symbolic, maximum, minimum, perform
+from geru._ops.engine_slots import EngineSlots
 from geru._ops.operation import Role
 from geru._ops.problem import Device, Operand, Problem
 from geru._protocol.adapter import Adapter, ArrayInfo, Guard, guards_on
@@ -19,6 +21,7 @@ __all__ = [
     "Compiled",
     "Config",
     "Device",
+    "EngineSlots",
     "Guard",
     "Launch",
     "Operand",
@@ -36,5 +39,6 @@ __all__ = [
     "minimum",
     "perform",
     "replay",
+    "takes_engine_slots",
     "uninterrupted",
 ]

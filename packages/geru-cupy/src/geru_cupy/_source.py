@@ -68,6 +68,7 @@ def _recurrent(spec: RecurrentSpec) -> list[str]:
             EVEN=spec.even,
             STATIC_N=spec.static_n,
         ),
+        f"constexpr Offset NULL_SLOT = {-1 if spec.null_slot is None else spec.null_slot};\n",
         _macros(SCAN=spec.tokens is not None, INDEXED=spec.index is not None),
         _operands(spec, held) + f"using RowOutputs = {_listed(spec.row_outputs)};\n",
         _scan_operands(spec.tokens, spec.looped) if spec.tokens else _step_operands(spec),
@@ -91,11 +92,14 @@ def _step_operands(spec: RecurrentSpec) -> str:
 def _scan_operands(tokens: Tokens, is_in_scratch: bool) -> str:
     """A state in registers has a number as the operands do, so that the formulas can name it."""
     optional = {"TARGET": tokens.target, "INDEX": tokens.index, "STORE": tokens.store, "OFFSETS": tokens.offsets}
+    optional |= {"ACCEPTED": tokens.accepted, "STORE_WIDTH": tokens.store_width}
     return (
         _macros(IN_SCRATCH=is_in_scratch, **{f"HAS_{name}": k is not None for name, k in optional.items()})
         + ("" if is_in_scratch else f"using Operand{tokens.state} = Number<{tokens.state}>;\n")
         + _aliases(State=tokens.state, Target=tokens.target, Offsets=tokens.offsets)
         + _aliases(SlotsToRead=tokens.index, SlotsToWrite=tokens.store)
+        + _aliases(Accepted=tokens.accepted, IndexWidth=tokens.index_width, StoreWidth=tokens.store_width)
+        + _constants(STORES_LAST=tokens.stores_last)
     )
 
 

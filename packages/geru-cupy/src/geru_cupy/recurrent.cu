@@ -1,6 +1,9 @@
 // The recurrent family: a kernel for steps and for updates with `reduce`, and one for scans. Both make the passes of
 // row_sums.cu. See geru.toolkit.RecurrentSpec for the bounds and the divisors.
 
+// The slot, or -1 if it is the null slot.
+__device__ Offset unless_null(Offset slot) { return NULL_SLOT >= 0 && slot == NULL_SLOT ? -1 : slot; }
+
 #if !SCAN
 // The step kernel. A block owns some rows of the matrix, or one split of them, and makes its passes along them once.
 
@@ -9,7 +12,7 @@ struct Entry { bool is_used, is_stored; };
 
 // Point `address` at the slot of the pool that an index names for this tile. Returns whether there is such a slot.
 template <class Slots> __device__ bool pick(const Arguments& args, const RowTile& tile, void*& address) {
-    const Offset picked = Slots::data(args)[tile.sizes.offset<Slots>(tile.first)].items[0];
+    const Offset picked = unless_null(Slots::data(args)[tile.sizes.offset<Slots>(tile.first)].items[0]);
     address = Matrix::data(args) + picked * tile.sizes.bounds[4];
     return (picked >= 0) & (picked < tile.sizes.bounds[3]);  // && would compile to a branch
 }
@@ -75,6 +78,15 @@ __device__ Offset integer(const Arguments& args, const LaunchArgs& sizes, const 
     return load<typename Integers::Element>(Integers::data(args) + sizes.offset<Integers>(at), exists).items[0];
 }
 
+// The slot at a place in an entry's table, or -1 if the table ends before that.
+template <class Table, class Width>
+__device__ Offset in_table(const Arguments& args, const LaunchArgs& sizes, Index<RANK> at, Offset place, bool exists) {
+    at.at[TOKEN] = place;
+    exists &= place < Offset(args.values[Width::NUMBER].number);
+    const Offset slot = integer<Table>(args, sizes, at, exists);
+    return exists ? slot : -1;
+}
+
 // A block's tokens, and the slot that it reads, which is -1 for padding.
 struct Sequence { Offset first, end, slot; };
 
@@ -91,11 +103,26 @@ __device__ Sequence sequence_of(const Arguments& args, const LaunchArgs& sizes, 
 #endif
     Offset slot = block.at[ENTRY];
     const bool is_entry = (slot >= 0) & (slot < entries);
-#if HAS_INDEX
-    slot = integer<SlotsToRead>(args, sizes, block, is_entry);
+#if HAS_ACCEPTED
+    const Offset place = max(integer<Accepted>(args, sizes, block, is_entry), Offset(1)) - 1;
+    slot = unless_null(in_table<SlotsToRead, IndexWidth>(args, sizes, block, place, is_entry));
+#elif HAS_INDEX
+    slot = unless_null(integer<SlotsToRead>(args, sizes, block, is_entry));
 #endif
     return {first, end, is_entry & (slot >= 0) & (slot < slots) ? slot : -1};
 }
+
+#if HAS_STORE
+// The slot that takes the state after the token at these coordinates.
+__device__ Offset slot_after(const Arguments& args, const LaunchArgs& sizes, const Index<RANK>& at, Sequence own) {
+#if HAS_STORE_WIDTH
+    return unless_null(in_table<SlotsToWrite, StoreWidth>(args, sizes, at, at.at[TOKEN] - own.first, true));
+#else
+    const Offset slot = unless_null(integer<SlotsToWrite>(args, sizes, at, true));
+    return STORES_LAST && at.at[TOKEN] != own.end - 1 ? -1 : slot;
+#endif
+}
+#endif
 
 // The arguments, with a matrix moved to a slot of the pool.
 template <class Pool> __device__ Arguments at_slot(Arguments args, const LaunchArgs& sizes, Offset slot) {
@@ -191,7 +218,7 @@ __device__ void run_block(const Arguments& args, const LaunchArgs& sizes) {
 #pragma unroll 1
     for (tile.first.at[TOKEN] = own.first; tile.first.at[TOKEN] < own.end; ++tile.first.at[TOKEN]) {
 #if HAS_STORE
-        const Offset slot = integer<SlotsToWrite>(args, sizes, tile.first, true);
+        const Offset slot = slot_after(args, sizes, tile.first, own);
         one_token(args, tile, is_used, state);
         save(args, tile, state, slot);
 #else

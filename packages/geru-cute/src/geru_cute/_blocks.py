@@ -28,13 +28,15 @@ class Group:
         self.row_tile, self.split, *self.batch = map(Int64, args.coordinates(number))
 
         finest, coarser, self.iterations, self.slots, self._pool_stride = map(Int64, args.bounds[:5])
+        self._null_slot = spec.null_slot
         #: The rows and the columns of the caller's matrix.
         self.size = (finest, coarser) if is_column_major else (coarser, finest)
         #: The operands, each `(rows, columns, *batch)` with 64-bit offsets.
         self.tensors = args.tensors((*self.size, *map(Int64, args.sizes[2:])), is_column_major)
 
     def in_pool(self, slot: Int64) -> Boolean:
-        return (slot >= 0) & (slot < self.slots)
+        is_inside = (slot >= 0) & (slot < self.slots)
+        return is_inside if self._null_slot is None else is_inside & (slot != self._null_slot)
 
     def at_slot(self, state: cute.Tensor, slot: Int64) -> cute.Tensor:
         """The state that lies so many slots further on in its pool."""
@@ -47,6 +49,11 @@ def _integer(integers: cute.Tensor, entry: Int64, exists: Boolean, otherwise: In
     if exists:
         value = Int64(integers[0, 0, entry, 0])
     return value
+
+
+def _is_before(place: Int64, width: Any) -> Boolean:
+    """A width comes as a real number. Rounding keeps the order, so no place past the true width passes."""
+    return type(width)(place) < width
 
 
 class Entry:
@@ -63,10 +70,34 @@ class Entry:
             first = Int64(cutlass.max(Int64(0), cutlass.min(first, token_count)))
             end = Int64(cutlass.max(first, cutlass.min(end, token_count)))
         slot = Int64(cutlass.select_((entry >= 0) & (entry < entries), entry, Int64(-1)))
-        if tokens.index is not None:
+        if tokens.accepted is not None:
+            assert tokens.index is not None
+            assert tokens.index_width is not None
+            place = Int64(cutlass.max(_integer(mXs[tokens.accepted], entry, slot >= 0, slot), Int64(1))) - 1
+            exists = (slot >= 0) & _is_before(place, mXs[tokens.index_width])
+            slot = _integer(cute.domain_offset((0, 0, 0, place), mXs[tokens.index]), entry, exists, Int64(-1))
+        elif tokens.index is not None:
             slot = _integer(mXs[tokens.index], entry, slot >= 0, slot)
         self.count, self.slot = Int32(end - first), slot
         #: Whether it has tokens and a state. The outputs of any other tokens are zeros.
         self.is_used = group.in_pool(slot) & (first < end)
         #: The operands, each `(rows, columns, the entry's own tokens)`.
         self.tensors: list[Any] = each(mXs, lambda mX: cute.domain_offset((0, 0, first), mX[None, None, entry, None]))
+        if tokens.store is not None and tokens.store_width is not None:  # a table starts at the entry's own first token
+            self.tensors[tokens.store] = mXs[tokens.store][None, None, entry, None]
+
+
+def slot_after(tokens: Tokens, entry: Entry, token: Int32) -> Int64 | None:
+    """The slot that takes the state after that token of the entry's own, or None if the call has no `store`."""
+    if tokens.store is None:
+        return None
+    slots, place = entry.tensors[tokens.store], Int64(token)
+    if tokens.store_width is not None:
+        exists = _is_before(place, entry.tensors[tokens.store_width])
+    elif tokens.stores_last:
+        exists = token == entry.count - 1
+    else:
+        return Int64(slots[0, 0, place])
+    # Loading the first slot in the place of one that does not exist needs no branch.
+    slot = Int64(slots[0, 0, Int64(cutlass.select_(exists, place, Int64(0)))])
+    return Int64(cutlass.select_(exists, slot, Int64(-1)))

@@ -9,7 +9,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from geru.toolkit import ChunkSpec
-from geru_cute._blocks import Entry, Group
+from geru_cute._blocks import Entry, Group, slot_after
 from geru_cute._branches import repeat, when
 from geru_cute._chunk_fragments import Partition
 from geru_cute._fragment import Registers
@@ -212,14 +212,14 @@ class StateRows:
         else:
             self.update(recurrence)
         if self.tokens.store is not None:
-            self.save(Int64(self.tensors[self.tokens.store][0, 0, Int64(first + count - 1)]))
+            self.save(slot_after(self.tokens, self.entry, first + count - 1))
 
     def count_of(self, first: Int32, most: Int32, decay: Float32) -> Int32:
         """A chunk ends before a zero decay, which must drop even NaN, and after a token whose state is stored."""
         ends = ballot(decay == 0) & ~1 | Int32(1) << most
         if self.tokens.store is not None:
             token = first + Int32(cutlass.min(self.partition.lane, most - 1))
-            slot = Int64(self.tensors[self.tokens.store][0, 0, Int64(token)])
+            slot = slot_after(self.tokens, self.entry, token)
             ends |= ballot(self.group.in_pool(slot)) << 1
         return lowest_bit(ends)
 

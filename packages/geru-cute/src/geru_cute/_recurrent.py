@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.cute import TensorSSA
 
 from geru.toolkit import Formula, RecurrentSpec
-from geru_cute._blocks import Entry, Group
+from geru_cute._blocks import Entry, Group, slot_after
 from geru_cute._fragment import Fragment, Registers
 from geru_cute._kernel import Arguments, BaseKernel, each
 from geru_cute._partition import Partition
@@ -103,7 +103,7 @@ class ScanKernel(BaseKernel[RecurrentSpec]):
             copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
             for token in cutlass.range(entry.count, unroll=1):
                 rows = at_token(first, entry, token)
-                slot = slot_to_store(rows, tokens.store)  # it is loaded along with the token's vectors
+                slot = slot_after(tokens, entry, token)  # it is loaded along with the token's vectors
                 step(rows, hold(rows))
                 if const_expr(slot is not None):
                     save_state(first, slot)
@@ -248,10 +248,6 @@ def prefetch(rows: Rows, iteration: Any, wanted: Boolean) -> None:
 
 def at_token(rows: Rows, entry: Entry, token: Any) -> Rows:
     return replace(rows, mXs=each(entry.tensors, lambda mX: mX[None, None, Int64(token)]))
-
-
-def slot_to_store(rows: Rows, store: int | None) -> Int64 | None:
-    return None if store is None else Int64(rows.mXs[store][0, 0])
 
 
 def at_slot(rows: Rows, k: Any, slot: Int64) -> Rows:

@@ -101,7 +101,7 @@ def scan(
         now = _at_token(rows, token)
         tile = _tile(now, 0, SPEC)
         if SPEC.tokens.store is not None:
-            next_slot = _slot_after_token(operands, strides, now, SPEC)
+            next_slot = _slot_after_token(operands, strides, now, first, end, SPEC)
         inputs = load_inputs(operands, strides, tile, SPEC)  # this token's x[i], y[j], alpha, decay, ...
         # This load never runs. Triton spreads a value over the threads as suits the last load that leads to it. With no
         # load in the loop, the state would follow a sum along a row, and every thread would hold and update all of it.
@@ -180,6 +180,15 @@ def _in_slot(pool: tl.tensor, slot: tl.tensor, slot_stride: tl.tensor, SPEC: tl.
 
 
 @triton.jit
+def _unless_null(slot: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The slot, or -1 if it is the null slot."""
+    slot = slot.to(tl.int64)
+    if SPEC.null_slot is not None:
+        slot = tl.where(slot == SPEC.null_slot, -1, slot)
+    return slot
+
+
+@triton.jit
 def _follow_index(
     operands: tl.tuple, strides: tl.tuple, rows: Rows, slots: tl.tensor, slot_stride: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tuple:
@@ -192,11 +201,11 @@ def _follow_index(
     is_stored = is_used
     if SPEC.index is not None:
         entry = rows.batch[len(rows.batch) - 1]
-        slot = tl.load(operands[SPEC.index] + entry * strides[SPEC.index][SPEC.rank - 1]).to(tl.int64)
+        slot = _unless_null(tl.load(operands[SPEC.index] + entry * strides[SPEC.index][SPEC.rank - 1]), SPEC)
         source, is_used = _in_slot(operands[A], slot, slot_stride, SPEC), (slot >= 0) & (slot < slots)
         rows, target = Rows(rows.i, rows.m, rows.n * is_used, rows.split, rows.batch), source
         if SPEC.store is not None:
-            slot = tl.load(operands[SPEC.store] + entry * strides[SPEC.store][SPEC.rank - 1]).to(tl.int64)
+            slot = _unless_null(tl.load(operands[SPEC.store] + entry * strides[SPEC.store][SPEC.rank - 1]), SPEC)
             target, is_stored = _in_slot(operands[A], slot, slot_stride, SPEC), (slot >= 0) & (slot < slots)
     return rows, source, target, is_used, is_stored
 
@@ -231,9 +240,20 @@ def _own_sequence(
     slot, is_entry = entry, (entry >= 0) & (entry < entries)
     if SPEC.tokens.index is not None:
         index, stride = operands[SPEC.tokens.index], strides[SPEC.tokens.index][ENTRY]
-        slot = tl.load(index + entry * stride, is_entry, 0).to(tl.int64)
+        if SPEC.tokens.accepted is not None:
+            accepted = operands[SPEC.tokens.accepted] + entry * strides[SPEC.tokens.accepted][ENTRY]
+            place = tl.maximum(tl.load(accepted, is_entry, 0).to(tl.int64), 1) - 1
+            index += place * strides[SPEC.tokens.index][ENTRY + 1]
+            is_entry &= _is_before(place, operands[SPEC.tokens.index_width])
+        slot = _unless_null(tl.load(index + entry * stride, is_entry, 0), SPEC)
     slot = tl.where(is_entry & (slot >= 0) & (slot < slots), slot, -1)
     return Rows(rows.i, m, n, rows.split, heads + (entry, first)), first, end, slot
+
+
+@triton.jit
+def _is_before(place: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """A width comes as a real number. Rounding keeps the order, so no place past the true width passes."""
+    return place.to(width.dtype) < width
 
 
 @triton.jit
@@ -242,11 +262,21 @@ def _at_token(rows: Rows, token: tl.tensor) -> Rows:
 
 
 @triton.jit
-def _slot_after_token(operands: tl.tuple, strides: tl.tuple, now: Rows, SPEC: tl.constexpr) -> tl.tensor:
-    """The slot that takes the state after this token."""
+def _slot_after_token(
+    operands: tl.tuple, strides: tl.tuple, now: Rows, first: tl.tensor, end: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """The slot that takes the state after this token, which is one of those from `first` to before `end`."""
     entry, token = now.batch[len(now.batch) - 2 :]
     entry_stride, token_stride = strides[SPEC.tokens.store][SPEC.rank - 2 :]
-    return tl.load(operands[SPEC.tokens.store] + entry * entry_stride + token * token_stride).to(tl.int64)
+    own = operands[SPEC.tokens.store] + entry * entry_stride
+    if SPEC.tokens.store_width is not None:
+        place = token - first
+        slot = tl.load(own + place * token_stride, _is_before(place, operands[SPEC.tokens.store_width]), -1)
+    elif SPEC.tokens.stores_last:
+        slot = tl.load(own, token == end - 1, -1)
+    else:
+        slot = tl.load(own + token * token_stride)
+    return _unless_null(slot, SPEC)
 
 
 @triton.jit
@@ -353,7 +383,7 @@ def looped_scan(
         _all_passes(operands, strides, now, iterations, scratch, True, True, SPEC)
         tl.debug_barrier()
         if SPEC.tokens.store is not None:
-            next_slot = _slot_after_token(operands, strides, now, SPEC)
+            next_slot = _slot_after_token(operands, strides, now, first, end, SPEC)
             if (next_slot >= 0) & (next_slot < slots):
                 target = _in_slot(operands[TARGET], next_slot, slot_stride, SPEC)
                 _copy(scratch, target, strides, rows, iterations, SCRATCH, TARGET, SPEC)

@@ -30,7 +30,7 @@ class WgpuBackend(KernelBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.features -= {"scan"}  # its recurrent kernel has no loop over tokens
+        self.features -= {"scan", "engine-slots"}  # its recurrent kernel has no loop over tokens, and no null slot
 
     def hardware(self) -> Sequence[str]:
         if not (names := _drivers.adapter_names()):

@@ -8,7 +8,9 @@ from geru._base.positions import A
 from geru._ir.program import Program
 from geru._kernels.space import Space, Tensor, Workspace
 from geru._kernels.specs import DeviceInfo, KernelSpec, LaunchArgs, TensorSpec
+from geru._ops.engine_slots import null_slot_of
 from geru._ops.problem import Problem
+from geru._ops.recipe import parse
 from geru._protocol.backend import Config
 
 #: The threads, and the rows for each, that tuning tries in `ger` and in `recurrent`.
@@ -67,5 +69,5 @@ class Job:
     def spec_fields(self, tensors: Sequence[TensorSpec]) -> dict[str, Any]:
         """The fields of a `KernelSpec` that all families fill in alike."""
         tensors = replace(tensors[A], scaled_by=self.scaled_by), *tensors[A + 1 :]
-        rank = len(self.space.shape)
-        return {"rank": rank, "real": self.real, "program": self.program, "tensors": tensors, "out": self.out}
+        fields = {"rank": len(self.space.shape), "null_slot": null_slot_of(parse(self.problem.recipe).parts)}
+        return fields | {"real": self.real, "program": self.program, "tensors": tensors, "out": self.out}

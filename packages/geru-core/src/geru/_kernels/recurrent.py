@@ -8,6 +8,7 @@ on, and then has such a pair of launches for each of its passes.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from geru._base.positions import OUT, A
 from geru._base.symbolic import maximum
@@ -17,6 +18,7 @@ from geru._kernels.row_tiles import Block, RecurrentConfig, RowTiles
 from geru._kernels.sizes import ceil_div, check_grid, divisors, needs_64_bits
 from geru._kernels.space import Space, Tensor
 from geru._kernels.specs import LaunchArgs, RecurrentSpec, TensorSpec, Tokens
+from geru._ops.engine_slots import STORE_LAST
 from geru._ops.recipe import Shape, parse
 
 #: Rows are split until there are `ENOUGH_BLOCKS`, or each block's loop has only `LEAST_ITERATIONS`.
@@ -67,7 +69,10 @@ def _with_tokens_and_entries(job: Job) -> Space:
 
     def with_both(position: int, tensor: Tensor) -> Tensor:
         first, *others = tensor.strides
-        is_by_entry = position in (A, OUT, parsed.index, parsed.offsets)
+        spans = parsed.roles[position].spans if position in parsed.indices else None
+        if spans == "table":  # it has both already
+            return tensor._replace(strides=(first, *others, 0))
+        is_by_entry = position in (A, OUT) or spans in ("index", "bounds")
         return tensor._replace(strides=(0, first, *others) if is_by_entry else (first, 0, *others))
 
     bounds = job.problem.operands[parsed.offsets]
@@ -151,7 +156,12 @@ def _scan(job: Job, config: RecurrentConfig) -> KernelLaunch:
 def tokens_of(job: Job) -> Tokens:
     parsed = parse(job.problem.recipe)
     target = OUT if parsed.writes_matrix else None
-    return Tokens(state=len(job.space.tensors), target=target, index=job.index, store=job.store, offsets=parsed.offsets)
+    plain = Tokens(
+        state=len(job.space.tensors), target=target, index=job.index, store=job.store, offsets=parsed.offsets
+    )
+    at = {role.name: k for k, role in enumerate(parsed.roles)}
+    of_tables: dict[str, Any] = {name: at.get(name) for name in ("accepted", "index_width", "store_width")}
+    return replace(plain, stores_last=STORE_LAST in parsed.parts, **of_tables)
 
 
 def scan_args(job: Job, reduced: int, extents: Sequence[int], groups: int = 1) -> LaunchArgs:

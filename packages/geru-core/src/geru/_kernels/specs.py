@@ -161,6 +161,7 @@ class KernelSpec:
         out: The position among them of the matrix that is written, if there is one.
         int64_indexing: Whether the bounds and the strides need 64 bits. Offsets always do, except in `ger`.
         min_blocks_per_sm: If not 0, how many blocks should fit on a multiprocessor. That caps a thread's registers.
+        null_slot: In a call with an index, a slot that counts as outside the pool, if there is one.
     """
 
     family: ClassVar[str]
@@ -172,6 +173,7 @@ class KernelSpec:
     out: int | None
     int64_indexing: bool = False
     min_blocks_per_sm: int = 0
+    null_slot: int | None = None
 
     @property
     def threads(self) -> int:
@@ -251,6 +253,11 @@ class Tokens:
         store: The slot to write after each token. Without it, the entry's own is written after its last token.
         offsets: The bounds of packed entries. Blocks then number the entries from -1 to their count. Those two extra
             ones are padding, and own the tokens before and after all others.
+        accepted, index_width: A count for each entry, and a number. `index` is then a table of that width along the
+            axis of the tokens, and an entry's slot is at `max(count, 1) - 1`. If that is past the width, it has none.
+        store_width: A number. `store` is then a table of that width along the axis of the tokens, which are counted
+            from the entry's own first. Those past the width have no slot.
+        stores_last: Not a position, but whether `store` has one slot for each entry, which is for its last token.
     """
 
     state: int
@@ -258,6 +265,10 @@ class Tokens:
     index: int | None
     store: int | None
     offsets: int | None
+    accepted: int | None = None
+    index_width: int | None = None
+    store_width: int | None = None
+    stores_last: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

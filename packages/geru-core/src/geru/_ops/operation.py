@@ -31,6 +31,7 @@ class Role(NamedTuple):
         spans: Its last axes. "matrix" is `(m, n)`, "rows" is `(m,)`, "columns" is `(n,)`, and "batch" is none but
             batch axes. A "row factor" is `(m, k)` and a "column factor" `(n, k)`. An "index" runs along the first batch
             axis of the matrix. In a scan, "token slots" has a slot for each token, and "bounds" is the offsets.
+            A "table" is one of `EngineSlots`.
             An "internal" operand is one of core's own arrays, such as a deferred matrix's buffer.
         written: Whether it is an output.
         may_be_number: Whether a number can stand for it.
@@ -47,6 +48,7 @@ class Role(NamedTuple):
         "index",
         "token slots",
         "bounds",
+        "table",
         "internal",
     ]
     written: bool = False
@@ -61,7 +63,7 @@ _SPANS: dict[str, Any] = {
     "mk": "row factor",
     "nk": "column factor",
 }
-_SPANS_OF_INDICES: dict[str, Any] = {"": "index", "token": "token slots", "bound": "bounds"}
+_SPANS_OF_INDICES: dict[str, Any] = {"": "index", "token": "token slots", "bound": "bounds", "tokenentry": "table"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Parameter:
 
     name: str
     #: The axes that follow its batch axes: `("m", "n")`, `("m",)`, `("n",)`, `("m", "k")`, `("n", "k")` or none. An
-    #: index has none if it has a value for each entry, and otherwise `("token",)` or `("bound",)`.
+    #: index has none if it has a value for each entry, or else `("token",)`, `("bound",)` or `("token", "entry")`.
     axes: tuple[str, ...] = ()
     #: None means the type of the matrix.
     types: Collection[str] | None = tuple(FLOATING)

@@ -86,7 +86,7 @@ class Problem:
             epilogue's steps; "syr" or "her", and "query" if it has one; "syr2"; "her2"; or "step" or "scan" and which
             of "probe", "query", "skip", "gate", "index", "store", "unstored" and "offsets" it has. Words for any lazy
             values come last, and their leaves then stand in for the lazy arguments. A symmetric update of a shard ends
-            in "block", and its matrix need not be square.
+            in "block", and its matrix need not be square. The feature "engine-slots" brings parts of its own.
         a, x, y: The matrix, and the vectors or the factors.
         alpha, beta: None for a number, whose value comes with each launch. In a step, `beta` is the decay.
         out: Equal to `a` when the matrix is updated in place.

@@ -72,7 +72,7 @@ def shape_of_call(
 
     torch.compile traces this.
     """
-    shape = tuple(shapes[A]) if index is None else (*shapes[index], *shapes[A][1:])
+    shape = tuple(shapes[A]) if index is None else (*shapes[index][-1:], *shapes[A][1:])
     if not counting_tokens:
         return shape
     shape, tokens = shape[1:] if is_packed else shape, 1

@@ -9,6 +9,7 @@ from itertools import zip_longest
 
 from geru._base.positions import OUT, A, X, Y
 from geru._base.types import QUANTIZED
+from geru._ops.engine_slots import ACCEPTED, STORE_LAST, STORE_TABLE
 from geru._ops.operation import Parameter
 from geru._ops.problem import Operand
 from geru._ops.recipe import Parsed, Shape, lined_up
@@ -66,7 +67,7 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
             raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
         if parameter.scale:
             _check_unambiguous(parsed, parameter, got, shape)
-    if parsed.store is not None:
+    if parsed.store is not None and {STORE_TABLE, STORE_LAST}.isdisjoint(parsed.parts):
         _check_store(parsed, shapes[parsed.store], shape)
     if parsed.has_factors and shapes[X][-1] != shapes[Y][-1]:
         raise ValueError(f"X has shape {shapes[X]} and Y has shape {shapes[Y]}; their last axes must be the same k")
@@ -78,16 +79,28 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
 def _check_entries(parsed: Parsed, shapes: dict[int, Shape]) -> None:
     own, matrix = shapes[A], parsed.parameters[A].name
     index = None if parsed.index is None else shapes[parsed.index]
-    if index is not None and len(index) != 1:
+    if index is not None and parsed.has_tokens:
+        _check_by_entry(parsed, shapes, index[-1:])
+    if index is not None and len(index) != 1 and ACCEPTED not in parsed.parts:
         raise ValueError(f"index has shape {index}; it must be a vector of slots")
     if index is not None and len(own) == 2:
         raise ValueError(f"index picks slots on the first batch axis, and {matrix} of shape {own} has none")
     if parsed.offsets is not None:
         if len(own) == 2:
             raise ValueError(f"offsets gives tokens to the first batch axis, and {matrix} of shape {own} has none")
-        entries, got = (index or own)[0], shapes[parsed.offsets]
+        entries, got = index[-1] if index else own[0], shapes[parsed.offsets]
         if got != (entries + 1,):
             raise ValueError(f"offsets has shape {got}; for {entries} entries it must have {entries + 1} bounds")
+
+
+def _check_by_entry(parsed: Parsed, shapes: dict[int, Shape], entries: Shape) -> None:
+    """The tables and the vectors that come with `EngineSlots`."""
+    for k in parsed.indices:
+        role, got = parsed.roles[k], shapes[k]
+        if role.spans == "table" and (len(got) != 2 or got[0] == 0 or got[1:] != entries):
+            raise ValueError(f"{role.name} has shape {got}; it must be a table, with some slots for each entry")
+        if role.spans == "index" and k != parsed.index and got != entries:
+            raise ValueError(f"{role.name} has shape {got}; it must have a value for each entry, {entries}")
 
 
 def _check_store(parsed: Parsed, got: Shape, shape: Shape) -> None:

@@ -9,6 +9,7 @@ from geru._base.positions import ALPHA, OUT, X, Y
 from geru._base.types import INDICES
 from geru._ir.functions import add_outer
 from geru._ir.lowering import Lowering, Number
+from geru._ops.engine_slots import NULL, EngineSlots, features_of
 from geru._ops.flatten import flatten
 from geru._ops.lazy import Node
 from geru._ops.operation import FRESH, Call, Operation, Parameter, Parts
@@ -87,6 +88,10 @@ def plain_operands(
         operands.append(gate)
     if index is not None:
         recipe += " index"
+        if isinstance(index, EngineSlots):
+            if index.accepted is not None and recipe.startswith("step"):
+                raise ValueError("only a scan takes counts of accepted tokens; make this step a scan of one token")
+            recipe, index = recipe if index.null is None else f"{recipe} {NULL}{index.null:d}", index.index
         operands.append(index)
     if store is False:
         recipe += " unstored"
@@ -116,6 +121,7 @@ class Step(Operation):
     batch_invariant = True
 
     def parameters(self, parts: Parts) -> Sequence[Parameter] | None:
+        parts = tuple(part for part in parts if not part.startswith(NULL))  # a null slot adds no operand
         if parts != tuple(part for part in _OPTIONAL if part in parts):
             return None
         found = [*_ALWAYS, *(parameter for part in parts for parameter in _OPTIONAL[part])]
@@ -123,7 +129,7 @@ class Step(Operation):
         return found
 
     def features(self, parts: Parts) -> dict[str, str]:
-        found = {"step": "the recurrent step"}
+        found = {"step": "the recurrent step"} | features_of(parts)
         if "skip" in parts or "gate" in parts:
             found["skip-and-gate"] = "a step's skip and gate"
         if "store" in parts or "unstored" in parts:

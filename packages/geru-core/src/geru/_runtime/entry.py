@@ -15,6 +15,7 @@ from geru._base.interrupts import uninterrupted
 from geru._base.positions import OUT, A, X
 from geru._base.symbolic import Symbol, Trace, computed, example, is_symbolic, perform
 from geru._base.types import ITEMSIZES
+from geru._ops import engine_slots
 from geru._ops.operation import FRESH
 from geru._ops.problem import GPU_KINDS, Operand, Problem
 from geru._ops.recipe import parse
@@ -135,9 +136,9 @@ class Tracer:
         )
 
     def _check_slots(self, problem: Problem, operands: Sequence[Any]) -> None:
-        """Only on the host can their values be read."""
+        """Only on the host can their values be read. Those that a kernel picks are never checked."""
         parsed = parse(problem.recipe)
-        if parsed.is_indexed and problem.device.kind == "cpu":
+        if parsed.is_indexed and problem.device.kind == "cpu" and engine_slots.FEATURE not in problem.features:
             arrays = (None if k is None else operands[k] for k in (parsed.index, parsed.store, parsed.offsets))
             sizes = problem.a.shape[0], problem.shape[0]
             if fault := computed(fault_in_slots, self.adapter, parsed.writes_matrix, *sizes, *arrays):

@@ -25,7 +25,7 @@ _SHARED_KIB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, None: 64}
 
 _FEATURES = frozenset(
     {"batches", "out", "array-scalars", "mixed-types", "lazy-bits", "epilogue", "programs"}
-    | {"step", "lazy-operands", "skip-and-gate", "store", "full-decay", "scan"}
+    | {"step", "lazy-operands", "skip-and-gate", "store", "full-decay", "scan", "engine-slots"}
 )
 
 

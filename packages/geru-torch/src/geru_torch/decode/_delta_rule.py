@@ -11,15 +11,14 @@ their own, and the batch shape is (B, H, G, V).
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import geru
 from geru import lazy
-from geru.plugin import call_on_views
+from geru_torch.decode._run import Form, Model, Slots, run
 from geru_torch.decode._shapes import check_axes, check_shape, count_sequences
 
 
@@ -42,6 +41,10 @@ def gated_delta_rule_(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    null_block_id: int | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """fla's `fused_recurrent_gated_delta_rule`. Unlike that, it updates `initial_state` in place.
 
@@ -60,13 +63,20 @@ def gated_delta_rule_(
         use_beta_sigmoid_in_kernel, allow_neg_eigval: With the first, `beta` stands for its sigmoid; with both, for
             twice that.
         cu_seqlens: The bounds of packed sequences. B is then 1, and `initial_state` has an entry for each sequence.
+        ssm_state_indices: As in vLLM, slots of `initial_state`, which is then a pool. A vector has one for each
+            sequence. In a table, sequence b starts from `[b, 0]`, and `[b, t]` takes the state after its token t.
+        num_accepted_tokens: With these, sequence b starts from `[b, max(num_accepted_tokens[b] - 1, 0)]` of the table.
+        null_block_id: A slot that counts as outside the pool. Such a slot is never written, and a sequence that would
+            start from one touches no state, and outputs zeros. vLLM's is 0.
+        out: Of the shape of `v`, for the output.
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = None
     elif g is None or A_log is None:
         raise ValueError("use_gate_in_kernel=True needs g and A_log")
     options = use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
-    out, state = _run(_gated, initial_state, q, k, v, beta, (g, gk, gv, A_log, dt_bias), scale, options, cu_seqlens)
+    gates, slots = (g, gk, gv, A_log, dt_bias), (cu_seqlens, ssm_state_indices, None, num_accepted_tokens)
+    out, state = _run(_GATED, out, initial_state, q, k, v, beta, gates, scale, options, slots, null_block_id)
     return out, state if output_final_state else None
 
 
@@ -88,6 +98,10 @@ def kda_(
     lower_bound: float | None = None,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    null_block_id: int | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """fla's `fused_recurrent_kda`. Unlike that, it updates `initial_state` in place.
 
@@ -104,12 +118,14 @@ def kda_(
         A_log = dt_bias = lower_bound = None
     options = use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first
     settings = *options, use_gate_in_kernel, None if lower_bound is None else float(lower_bound)
-    out, state = _run(_kda, initial_state, q, k, v, beta, (g, A_log, dt_bias), scale, settings, cu_seqlens)
+    gates, slots = (g, A_log, dt_bias), (cu_seqlens, ssm_state_indices, None, num_accepted_tokens)
+    out, state = _run(_KDA, out, initial_state, q, k, v, beta, gates, scale, settings, slots, null_block_id)
     return out, state if output_final_state else None
 
 
 def _run(
-    arguments: Callable[..., dict[str, Any]],
+    model: Model,
+    out: Tensor | None,
     state: Tensor | None,
     q: Tensor,
     k: Tensor,
@@ -118,15 +134,19 @@ def _run(
     gates: tuple[Tensor | None, ...],
     scale: float | None,
     options: tuple[Any, ...],
-    cu_seqlens: Tensor | None,
+    slots: Slots,
+    null_block_id: int | None,
 ) -> tuple[Tensor, Tensor]:
     if state is None or not isinstance(v, Tensor) or v.ndim != 4:  # for a bad `v`, `_sizes` raises
+        cu_seqlens, ssm_state_indices, _, _ = slots
         sequences, _, _, _, HV, K, V = _sizes(k, v, cu_seqlens)
+        if ssm_state_indices is not None:
+            raise ValueError("ssm_state_indices names slots of a pool; pass that as initial_state")
         state_v_first = options[3]
         state = v.new_zeros((sequences, HV, V, K) if state_v_first else (sequences, HV, K, V), dtype=torch.float32)
-    out, scale = v.new_empty(size=v.shape), None if scale is None else float(scale)
-    op = geru.step if cu_seqlens is None and v.shape[1] == 1 else geru.scan
-    call_on_views(op, arguments, (out, state, q, k, v, beta, cu_seqlens, *gates), ((scale, *options),))
+    shape, scale = v.shape, None if scale is None else float(scale)
+    out = v.new_empty(size=shape) if out is None else out
+    run(model, (out, state, q, k, v, beta, *gates), (scale, *options), shape[0], shape[1], slots, null_block_id)
     return out, state
 
 
@@ -145,20 +165,21 @@ def _sizes(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, ...]:
 class _Layer:
     """The arguments of the step or the scan."""
 
-    def __init__(self, tensors: Sequence[Any], options: Sequence[Any]) -> None:
-        out, state, q, k, v, beta, cu_seqlens = tensors
+    def __init__(self, tensors: Sequence[Any], options: Sequence[Any], cu_seqlens: Tensor | None, form: Form) -> None:
+        out, state, q, k, v, beta = tensors
         scale, normalises, has_sigmoid, allows_negative, state_v_first = options
         sequences, *sizes = _sizes(k, v, cu_seqlens)
         self.B, self.T, self.H, self.HV, self.K, self.V = B, T, H, HV, K, V = sizes
-        self._is_packed = cu_seqlens is not None
+        self._is_packed, self._is_step = cu_seqlens is not None, form.is_step
         check_axes("q", q, 4, meaning="(B, T, H, K)")
         check_shape("q", q, "(B, T, H, K)", (B, T, H, K))
         check_shape("v", v, "(B, T, HV, V)", (B, T, HV, V))
         check_shape("beta", beta, "(B, T, HV) or (B, T, HV, V)", (B, T, HV), (B, T, HV, V))
-        if state_v_first:
-            check_shape("initial_state", state, "(B, HV, V, K)", (sequences, HV, V, K))
-        else:
-            check_shape("initial_state", state, "(B, HV, K, V)", (sequences, HV, K, V))
+        check_shape("out", out, "(B, T, HV, V)", (B, T, HV, V))
+        meaning = f"({'slots' if form.is_pooled else 'B'}, HV, {'V, K' if state_v_first else 'K, V'})"
+        check_axes("initial_state", state, 4, meaning=meaning)
+        slots = state.shape[0] if form.is_pooled else sequences
+        check_shape("initial_state", state, meaning, (slots, HV, V, K) if state_v_first else (slots, HV, K, V))
         if allows_negative and not has_sigmoid:
             raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True")
 
@@ -182,7 +203,7 @@ class _Layer:
             "probe": key,
             "query": query * (K**-0.5 if scale is None else scale),
             "out": out,
-        } | ({"offsets": cu_seqlens} if self._is_packed else {})
+        }
 
     def arguments(self, decay: Any) -> dict[str, Any]:
         """`decay` has every axis of the call, so that its shape is never that of the batch."""
@@ -196,7 +217,7 @@ class _Layer:
         """From `(B, T, ...)` to the `(B, ...)` of a step, or to the `(T, B, ...)` or `(T, ...)` of a scan."""
         if self._is_packed:
             return tensor[0]
-        return tensor[:, 0] if self.T == 1 else tensor.transpose(0, 1)
+        return tensor[:, 0] if self._is_step else tensor.transpose(0, 1)
 
     def by_head(self, tensor: Tensor) -> Tensor:
         """`_by_token` for `(B, T, HV, ...)`, with HV cut into `(H, G)`."""
@@ -207,9 +228,9 @@ class _Layer:
         return tensor.reshape(self.H, self.HV // self.H, *rest)
 
 
-def _gated(*given: Any) -> dict[str, Any]:
-    *tensors, g, gk, gv, A_log, dt_bias, options = given
-    layer, decays = _Layer(tensors, options), []
+def _gated(given: Sequence[Any], options: Sequence[Any], cu_seqlens: Tensor | None, form: Form) -> dict[str, Any]:
+    *tensors, g, gk, gv, A_log, dt_bias = given
+    layer, decays = _Layer(tensors, options, cu_seqlens, form), []
     check_shape("g", g, "(B, T, HV)", (layer.B, layer.T, layer.HV))
     check_shape("gk", gk, "(B, T, HV, K)", (layer.B, layer.T, layer.HV, layer.K))
     check_shape("gv", gv, "(B, T, HV, V)", (layer.B, layer.T, layer.HV, layer.V))
@@ -229,9 +250,9 @@ def _gated(*given: Any) -> dict[str, Any]:
     return layer.arguments(functools.reduce(operator.mul, decays) if decays else None)
 
 
-def _kda(*given: Any) -> dict[str, Any]:
-    *tensors, g, A_log, dt_bias, (*options, has_gate, lower_bound) = given
-    layer = _Layer(tensors, options)
+def _kda(given: Sequence[Any], settings: Sequence[Any], cu_seqlens: Tensor | None, form: Form) -> dict[str, Any]:
+    (*tensors, g, A_log, dt_bias), (*options, has_gate, lower_bound) = given, settings
+    layer = _Layer(tensors, options, cu_seqlens, form)
     HV, K = layer.HV, layer.K
     check_axes("g", g, 4, meaning="(B, T, HV, K)")
     check_shape("g", g, "(B, T, HV, K)", (layer.B, layer.T, HV, K))
@@ -246,3 +267,6 @@ def _kda(*given: Any) -> dict[str, Any]:
     elif has_gate:
         logarithm = -(math.e if rate is None else rate) * logarithm.softplus()
     return layer.arguments(logarithm.exp()[..., None, :])
+
+
+_GATED, _KDA = (Model(arguments, "ssm_state_indices", always_stores_each_token=True) for arguments in (_gated, _kda))
