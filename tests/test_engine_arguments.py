@@ -301,13 +301,11 @@ def test_core_checks_the_tables_too(slots, store, error, words):
         geru.scan(torch.ones(POOL, 4, 4), *vectors, index=slots, store=store, backend="torch")
 
 
-#: vLLM's delta rule stores every state, so a vector of slots serves it for only one token.
-OF_VLLM = [
-    case for case in CASES if case[0] != "kda" and case not in [("gated", "several tokens"), ("gated", "packed")]
-]
+#: vLLM takes only one token with a vector of slots for a delta rule, and with KDA's gate worked out in its kernel.
+NOT_IN_VLLM = [("gated", "several tokens"), ("gated", "packed"), ("kda", "packed drafts")]
 
 
-@pytest.mark.parametrize(("model", "form"), [*OF_VLLM, ("kda", "packed drafts")])
+@pytest.mark.parametrize(("model", "form"), [case for case in CASES if case not in NOT_IN_VLLM])
 def test_they_agree_with_vllm(card, model, form):
     """vLLM leaves the outputs of padding undefined, and may write to the null slot."""
     pytest.importorskip("vllm")

@@ -68,7 +68,7 @@ def _recurrent(spec: RecurrentSpec) -> list[str]:
             EVEN=spec.even,
             STATIC_N=spec.static_n,
         ),
-        f"constexpr Offset NULL_SLOT = {-1 if spec.null_slot is None else spec.null_slot};\n",
+        "" if spec.null_slot is None else f"#define NULL_SLOT {spec.null_slot}",
         _macros(SCAN=spec.tokens is not None, INDEXED=spec.index is not None),
         _operands(spec, held) + f"using RowOutputs = {_listed(spec.row_outputs)};\n",
         _scan_operands(spec.tokens, spec.looped) if spec.tokens else _step_operands(spec),
@@ -99,7 +99,7 @@ def _scan_operands(tokens: Tokens, is_in_scratch: bool) -> str:
         + _aliases(State=tokens.state, Target=tokens.target, Offsets=tokens.offsets)
         + _aliases(SlotsToRead=tokens.index, SlotsToWrite=tokens.store)
         + _aliases(Accepted=tokens.accepted, IndexWidth=tokens.index_width, StoreWidth=tokens.store_width)
-        + _constants(STORES_LAST=tokens.stores_last)
+        + _macros(STORES_LAST=tokens.stores_last)
     )
 
 

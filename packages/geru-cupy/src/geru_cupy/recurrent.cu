@@ -2,7 +2,12 @@
 // row_sums.cu. See geru.toolkit.RecurrentSpec for the bounds and the divisors.
 
 // The slot, or -1 if it is the null slot.
-__device__ Offset unless_null(Offset slot) { return NULL_SLOT >= 0 && slot == NULL_SLOT ? -1 : slot; }
+template <class Slot> __device__ Slot unless_null(Slot slot) {
+#ifdef NULL_SLOT
+    if (slot == NULL_SLOT) return -1;
+#endif
+    return slot;
+}
 
 #if !SCAN
 // The step kernel. A block owns some rows of the matrix, or one split of them, and makes its passes along them once.
@@ -117,9 +122,10 @@ __device__ Sequence sequence_of(const Arguments& args, const LaunchArgs& sizes, 
 __device__ Offset slot_after(const Arguments& args, const LaunchArgs& sizes, const Index<RANK>& at, Sequence own) {
 #if HAS_STORE_WIDTH
     return unless_null(in_table<SlotsToWrite, StoreWidth>(args, sizes, at, at.at[TOKEN] - own.first, true));
+#elif STORES_LAST
+    return at.at[TOKEN] == own.end - 1 ? unless_null(integer<SlotsToWrite>(args, sizes, at, true)) : -1;
 #else
-    const Offset slot = unless_null(integer<SlotsToWrite>(args, sizes, at, true));
-    return STORES_LAST && at.at[TOKEN] != own.end - 1 ? -1 : slot;
+    return unless_null(integer<SlotsToWrite>(args, sizes, at, true));
 #endif
 }
 #endif

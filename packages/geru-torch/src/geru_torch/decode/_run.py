@@ -85,8 +85,8 @@ def _checked(model: Model, is_step: bool, batch: int, tokens: int, slots: Any, d
     offsets, read, written, accepted = slots
     sequences = batch if offsets is None else count_sequences(offsets)
     name, table = model.keyword, for_each_sequence(model.keyword, read, sequences, device, 1, 2)
-    if accepted is None:
-        index = table[0]
+    if accepted is None:  # on the host core reads the slots, and so would make a view of them anew for every call
+        index = read if read.shape == (sequences,) else table[0]
     else:
         index, accepted = table, for_each_sequence("num_accepted_tokens", accepted, sequences, device, 1)[0]
     if written is not None:

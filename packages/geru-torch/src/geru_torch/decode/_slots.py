@@ -16,7 +16,8 @@ def checked_null(null_block_id: Any) -> int | None:
         return None
     if not isinstance(null_block_id, (int, numbers.Integral)):
         raise TypeError(f"null_block_id must be an int or None, not {type(null_block_id).__name__}")
-    return int(null_block_id) if 0 <= null_block_id < 1 << 62 else None
+    null = int(null_block_id)
+    return null if 0 <= null < 1 << 62 else None
 
 
 def for_each_sequence(name: str, integers: Any, sequences: int, device: torch.device, *axes: int) -> Tensor:
