@@ -116,7 +116,7 @@ __device__ void run_tokens(const Arguments& args, const LaunchArgs& sizes, RowTi
             if (IS_DRAFT || !outcome.is_due) append(args, tile, own.slot, update, held, norms, probed);
         });
 #if HAS_STORE
-        const Offset slot = integer<SlotsToWrite>(args, sizes, tile.first, true);
+        const Offset slot = slot_after(args, sizes, tile.first, own);
         save(args, tile, state, slot);
         write_counts(args, tile, slot, outcome.count);
 #endif

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from geru.toolkit import ChunkSpec
-from geru_cute._blocks import Entry, Group
+from geru_cute._blocks import Entry, Group, slot_after
 from geru_cute._branches import repeat, when
 from geru_cute._chunk_deferred import ColumnDecayedState, DeferredState
 from geru_cute._chunk_fragments import VECTOR, Partition
@@ -274,7 +274,7 @@ class Scan:
             when(~self.is_due, lambda: chunk.append(self.new_partition(slot), self.pending + first, chunk.count))
 
         def store_after(token: Int32) -> None:
-            target = Int64(self.entry.tensors[tokens.store][0, 0, Int64(first + token)])
+            target = slot_after(tokens, self.entry, first + token)
             when(self.group.in_pool(target), lambda: self.save(target, chunk.state_after(token, state)))
             if self.kind:
                 when(self.group.in_pool(target), lambda: self.write_counts(target, Int32(0)))

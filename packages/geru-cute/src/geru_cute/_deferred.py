@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.cute import TensorSSA
 
-from geru_cute._blocks import Entry, Group
+from geru_cute._blocks import Entry, Group, slot_after
 from geru_cute._kernel import Arguments, pending_of
 from geru_cute._primitives import evaluate
 from geru_cute._recurrent import (
@@ -25,7 +25,6 @@ from geru_cute._recurrent import (
     load,
     one_pass,
     save_state,
-    slot_to_store,
     step,
     write_outputs,
 )
@@ -71,7 +70,7 @@ def scan(first: Rows, entry: Entry) -> None:
 
     for token in cutlass.range(entry.count, unroll=1):
         rows = at_token(first, entry, token)
-        slot, held = slot_to_store(rows, tokens.store), hold(rows)
+        slot, held = slot_after(tokens, entry, token), hold(rows)
         is_excess = token >= capacity if const_expr(kind == "draft" and tokens.offsets is not None) else None
         probed, norms = step(rows, held, is_excess)
         if const_expr(kind == "append"):

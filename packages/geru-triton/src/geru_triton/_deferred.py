@@ -115,7 +115,7 @@ def deferred_scan(
     while token < end:
         now = _at_token(rows, token)
         if SPEC.tokens.store is not None:
-            next_slot = _slot_after_token(operands, strides, now, SPEC)
+            next_slot = _slot_after_token(operands, strides, now, first, end, SPEC)
         if SPEC.looped:
             norms, probed = _all_passes(operands, strides, now, iterations, operands[SPEC.out], True, True, SPEC)
             tl.debug_barrier()

@@ -18,6 +18,7 @@ from geru._kernels.sizes import ceil_div, check_grid, divisors, needs_64_bits
 from geru._kernels.space import Space, Tensor
 from geru._kernels.specs import Deferral, LaunchArgs, RecurrentSpec, TensorSpec, Tokens
 from geru._ops.deferred_step import DeferredStep
+from geru._ops.engine_slots import STORE_LAST
 from geru._ops.problem import Problem
 from geru._ops.recipe import Shape, parse
 
@@ -74,7 +75,10 @@ def _with_tokens_and_entries(job: Job) -> Space:
         first, *others = tensor.strides
         if len(others) == len(space.shape):  # the updates in a buffer have both already
             return tensor
-        is_by_entry = position in (A, OUT, parsed.index, parsed.offsets, *counts)
+        spans = parsed.roles[position].spans if position in parsed.indices else None
+        if spans == "table":  # and so has this
+            return tensor._replace(strides=(first, *others, 0))
+        is_by_entry = position in (A, OUT, *counts) or spans in ("index", "bounds")
         return tensor._replace(strides=(0, first, *others) if is_by_entry else (first, 0, *others))
 
     bounds = job.problem.operands[parsed.offsets]
@@ -168,9 +172,18 @@ def deferral_of(problem: Problem) -> Deferral | None:
 def tokens_of(job: Job) -> Tokens:
     parsed, deferral = parse(job.problem.recipe), deferral_of(job.problem)
     target = OUT if parsed.writes_matrix else None
-    state = len(job.space.tensors)
+    at = {role.name: k for k, role in enumerate(parsed.roles)}
     return Tokens(
-        state=state, target=target, index=job.index, store=job.store, offsets=parsed.offsets, deferral=deferral
+        state=len(job.space.tensors),
+        target=target,
+        index=job.index,
+        store=job.store,
+        offsets=parsed.offsets,
+        accepted=at.get("accepted"),
+        index_width=at.get("index_width"),
+        store_width=at.get("store_width"),
+        stores_last=STORE_LAST in parsed.parts,
+        deferral=deferral,
     )
 
 
