@@ -258,6 +258,26 @@ def test_a_zero_decay_clears_its_own_line_alone(rig, name, line):
     assert np.isfinite(d.A.read()).sum() == d.A.read()[line].size
 
 
+@mark.edges
+@mark.parametrize("before", range(CAPACITY))
+def test_16_bit_steps_with_a_decay_for_each_column(rig, before):
+    """A NaN is pending in one row, and one in the state. Zeros clear a part of each, and later the rest."""
+    d = Followed(rig, rig.random(UNEVEN, "bfloat16"), CAPACITY)
+    tokens = Tokens(rig, UNEVEN, "bfloat16", "column")
+    d.assign((2, 0), np.nan, may_flush=True)
+    for _ in range(before):
+        d.step(**tokens.step([2, -1, 0]))
+    d.step(**put(tokens.step(EVERY), (1, 49), x=np.nan))
+    for columns in (np.s_[:40], np.s_[40:]):
+        d.step(**put(put(tokens.step(EVERY), ..., alpha=0), (..., columns), decay=0))
+        d.read(np.s_[:, 49])
+        d.read(np.s_[:, 0])
+    for _ in range(CAPACITY):
+        d.step(**tokens.step(EVERY))
+    d.flush()
+    assert np.isfinite(d.A.read().astype(float)).all()
+
+
 @mark.parametrize("name", BOTH)
 def test_a_pending_nan_in_a_value_spoils_only_its_row(rig, name):
     d, tokens = pool(rig, name)

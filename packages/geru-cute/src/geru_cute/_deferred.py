@@ -3,6 +3,7 @@
 `geru.toolkit.Deferral` says what each kind of call writes.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from cutlass.cute import TensorSSA
 
 from geru_cute._blocks import Entry, Group, slot_after
 from geru_cute._kernel import Arguments, pending_of
-from geru_cute._primitives import evaluate
+from geru_cute._primitives import PRIMITIVES, evaluate
 from geru_cute._recurrent import (
     Rows,
     ScanKernel,
@@ -28,6 +29,7 @@ from geru_cute._recurrent import (
     step,
     write_outputs,
 )
+from geru_cute._types import TYPES, round_into
 
 
 class DeferredKernel(ScanKernel):
@@ -54,13 +56,17 @@ def scan(first: Rows, entry: Entry) -> None:
     kind, capacity = deferral.kind, deferral.capacity
     count = entry.buffer_count((first.group.row_tile * first.partition.tiler[0], 0), Boolean(first.is_used))
     copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
+    of_step = hold(first) if const_expr(deferral.is_step) else None  # its loads are in flight along with the state's
     pending = pending_of(count)
+    cute.arch.sync_threads()  # every thread has read the count before any writes it
 
     # S = decays[j] * S + xs[j] ys[j]ᵀ, for each pending update j
-    for update in cutlass.range(0 if const_expr(spec.looped) else pending, unroll=1):
-        prefetch_update(at_update(first, entry, entry.slot, update))
-    cute.arch.sync_threads()  # every thread has read the count before any writes it
-    for update in cutlass.range(pending, unroll=1):
+    remaining = (
+        apply_by_weights(first, entry, pending)
+        if const_expr(not spec.looped and spec.tensors[0].parts == 1)
+        else pending
+    )
+    for update in cutlass.range(remaining, unroll=1):
         one_pass(at_update(first, entry, entry.slot, update), None, spec.program.loop, (), (), ())
 
     is_due, count = entry.is_due(pending), entry.next_count(count)
@@ -70,7 +76,7 @@ def scan(first: Rows, entry: Entry) -> None:
 
     for token in cutlass.range(entry.count, unroll=1):
         rows = at_token(first, entry, token)
-        slot, held = slot_after(tokens, entry, token), hold(rows)
+        slot, held = slot_after(tokens, entry, token), of_step if const_expr(deferral.is_step) else hold(rows)
         is_excess = token >= capacity if const_expr(kind == "draft" and tokens.offsets is not None) else None
         probed, norms = step(rows, held, is_excess)
         if const_expr(kind == "append"):
@@ -94,11 +100,54 @@ def at_update(rows: Rows, entry: Entry, slot: Int64, update: Any) -> Rows:
     return replace(rows, mXs=[moved.get(k, mX) for k, mX in enumerate(rows.mXs)])
 
 
-def prefetch_update(rows: Rows) -> None:
-    """The loop over the updates would otherwise wait for memory once for each."""
-    fragment = fragment_of(rows, 0)
-    for k in rows.spec.tokens.deferral.at.pending:
+@cute.jit
+def apply_by_weights(rows: Rows, entry: Entry, pending: Int32) -> Int32:
+    """Apply all the updates with one FMA for each, or none if a decay is zero. Returns how many are left.
+
+    An update's *weight* is the product of the decays that came after it.
+    """
+    state, real = rows.in_registers[entry.tokens.state], TYPES[rows.spec.real]
+    ones = cute.full(fragment_of(rows, 0).shape_of(entry.deferral.at.pending.decays), 1, real)
+    product, least, weight = ones, ones, ones
+    for update in cutlass.range(pending, unroll=4):
+        decay = prefetch_update(rows, entry, update)
+        product, least = product * decay, PRIMITIVES["min"](least, PRIMITIVES["abs"](decay))
+    remaining = pending
+    if ~has_a_zero(rows, least):
+        round_into(state, [PRIMITIVES["mul"](state.load(), product)])
+        for later in cutlass.range(pending, unroll=2):
+            x, y, decay = load_update(rows, entry, pending - 1 - later)
+            x, y = (
+                (PRIMITIVES["mul"](x, weight), y)
+                if const_expr(weight.shape[0] > 1)
+                else (x, PRIMITIVES["mul"](y, weight))
+            )
+            round_into(state, [PRIMITIVES["fma"](x, y, state.load())])
+            weight *= decay
+        remaining = Int32(0)
+    return remaining
+
+
+def load_update(rows: Rows, entry: Entry, update: Any) -> list[TensorSSA]:
+    """The thread's part of a real update's `x`, `y` and decay."""
+    loaded = fragment_of(at_update(rows, entry, entry.slot, update), 0).load(entry.deferral.at.pending)
+    return [registers.load().to(TYPES[rows.spec.real]) for registers in loaded.values()]
+
+
+def prefetch_update(rows: Rows, entry: Entry, update: Int32) -> TensorSSA:
+    """Returns its decay, and asks L2 for its vectors. The loop over them would else wait for memory once for each."""
+    fragment, (xs, ys, decays) = fragment_of(at_update(rows, entry, entry.slot, update), 0), entry.deferral.at.pending
+    for k in (xs, ys):
         fragment.prefetch(Boolean(True), k, count=1)
+    return fragment.load([decays])[decays].load()
+
+
+def has_a_zero(rows: Rows, least: TensorSSA) -> Boolean:
+    """Or a NaN, which may hide one. Rows and columns that do not exist read as zeros, and do not count."""
+    fragment, found = fragment_of(rows, 0), Boolean(False)
+    for i, j in itertools.product(*map(range, least.shape)):
+        found |= ~(least[i, j] > 0) & fragment.has_row[i] & fragment.has_column[j]
+    return found
 
 
 @cute.jit

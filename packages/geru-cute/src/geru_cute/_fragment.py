@@ -45,6 +45,10 @@ class BaseFragment(ABC):
         shape = self.vector if operand.per_element else 1, self.count if operand.per_row else 1
         return cute.make_rmem_tensor(shape, TYPES[operand.dtype or self.spec.real])
 
+    def shape_of(self, k: int) -> tuple[int, int]:
+        """That of what `load` gives for the operand."""
+        return self.as_matrix(self._registers(self.spec.tensors[k])).shape
+
     def _load(self, k: int) -> cute.Tensor:
         operand = self.spec.tensors[k]
         registers = self._registers(operand)
