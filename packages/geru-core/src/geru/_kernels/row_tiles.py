@@ -286,7 +286,9 @@ class RowTiles:
         tile, itemsize = block.tile, self._space.itemsize
         if block.min_blocks_per_sm or itemsize > 4 or tile.rows_per_thread * tile.vector > 64:
             return block
-        # With 128 they would spill if a vector is of 16-bit elements, or if a thread stores 16 rows after each token.
-        stores_many_rows = self._job.store is not None and not self._is_column_major and tile.rows_per_thread == 16
-        registers = 168 if itemsize == 2 or stores_many_rows else 128
+        # With 128 they would spill if a vector is of 16-bit elements, or if a thread has 16 rows and either stores
+        # them after each token or applies pending updates to them.
+        has_more_to_do = self._job.store is not None or bool(self._job.program.loop.results)
+        is_crowded = has_more_to_do and not self._is_column_major and tile.rows_per_thread == 16
+        registers = 168 if itemsize == 2 or is_crowded else 128
         return block._replace(min_blocks_per_sm=blocks_that_fit(tile.threads, registers))
