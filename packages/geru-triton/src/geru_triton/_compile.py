@@ -68,10 +68,13 @@ def source_of(spec: KernelSpec, architecture: str, stages: int = 1) -> ASTSource
 
 def _register_cap(spec: KernelSpec) -> int | None:
     # The caps of `ger` and of token-by-token scans are ignored: they were tuned on the other backends' kernels only.
-    tokens = spec.tokens if isinstance(spec, RecurrentSpec) else None
-    is_scan = tokens is not None and not (tokens.deferral and tokens.deferral.is_step)
-    if not spec.min_blocks_per_sm or isinstance(spec, GerSpec) or is_scan:
+    if not spec.min_blocks_per_sm or isinstance(spec, GerSpec):
         return None
+    if isinstance(spec, RecurrentSpec) and spec.tokens:
+        if not (spec.tokens.deferral and spec.tokens.deferral.is_step):
+            return None
+        if spec.reduced_axis == 0:  # a row-major deferred step fits in fewer than core allows it
+            return 128
     return min(255, REGISTERS_OF_AN_SM // (spec.threads * spec.min_blocks_per_sm) // 8 * 8)
 
 
