@@ -65,6 +65,15 @@ class Chunk:
         if spec.decays_by_column:
             self._of_columns = partition.columns(first, True).load(spec.inputs_of(spec.decay))
 
+    def prefetch_next(self, tokens: Int32) -> None:
+        """Ask L2 for the inputs of the next chunk, of an entry with so many tokens."""
+        size, partition = self.spec.chunk_size, self.partition
+        first, count = self.first + size, tokens - self.first - size
+        for k in self.loaded:
+            partition.shared_out(first, cutlass.min(count, size), size).prefetch(Boolean(True), k)
+        for k in (k for k in self.inputs if self.spec.tensors[k].dtype):
+            partition.values(first, count).prefetch(Boolean(True), k)
+
     @functools.cached_property
     def column_decays(self) -> cute.TensorSSA:
         """If each column has its own, the state takes the token's decays, and the chunk's is 1."""
@@ -259,6 +268,8 @@ class Scan:
     def take(self, chunk: Chunk, state: State) -> None:
         """Run a chunk, and write all that comes of it."""
         spec, tokens, slot, first = self.spec, self.tokens, self.entry.slot, chunk.first
+        if spec.looped:
+            chunk.prefetch_next(self.entry.count)
         queried = chunk.run(state)
         room = self.entry.deferral.capacity - first if self.kind == "draft" else chunk.count
         if spec.query is not None:
@@ -280,25 +291,30 @@ class Scan:
                 when(self.group.in_pool(target), lambda: self.write_counts(target, Int32(0)))
 
         def carry() -> None:
-            for run, registers in enumerate(chunk.state_after(chunk.count - 1, state)):
+            new_state = chunk.state_after(chunk.count - 1, state)
+            partition = self.new_partition()
+            for run, registers in enumerate(new_state):
                 self.carried.put(run, registers)
+                if saves_last:
+                    self.save_run(partition, slot, run, registers, is_last)
 
+        saves_last = tokens.target is not None and tokens.store is None and self.kind != "draft"
         if tokens.store is not None:
             repeat(chunk.count, store_after)
-        saves_last = tokens.target is not None and tokens.store is None and self.kind != "draft"
         if spec.looped:
             is_last = first + chunk.count == self.entry.count
             when(~is_last | (self.is_due & saves_last), carry)
-            if saves_last:
-                when(is_last & self.is_due, lambda: self.save(slot, map(self.carried.run, self.partition.runs)))
         elif saves_last:
             when(self.is_due, lambda: self.save(slot, chunk.state_after(chunk.count - 1, state)))
 
     def save(self, slot: Int64, runs: Iterable[cute.Tensor]) -> None:
-        partition, target = self.new_partition(), self.tokens.target
-        assert target is not None
+        partition = self.new_partition()
         for run, registers in enumerate(runs):
-            partition.state(target, slot, run).store(target, [registers.load()])
+            self.save_run(partition, slot, run, registers, True)
+
+    def save_run(self, partition: Partition, slot: Int64, run: int, registers: cute.Tensor, wanted: Any) -> None:
+        assert self.tokens.target is not None
+        partition.state(self.tokens.target, slot, run).store(self.tokens.target, [registers.load()], wanted)
 
     def write_counts(self, slot: Int64, count: Int32) -> None:
         at, buffer, counts = self.entry.deferral.at, self.new_partition(slot), [cute.full((1, 1), count, Int32)]

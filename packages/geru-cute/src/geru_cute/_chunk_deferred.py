@@ -14,7 +14,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from geru_cute._branches import when
+from geru_cute._branches import repeat, when
 from geru_cute._chunk_fragments import Partition
 from geru_cute._chunk_state import State, Term
 from geru_cute._chunk_vectors import SharedVectors, Words, kept_and_transposed, part_count
@@ -42,16 +42,15 @@ class DeferredState(State):
 
     def fetch_updates(self, pending: Int32) -> None:
         partition, xs = self.partition, self._at.xs
-        loaded = self._capacity if partition.spec.loads_whole_buffer else pending
-        self._xs = [partition.pending_xs(j, loaded).load([xs])[xs] for j in range(self._room // 4)]
-        self._weigh(pending, loaded)
+        self._xs = [partition.pending_xs(j, pending).load([xs])[xs] for j in range(self._room // 4)]
+        self._weigh(pending)
         self._weight = where(partition.lane < pending, self._weight, Float32(0))
 
-    def _weigh(self, pending: Int32, loaded: Any) -> None:
+    def _weigh(self, pending: Int32) -> None:
         """Load the decays and `ys`, and put `ys` in shared memory."""
         partition, at, lane, room = self.partition, self._at, self.partition.lane, self._room
-        decays = partition.pending_decays(loaded).load([at.decays])[at.decays]
-        self._ys.put(partition.shared_out(0, loaded, room).load([at.ys])[at.ys])
+        decays = partition.pending_decays(pending).load([at.decays])[at.decays]
+        self._ys.put(partition.shared_out(0, pending, room).load([at.ys])[at.ys])
         # Each lane gets the product of the decays from its own on, in steps that double.
         product = where(lane < pending, decays[0], Float32(1))
         for distance in (1 << level for level in range(room.bit_length() - 1)):
@@ -122,10 +121,10 @@ class ColumnDecayedState(DeferredState):
         #: For each column: the weight of `S`; and how many of `S` and the updates after it have a weight of 0.
         self._scales, self._cleared = (memory.allocate_tensor(kind, layout, 16) for kind in (Float32, Int32))
 
-    def _weigh(self, pending: Int32, loaded: Any) -> None:
+    def _weigh(self, pending: Int32) -> None:
         """A thread takes whole columns, and goes from the last update to the first."""
         partition, at = self.partition, self._at
-        updates = [partition.columns(j, j < loaded).load([at.ys, at.decays]) for j in range(self._capacity)]
+        updates = [partition.columns(j, j < pending).load([at.ys, at.decays]) for j in range(self._capacity)]
         for n in range(self._token_decays.shape[1]):
             weight, cleared, ys = self._token_decays[0, n], Int32(0), [Float32(0)] * self._room
             for j, own in reversed(list(enumerate(updates))):
@@ -158,18 +157,19 @@ class ColumnDecayedState(DeferredState):
             spoiled.append(last)
         of_lane = [self._cleared[partition.lane + k] for k in range(0, partition.spec.head_dim, WARP)]
 
-        def rewrite() -> None:
-            for bit in (1, 2):  # four lanes share a row
-                spoiled[:] = [Int32(cutlass.max(own, from_lane(own, partition.lane ^ bit))) for own in spoiled]
-            for run in partition.runs:
-                registers = self.stored(run)
-                for row, k in itertools.product(range(partition.rows), range(partition.run_length)):
+        def rewrite(run: Int32) -> None:
+            registers = self.stored(run)
+            for row, last in enumerate(spoiled):
+                for bit in (1, 2):  # four lanes share a row
+                    last = Int32(cutlass.max(last, from_lane(last, partition.lane ^ bit)))
+                for k in range(partition.run_length):
                     coord, cleared = partition.in_state(row, k), self._cleared[k, partition.c, run]
                     value = where(cleared > 0, Float32(0), registers[coord].to(Float32))
-                    registers[coord] = where(spoiled[row] > cleared, Float32(math.nan), value).to(self._dtype)
-                self.put(run, registers)
+                    registers[coord] = where(last > cleared, Float32(math.nan), value).to(self._dtype)
+            self.put(run, registers)
 
-        when(ballot(sum(spoiled) + sum(of_lane) > 0) != 0, rewrite)
+        is_needed = ballot(sum(spoiled) + sum(of_lane) > 0) != 0
+        repeat(Int32(is_needed) * len(partition.runs), rewrite)
 
     def products(self, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
         self._apply_zeros()

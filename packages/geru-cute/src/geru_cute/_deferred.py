@@ -56,7 +56,6 @@ def scan(first: Rows, entry: Entry) -> None:
     kind, capacity = deferral.kind, deferral.capacity
     count = entry.buffer_count((first.group.row_tile * first.partition.tiler[0], 0), Boolean(first.is_used))
     copy_state(at_slot(first, 0, entry.slot), 0, tokens.state)
-    of_step = hold(first) if const_expr(deferral.is_step) else None  # its loads are in flight along with the state's
     pending = pending_of(count)
     cute.arch.sync_threads()  # every thread has read the count before any writes it
 
@@ -76,7 +75,7 @@ def scan(first: Rows, entry: Entry) -> None:
 
     for token in cutlass.range(entry.count, unroll=1):
         rows = at_token(first, entry, token)
-        slot, held = slot_after(tokens, entry, token), of_step if const_expr(deferral.is_step) else hold(rows)
+        slot, held = slot_after(tokens, entry, token), hold(rows)
         is_excess = token >= capacity if const_expr(kind == "draft" and tokens.offsets is not None) else None
         probed, norms = step(rows, held, is_excess)
         if const_expr(kind == "append"):

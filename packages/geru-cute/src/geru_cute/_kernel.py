@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Int32, cute
 
 import geru
-from geru.toolkit import DRAFT, KernelSpec, TensorSpec, supports_pdl
+from geru.toolkit import DRAFT, KernelSpec, RecurrentSpec, TensorSpec, supports_pdl
 
 WARP = 32
 
@@ -17,6 +17,9 @@ Spec = TypeVar("Spec", bound=KernelSpec)
 def unknown_strides(spec: KernelSpec) -> list[tuple[int, int]]:
     """The `(operand, axis)` of each stride that is not known to be 0 or 1. Every argument adds to a launch's cost."""
     known = [(k, 0) for k, operand in enumerate(spec.tensors) if operand.alignment or operand.has_unit_stride]
+    if isinstance(spec, RecurrentSpec) and spec.tokens and spec.tokens.deferral:  # a buffer's vectors are contiguous
+        at = spec.tokens.deferral.at
+        known += [(k, 1 - spec.reduced_axis) for k in (at.pending.xs, (at.new or at.pending).xs, at.row_counts)]
     return [(k, axis) for k, operand in enumerate(spec.tensors) for axis in operand.axes if (k, axis) not in known]
 
 

@@ -12,7 +12,7 @@ from geru._base.symbolic import maximum
 from geru._kernels.job import Job, KernelConfig, KernelLaunch
 from geru._kernels.sizes import ceil_div, check_grid, divisors, needs_64_bits
 from geru._kernels.specs import BufferSpec, LaunchArgs, TensorSpec, Tile
-from geru._ops.buffer import ACCEPT_AT, APPEND_AT, READ_AT, lane_strides
+from geru._ops.buffer import ACCEPT, ACCEPT_AT, APPEND_AT, READ_AT, lane_strides
 from geru._ops.recipe import parse
 
 
@@ -23,8 +23,8 @@ class BufferConfig(KernelConfig):
 
 
 def candidates(job: Job) -> list[BufferConfig]:
-    """Small blocks spread even one line over many multiprocessors."""
-    return [BufferConfig(64)]
+    """Small blocks spread even one line over many multiprocessors. An accept has many, and starting them takes long."""
+    return [BufferConfig(128 if parse(job.problem.recipe).operation is ACCEPT else 64)]
 
 
 def launches(job: Job, config: BufferConfig) -> list[KernelLaunch]:

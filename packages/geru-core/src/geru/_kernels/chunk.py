@@ -4,6 +4,7 @@ Tensor cores must get the 16-bit arrays as they are stored: rounding a normalise
 each of `y`, `probe` and `query` must be such an array times something that is the same all along a row.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,8 @@ from geru._ops.problem import as_stored
 from geru._ops.recipe import lower_arguments, parse
 
 MOST_TOKENS = 8
+#: The warps, the rows for each thread and the registers that tuning tries.
+TUNED_BLOCKS = ((4, 2, 128), (4, 4, 168), (8, 2, 80), (1, 2, 168))
 #: A lane has the decay of one pending update, and shared memory holds all their `ys`.
 MOST_UPDATES, MOST_PENDING_ELEMENTS = 32, 4096
 #: The elements in a vector of a 16-bit array. A row must have a whole number of those, and fit in registers.
@@ -32,16 +35,33 @@ _UNIFORM, _NEITHER = -1, -2
 class ChunkConfig(KernelConfig):
     family = "chunk"
     warps: int
-    rows_per_thread: int = 2
-    max_registers: int = 128
-    loads_whole_buffer: bool = False
+    rows_per_thread: int
+    max_registers: int
 
 
 def candidates(job: Job) -> list[ChunkConfig]:
-    """None if the scan must go token by token. That does not depend on the batch."""
-    if not _arithmetic(job):
+    """None if the scan must go token by token. That does not depend on the batch, and nor do any config's bits."""
+    if not (arithmetic := _arithmetic(job)):
         return []
-    return [ChunkConfig(warps, 4, 168) for warps in (4, 1, 2, 8)]
+    others = (ChunkConfig(warps, rows, registers) for warps, rows, registers in TUNED_BLOCKS)
+    return list(dict.fromkeys([_best(job, arithmetic["decays_by_column"]), *others]))
+
+
+def _best(job: Job, decays_by_column: bool) -> ChunkConfig:
+    """From sweeps on an H200. Each block waits long for memory, so as many must fit as their shared memory allows."""
+    (ordered, reduced), is_looped, deferral = in_kernel_order(job), _is_looped(job), deferral_of(job.problem)
+    rows, is_narrow = math.prod(ordered.space.shape[:-1]) // ordered.space.shape[reduced], job.space.itemsize == 2
+    if rows <= 128 * job.device.processors:  # all the blocks fit at once
+        return ChunkConfig(4, 2, 168)
+    # Twice the rows halve a warp's share of the work on the vectors. That counts unless memory is the limit.
+    writes_each_time = deferral is None and parse(job.problem.recipe).writes_matrix
+    is_busy = is_looped or decays_by_column or (is_narrow and not writes_each_time)
+    if is_busy and not reduced and rows > 1024 * job.device.processors:
+        return ChunkConfig(4, 4, 168 if is_looped or not is_narrow else 128 if decays_by_column else 96)
+    has_wide_buffer = deferral is not None and job.space.tensors[deferral.at.pending.xs].itemsize > 2
+    if is_looped or decays_by_column or reduced or job.store is not None or (has_wide_buffer and not is_narrow):
+        return ChunkConfig(4, 2, 128)
+    return ChunkConfig(4, 2, 80 if is_narrow else 96)
 
 
 def _is_looped(job: Job) -> bool:
@@ -69,7 +89,6 @@ def launches(job: Job, config: ChunkConfig) -> list[KernelLaunch]:
         even=is_even(space, extents),
         int64_indexing=needs_64_bits(args),
         min_blocks_per_sm=blocks_that_fit(warps * device.warp, config.max_registers) if head_dim <= 128 else 0,
-        loads_whole_buffer=config.loads_whole_buffer,
         row_outputs=job.row_outputs,
         tokens=tokens,
         chunk_size=MOST_TOKENS if looped or space.shape[-1] > 4 else 4 if space.shape[-1] > 1 else 1,

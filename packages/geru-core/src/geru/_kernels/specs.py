@@ -245,7 +245,7 @@ class Deferral:
 
     The kernel loads the state, evaluates `program.loop` on it for each pending update in turn, and then runs the
     tokens. A token's update is `program.append`. The buffer's arrays have a slot's number on the axis of the entries,
-    and an update's on that of the tokens.
+    and an update's on that of the tokens. Each of their vectors is contiguous.
 
     A count is `pending + DRAFT * drafts`, and each row and column of a state has a copy. A block reads that of one of
     its own rows, and in the end writes those of all its rows. The block with the first row also writes what belongs to
@@ -447,7 +447,6 @@ class ChunkSpec(KernelSpec):
             None if it has no such part.
         normed: For each norm, the position of the array whose squares it sums. It is `key`, `probe` or `query`.
         decays_by_column: Whether it is a step on a deferred matrix whose buffer has a decay for each column.
-        loads_whole_buffer: Whether to load all of a deferred matrix's buffer, which need not wait for its count.
         decay, alpha: The formulas for those of a token.
         scales: The formula for what each of the arrays `key`, `probe` and `query` is multiplied by. It may read norms.
         values: The formula for `x`.
@@ -467,7 +466,6 @@ class ChunkSpec(KernelSpec):
     query: int | None
     normed: tuple[int, ...]
     decays_by_column: bool
-    loads_whole_buffer: bool
     decay: Formula
     alpha: Formula
     scales: Formula
