@@ -68,7 +68,7 @@ class DeferredState(State):
         def of_row(row: int) -> list[Parts]:
             each = [(weight, self._x(4 * group + j, row)) for j, weight in enumerate(weights)]
             four = [scaled(weight, x) if is_weighted else where(weight == 0, Float32(0), x) for weight, x in each]
-            return [split(*four[:2], parts), split(*four[2:], parts)]
+            return [split(four[k], four[k + 1], parts) for k in (0, 2)]
 
         return [of_row(row) for row in range(self.partition.rows)]
 
@@ -84,9 +84,9 @@ class DeferredState(State):
             # The results of one MMA are laid out as the left side of the next must be.
             weights, with_ys = self._own_weights(self._weight, group), totals[rows + 2 * group :]
             weighted = [
-                split(*(scaled(weights[2 * octet + k], with_ys[octet][2 * half + k]) for k in range(2)), 2)
-                for octet in range(2)
-                for half in range(2)
+                split(scaled(weights[j], with_ys[j // 2][k]), scaled(weights[j + 1], with_ys[j // 2][k + 1]), 2)
+                for j in (0, 2)
+                for k in (0, 2)
             ]
             xs = self._x_words(group, weights, is_weighted=False)
             with_value = [add_product(four, weighted, own) for four, own in zip(with_value, xs, strict=True)]

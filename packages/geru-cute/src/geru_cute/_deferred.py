@@ -79,18 +79,18 @@ def scan(first: Rows, entry: Entry) -> None:
         is_excess = token >= capacity if const_expr(kind == "draft" and tokens.offsets is not None) else None
         probed, norms = step(rows, held, is_excess)
         if const_expr(kind == "append"):
-            append(at_update(rows, entry, entry.slot, pending + token), held, probed, norms, ~is_due)
+            append(at_update(rows, entry, entry.slot, pending + token), deferral.at.new, held, probed, norms, ~is_due)
         if const_expr(kind == "draft"):
-            append(at_update(rows, entry, entry.slot, token), held, probed, norms, token < capacity)
+            append(at_update(rows, entry, entry.slot, token), deferral.at.new, held, probed, norms, token < capacity)
         if const_expr(slot is not None):
             save_state(first, slot)
-            write_counts(at_update(first, entry, slot, 0), slot, Int32(0))
+            write_counts(first, entry, slot, Int32(0))
 
     if const_expr(kind in ("append", "write") and tokens.store is None):  # noqa: SIM102
         if is_due:
             save_state(first, entry.slot)
     if const_expr(kind != "peek" and tokens.store is None):
-        write_counts(at_update(first, entry, entry.slot, 0), entry.slot, count)
+        write_counts(first, entry, entry.slot, count)
 
 
 def at_update(rows: Rows, entry: Entry, slot: Int64, update: Any) -> Rows:
@@ -150,19 +150,20 @@ def has_a_zero(rows: Rows, least: TensorSSA) -> Boolean:
 
 
 @cute.jit
-def append(rows: Rows, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Boolean) -> None:
+def append(rows: Rows, new: Any, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Boolean) -> None:
     """xs[j] = alpha * (x - probed), ys[j] = y, decays[j] = decay"""
     spec = rows.spec
     positions = spec.inputs_of(spec.program.append)
     for iteration in cutlass.range(rows.iterations, unroll=1):
         inputs = load(rows, fragment_of(rows, iteration), positions) if const_expr(held is None) else held
         results = evaluate(spec, spec.program.append, inputs, probed, norms)
-        store_once(rows, iteration, spec.tokens.deferral.at.new, results, wanted)
+        store_once(rows, iteration, new, results, wanted)
 
 
 @cute.jit
-def write_counts(rows: Rows, slot: Int64, count: Int32) -> None:
-    at, counts = rows.spec.tokens.deferral.at, [cute.full((1, 1), count, Int32)] * 2
+def write_counts(first: Rows, entry: Entry, slot: Int64, count: Int32) -> None:
+    rows = at_update(first, entry, slot, 0)
+    at, counts = entry.deferral.at, [cute.full((1, 1), count, Int32)] * 2
     is_in_pool = rows.group.in_pool(slot)
     for iteration in cutlass.range(rows.iterations, unroll=1):
         store_once(rows, iteration, [at.row_counts, at.column_counts], counts, is_in_pool)

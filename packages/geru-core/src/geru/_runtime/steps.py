@@ -118,7 +118,8 @@ def accept(buffer: Buffer, backend: str | None, counts: Any, index: Any) -> None
 
 
 def _checked_counts(buffer: Buffer, counts: Any, index: Any) -> Any:
-    shape, array_type = tuple(buffer.matrix.shape), buffer.adapter.array_type
+    shape = tuple(buffer.matrix.shape)
+    array_type: Any = buffer.adapter.array_type
     if index is not None and not isinstance(index, array_type):
         raise TypeError(f"index must be an int32 or int64 vector on the device of A, not {type(index).__name__}")
     if isinstance(counts, numbers.Integral) and not isinstance(counts, bool):
