@@ -566,6 +566,25 @@ def test_a_deferred_sequence_has_the_same_bits_in_any_batch(rig, name):
     assert history([0], [1]) == history([2, 0, 1], [0, 1, 2]) == history([1, 2, -1], [2, 0, 1])
 
 
+@mark.parametrize(("dtype", "decay"), [("bfloat16", "matrix"), ("float32", "column")])
+def test_a_deferred_step_has_the_same_bits_in_a_batch_that_fills_a_card(rig, dtype, decay):
+    """A backend may then give each thread more rows."""
+    rig.needs_promise("batch-invariance")
+    few, copies = (3, 40, 32), 1200
+    S, tokens = rig.random(few, dtype), Tokens(rig, few, "bfloat16", decay)
+    steps = [tokens.step() for _ in range(CAPACITY + 1)]
+
+    def last_three(copies):
+        def tiled(array):
+            return rig.array(np.concatenate([array.host] * copies), array.host.dtype)
+
+        with deferred(rig, A := tiled(S), CAPACITY) as D:
+            outputs = [geru.step(D, **{name: tiled(own).native for name, own in step.items()}) for step in steps]
+        return [array[-3:].tobytes() for array in (*map(rig.place.download, outputs), A.read())]
+
+    assert last_three(copies) == last_three(1)
+
+
 class Graph:
     """Captured work on an exact pool, beside the reference. Each replay has new tokens, and begins at other counts."""
 

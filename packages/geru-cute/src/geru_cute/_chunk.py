@@ -63,7 +63,7 @@ class Chunk:
         )
         self.inputs = partition.values(first, count).load(spec.inputs_of(*formulas))
         if spec.decays_by_column:
-            self._of_columns = partition.columns(first, True).load(spec.inputs_of(spec.decay))
+            self._of_columns = partition.columns(first, True).load({*spec.inputs_of(spec.decay), *vectors.sides})
 
     def prefetch_next(self, tokens: Int32) -> None:
         """Ask L2 for the inputs of the next chunk, of an entry with so many tokens."""
@@ -75,10 +75,11 @@ class Chunk:
             partition.values(first, count).prefetch(Boolean(True), k)
 
     @functools.cached_property
-    def column_decays(self) -> cute.TensorSSA:
-        """If each column has its own, the state takes the token's decays, and the chunk's is 1."""
+    def by_column(self) -> list[cute.TensorSSA]:
+        """The token's decays, probe and query. If each column has its own decay, the state takes it and the chunk 1."""
         (decays,) = evaluate(self.spec, self.spec.decay, self._of_columns)
-        return decays.broadcast_to(self.partition.columns(0, True).shape)
+        readers = (self._of_columns[k].load().to(Float32) for k in self.vectors.sides)
+        return [decays.broadcast_to(self.partition.columns(0, True).shape), *readers]
 
     def run(self, state: State) -> cute.TensorSSA:
         """Work out the `errors`, and return the products of each token's new state with its query."""
@@ -140,7 +141,7 @@ class Chunk:
         def norm(position: int) -> cute.TensorSSA:
             four = grams[position]
             if position not in sides:
-                (four,) = dot_products(partition, lambda run: in_turns(keys(run), keys(run)), [keys])
+                (four,) = dot_products(partition, [(lambda run: in_turns(keys(run), keys(run)), keys)])
             even, odd = four[2:] if position == sides[1] else four[:2]
             diagonal = from_lane(where(partition.g & 1 == 0, even, odd), partition.lane & ~3 | partition.g >> 1)
             return cute.full((1, 1), diagonal, Float32)
@@ -172,7 +173,7 @@ class Chunk:
 
         def write_for_all_rows() -> None:
             if spec.decays_by_column:
-                buffer.columns(first, True).store(at.decays, [self.column_decays])
+                buffer.columns(first, True).store(at.decays, self.by_column[:1])
             else:
                 values.store(at.decays, [_column([self.decay])], (partition.thread < 32) & (partition.c == 0))
             keys = self.loaded[spec.key]
@@ -243,9 +244,7 @@ class Scan:
         if self.kind:
             arguments = partition.with_tensors(entry.buffer_at(entry.slot)), self.shared, self.memory
             state = (
-                ColumnDecayedState(*arguments, chunk.column_decays)
-                if spec.decays_by_column
-                else DeferredState(*arguments)
+                ColumnDecayedState(*arguments, chunk.by_column) if spec.decays_by_column else DeferredState(*arguments)
             )
             self.pending = pending_of(count)
             self.is_due = entry.is_due(self.pending)

@@ -13,11 +13,13 @@ from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, cute
+from cutlass.cute import TensorSSA
 
 from geru_cute._branches import repeat, when
 from geru_cute._chunk_fragments import Partition
 from geru_cute._chunk_state import State, Term
 from geru_cute._chunk_vectors import SharedVectors, Words, kept_and_transposed, part_count
+from geru_cute._fragment import Registers
 from geru_cute._kernel import WARP
 from geru_cute._warp import Parts, add_product, ballot, from_lane, scaled, split, where
 
@@ -111,13 +113,15 @@ class DeferredState(State):
 class ColumnDecayedState(DeferredState):
     """For one token, on a buffer with a decay for each column. It is the value times that token's own decays.
 
-    Each column then has weights of its own. They go into `ys` and into `S`, which leaves weights of 1 for the rest.
+    Each column then has weights of its own. They go into `ys`, and those of `S` into the probe and the query, which
+    leaves weights of 1 for the rest.
     """
 
-    def __init__(self, partition: Partition, shared: cute.Tensor, memory: Any, decays: cute.TensorSSA) -> None:
-        """The token's decays are as `Partition.columns` has them."""
+    def __init__(self, partition: Partition, shared: cute.Tensor, memory: Any, token: Sequence[TensorSSA]) -> None:
+        """The token's decays, probe and query are as `Partition.columns` has them."""
         super().__init__(partition, shared, memory)
-        self._token_decays, layout = decays, cute.make_layout((partition.run_length, 4, len(partition.runs)))
+        self._token, self._readers = token, SharedVectors(partition, memory, count=1, parts=2, arrays=2)
+        layout = cute.make_layout((partition.run_length, 4, len(partition.runs)))
         #: For each column: the weight of `S`; and how many of `S` and the updates after it have a weight of 0.
         self._scales, self._cleared = (memory.allocate_tensor(kind, layout, 16) for kind in (Float32, Int32))
 
@@ -125,18 +129,21 @@ class ColumnDecayedState(DeferredState):
         """A thread takes whole columns, and goes from the last update to the first."""
         partition, at = self.partition, self._at
         updates = [partition.columns(j, j < pending).load([at.ys, at.decays]) for j in range(self._capacity)]
-        for n in range(self._token_decays.shape[1]):
-            weight, cleared, ys = self._token_decays[0, n], Int32(0), [Float32(0)] * self._room
-            for j, own in reversed(list(enumerate(updates))):
-                ys[j] = scaled(weight, own[at.ys][0, n].to(Float32))
-                cleared += Int32((j < pending) & (weight == 0))
-                weight = where(j < pending, scaled(weight, own[at.decays][0, n]), weight)
-            self._put_column(partition.column(n), ys, weight, cleared + Int32(weight == 0))
+        for n in range(self._token[0].shape[1]):
+            self._weigh_column(n, updates, pending)
 
-    def _put_column(self, column: Int32, ys: Sequence[Float32], scale: Float32, cleared: Int32) -> None:
+    def _weigh_column(self, n: int, updates: Sequence[Registers], pending: Int32) -> None:
+        weight, *readers = (own[0, n] for own in self._token)
+        at, column, cleared, ys = self._at, self.partition.column(n), Int32(0), [Float32(0)] * self._room
+        for j, own in reversed(list(enumerate(updates))):
+            ys[j] = scaled(weight, own[at.ys][0, n].to(Float32))
+            cleared += Int32((j < pending) & (weight == 0))
+            weight = where(j < pending, scaled(weight, own[at.decays][0, n]), weight)
+
         def write() -> None:
             self._ys.put_column(column, ys)
-            self._scales[column], self._cleared[column] = scale, cleared
+            self._readers.put_column(column, [weight * reader for reader in readers])
+            self._scales[column], self._cleared[column] = weight, cleared + Int32(weight == 0)
 
         when(column < self.partition.spec.head_dim, write)
 
@@ -158,7 +165,7 @@ class ColumnDecayedState(DeferredState):
         of_lane = [self._cleared[partition.lane + k] for k in range(0, partition.spec.head_dim, WARP)]
 
         def rewrite(run: Int32) -> None:
-            registers = self.stored(run)
+            registers = self.run(run)
             for row, last in enumerate(spoiled):
                 for bit in (1, 2):  # four lanes share a row
                     last = Int32(cutlass.max(last, from_lane(last, partition.lane ^ bit)))
@@ -175,8 +182,11 @@ class ColumnDecayedState(DeferredState):
         self._apply_zeros()
         return super().products(left, others)
 
-    def run(self, run: int) -> cute.Tensor:
-        partition, stored = self.partition, self.stored(run)
+    def readers_with_column_decays(self, readers: Words) -> Words:
+        return functools.cache(self._readers.words)
+
+    def with_column_decays(self, run: int) -> cute.Tensor:
+        partition, stored = self.partition, self.run(run)
         scales, registers = (cute.make_rmem_tensor(shape, Float32) for shape in (partition.run_length, stored.shape))
         cute.autovec_copy(self._scales[None, partition.c, run], scales)
         for row, k in itertools.product(range(partition.rows), range(partition.run_length)):

@@ -68,19 +68,23 @@ class State:
         for shared, own in self._pieces(run, registers):
             cute.autovec_copy(own, shared)
 
-    def stored(self, run: int) -> cute.Tensor:
+    def run(self, run: int) -> cute.Tensor:
+        """One run of the thread's columns, in all its rows."""
         registers = cute.make_rmem_tensor(self._shape, self._dtype)
         for shared, own in self._pieces(run, registers):
             cute.autovec_copy(shared, own)
         return registers
 
-    def run(self, run: int) -> cute.Tensor:
-        """One run of the thread's columns, in all its rows."""
-        return self.stored(run)
+    def with_column_decays(self, run: int) -> cute.Tensor:
+        """This method and the next are for a state whose columns are still to be decayed."""
+        return self.run(run)
+
+    def readers_with_column_decays(self, readers: Words) -> Words:
+        return readers
 
     def products(self, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
         """As `dot_products`, with each of the thread's rows and then with the others."""
-        registers_of = functools.cache(self.run)
+        registers_of, of_rows = functools.cache(self.run), self.readers_with_column_decays(left)
 
         def words(row: int, run: int) -> list[Parts]:
             registers = registers_of(run)
@@ -89,14 +93,14 @@ class State:
                 return words_of(registers, row, parts)
             return [split(registers[row, k], registers[row, k + 1], parts) for k in range(0, registers.shape[1], 2)]
 
-        rows = [functools.partial(words, row) for row in range(self.partition.rows)]
-        return dot_products(self.partition, left, [*rows, *others])
+        rows = [(of_rows, functools.partial(words, row)) for row in range(self.partition.rows)]
+        return dot_products(self.partition, [*rows, *((left, other) for other in others)])
 
     def updated(self, decay: Float32, terms: Sequence[Term]) -> Iterator[cute.Tensor]:
         """Each run of `decay * S` plus the terms. One run at a time takes the fewest registers."""
         partition = self.partition
         for run in partition.runs:
-            old, ys = self.run(run), [term.ys(run) for term in terms]
+            old, ys = self.with_column_decays(run), [term.ys(run) for term in terms]
             new = cute.make_rmem_tensor(old.shape, Float32)
             for pair, row in itertools.product(range(partition.run_length // 2), range(0, partition.rows, 2)):
                 coords = [partition.in_state(row + i, 2 * pair + j) for i in range(2) for j in range(2)]

@@ -71,10 +71,11 @@ class SharedVectors:
         write() if every_thread_has_one else when(token < self._count, write)
 
     def put_column(self, column: Int32, values: Sequence[Float32]) -> None:
-        """Write that element of every vector."""
-        layout = cute.make_layout((self._count, 2 * self._stride), stride=(2 * self._stride, 1))
+        """Write that element of every vector. Those of the arrays take turns."""
+        shape = (self._arrays, self._count), (2, self._partition.spec.head_dim // 2)
+        layout = cute.make_layout(shape, stride=((2, 2 * self._stride), (1, 2 * self._arrays)))
         tables = [cute.make_tensor(cute.recast_ptr(part, dtype=Int16), layout) for part in self._parts]
-        for k in range(0, self._count, 2):
+        for k in range(0, len(values), 2):
             for table, word in zip(tables, split(values[k], values[k + 1], len(tables)), strict=True):
                 table[k, column], table[k + 1, column] = Int16(word), Int16(word >> 16)
 
@@ -89,16 +90,14 @@ class SharedVectors:
         return [[registers[pair] for registers in loaded] for pair in range(pairs)]
 
 
-def dot_products(partition: Partition, left: Words, others: Sequence[Words]) -> list[list[Float32]]:
-    """The products of two octets, whose words take turns in `left`, with each of some others.
+def dot_products(partition: Partition, factors: Sequence[tuple[Words, Words]]) -> list[list[Float32]]:
+    """For each pair of factors, the products of two octets, whose words take turns, with a third.
 
-    A lane gets four for each: vector `g` of the first times the other's `2c` and `2c + 1`, and then of the second.
+    A lane gets four of them: vector `g` of the first times the third's `2c` and `2c + 1`, and then of the second.
     """
-    totals = [[Float32(0)] * 4 for _ in others]
-    for run in partition.runs:
-        both = left(run)
-        for number, other in enumerate(others):
-            right = other(run)
-            for k in range(0, len(right), 2):
-                totals[number] = add_product(totals[number], both[2 * k : 2 * k + 4], right[k : k + 2])
+    totals = [[Float32(0)] * 4 for _ in factors]
+    for run, (number, pair) in itertools.product(partition.runs, enumerate(factors)):
+        left, right = (words(run) for words in pair)
+        for k in range(0, len(right), 2):
+            totals[number] = add_product(totals[number], left[2 * k : 2 * k + 4], right[k : k + 2])
     return totals

@@ -150,7 +150,9 @@ def has_a_zero(rows: Rows, least: TensorSSA) -> Boolean:
 
 
 @cute.jit
-def append(rows: Rows, new: Any, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Boolean) -> None:
+def append(
+    rows: Rows, new: Any, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Boolean
+) -> None:
     """xs[j] = alpha * (x - probed), ys[j] = y, decays[j] = decay"""
     spec = rows.spec
     positions = spec.inputs_of(spec.program.append)
