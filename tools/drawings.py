@@ -11,6 +11,7 @@ DOCS = Path("docs")
 #: Where the sessions leave their figures, in build/.
 RESULTS = (
     "compare/compare.json",
+    "compare/engines.json",
     "compare/sweep-gpu.json",
     "host-time/host-time.json",
     "compare-cpu/cpu.json",

@@ -49,7 +49,7 @@ FEATURES = {
     "Device `alpha` and `beta`": ["scalars", "zeros"],
     "Over 2³¹ elements": ["large"],
     "`syr`, `her`, `syr2`, `her2`": ["symmetric"],
-    "Deferred updates": ["deferred"],
+    "Deferred updates": ["deferred", "deferred-steps", "drafts"],
     "Rank k": ["rank-k"],
     "Epilogues": ["epilogue", "reduce", "quantize"],
     "Recurrent step": ["step", "index", "skip-and-gate", "store"],
