@@ -4,6 +4,7 @@ Lane `4g + c` works on token `g` of the chunk. `Partition` says which rows it ha
 """
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,7 @@ from geru_cute._chunk_state import State, Term, allocate_state
 from geru_cute._chunk_vectors import SharedVectors, dot_products, in_turns, kept_and_transposed, part_count
 from geru_cute._kernel import Arguments, BaseKernel, pending_of
 from geru_cute._memory import SmemAllocator, wait_for_shared
-from geru_cute._primitives import evaluate, nan_if
+from geru_cute._primitives import evaluate
 from geru_cute._warp import Parts, ballot, fma, from_lane, opaque, scaled, split, transposed, where
 
 
@@ -273,7 +274,7 @@ class Scan:
         room = self.entry.deferral.capacity - first if self.kind == "draft" else chunk.count
         if spec.query is not None:
             if self.kind == "draft" and tokens.offsets is not None:
-                queried = nan_if(chunk.partition.g >= room, queried)
+                queried = queried + where(chunk.partition.g < room, Float32(0), Float32(math.nan))
             results = evaluate(spec, spec.program.finish, chunk.inputs, [queried])
             self.new_partition().values(first, chunk.count).store(spec.row_outputs[0], results)
         if self.kind == "draft":

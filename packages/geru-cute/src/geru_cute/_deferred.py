@@ -4,6 +4,7 @@
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -73,15 +74,20 @@ def scan(first: Rows, entry: Entry) -> None:
         if is_due:
             save_state(first, entry.slot)
 
-    for token in cutlass.range(entry.count, unroll=1):
+    end = entry.count
+    if const_expr(kind == "draft" and tokens.offsets is not None):  # the host could not refuse too many drafts
+        end, nans = cutlass.min(end, capacity), [cute.full((1, 1), math.nan, TYPES[spec.real])] * 2
+        for token in cutlass.range(end, entry.count, unroll=1):
+            write_outputs(at_token(first, entry, token), None, nans)
+
+    for token in cutlass.range(end, unroll=1):
         rows = at_token(first, entry, token)
         slot, held = slot_after(tokens, entry, token), hold(rows)
-        is_excess = token >= capacity if const_expr(kind == "draft" and tokens.offsets is not None) else None
-        probed, norms = step(rows, held, is_excess)
+        probed, norms = step(rows, held)
         if const_expr(kind == "append"):
             append(at_update(rows, entry, entry.slot, pending + token), deferral.at.new, held, probed, norms, ~is_due)
         if const_expr(kind == "draft"):
-            append(at_update(rows, entry, entry.slot, token), deferral.at.new, held, probed, norms, token < capacity)
+            append(at_update(rows, entry, entry.slot, token), deferral.at.new, held, probed, norms, True)
         if const_expr(slot is not None):
             save_state(first, slot)
             write_counts(first, entry, slot, Int32(0))
@@ -151,7 +157,7 @@ def has_a_zero(rows: Rows, least: TensorSSA) -> Boolean:
 
 @cute.jit
 def append(
-    rows: Rows, new: Any, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Boolean
+    rows: Rows, new: Any, held: Any, probed: Sequence[TensorSSA], norms: Sequence[TensorSSA], wanted: Any
 ) -> None:
     """xs[j] = alpha * (x - probed), ys[j] = y, decays[j] = decay"""
     spec = rows.spec

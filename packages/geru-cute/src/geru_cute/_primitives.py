@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import arith, llvm, math
 from cutlass.cute import TensorSSA
 
@@ -70,11 +70,6 @@ _PRIMITIVES: dict[str, Callable[..., TensorSSA]] = {
     "binade": _binade,
 }
 PRIMITIVES = {name: _broadcasting(function) for name, function in _PRIMITIVES.items()}
-
-
-def nan_if(condition: Boolean, values: TensorSSA) -> TensorSSA:
-    nan = cute.full((1, 1), float("nan"), values.dtype)
-    return PRIMITIVES["where"](cute.full((1, 1), condition, Boolean), nan, values)
 
 
 def evaluate(

@@ -19,7 +19,7 @@ from geru_cute._blocks import Entry, Group, slot_after
 from geru_cute._fragment import Fragment, Registers
 from geru_cute._kernel import Arguments, BaseKernel, each
 from geru_cute._partition import Partition
-from geru_cute._primitives import PRIMITIVES, evaluate, nan_if
+from geru_cute._primitives import PRIMITIVES, evaluate
 from geru_cute._reduction import RowReducer, reduce_columns
 from geru_cute._types import TYPES, round_into, widened
 
@@ -121,10 +121,10 @@ class ScanKernel(BaseKernel[RecurrentSpec]):
         return rows if spec.looped else replace(rows, in_registers={state: rows.partition.registers(arithmetic)})
 
 
-def step(rows: Rows, held: Registers | None, is_refused: Boolean | None = None) -> tuple[list[TensorSSA], ...]:
+def step(rows: Rows, held: Registers | None) -> tuple[list[TensorSSA], ...]:
     """The recurrence, in up to three passes along the rows. Core's formulas do the arithmetic on each element.
 
-    A deferred matrix needs the sums that this returns, and may refuse a token, whose outputs are then NaN.
+    It returns the first two sums, which a deferred matrix needs.
     """
     program, reducer = rows.spec.program, rows.reducer
 
@@ -141,7 +141,7 @@ def step(rows: Rows, held: Registers | None, is_refused: Boolean | None = None) 
     totals = list(map(reducer.reduce, partials, program.reductions))
 
     # out = (totals + skip) * gate
-    write_outputs(rows, held, totals if is_refused is None else [nan_if(is_refused, total) for total in totals])
+    write_outputs(rows, held, totals)
     return probed, norms
 
 
