@@ -55,9 +55,9 @@ def _best(job: Job, decays_by_column: bool) -> ChunkConfig:
         return ChunkConfig(4, 2, 168)
     # Twice the rows halve a warp's share of the work on the vectors. That counts unless memory is the limit.
     writes_each_time = deferral is None and parse(job.problem.recipe).writes_matrix
-    is_busy = is_looped or decays_by_column or (is_narrow and not writes_each_time)
+    is_busy = is_looped or (is_narrow and not writes_each_time)
     if is_busy and not reduced and rows > 1024 * job.device.processors:
-        return ChunkConfig(4, 4, 168 if is_looped or not is_narrow else 128 if decays_by_column else 96)
+        return ChunkConfig(4, 4, 168 if is_looped else 128 if decays_by_column else 96)
     has_wide_buffer = deferral is not None and job.space.tensors[deferral.at.pending.xs].itemsize > 2
     if is_looped or decays_by_column or reduced or job.store is not None or (has_wide_buffer and not is_narrow):
         return ChunkConfig(4, 2, 128)
