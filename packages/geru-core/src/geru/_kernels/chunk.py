@@ -39,6 +39,9 @@ class ChunkConfig(KernelConfig):
     max_registers: int
 
 
+PLAIN = ChunkConfig(4, 2, 128)
+
+
 def candidates(job: Job) -> list[ChunkConfig]:
     """None if the scan must go token by token. That does not depend on the batch, and nor do any config's bits."""
     if not (arithmetic := _arithmetic(job)):
@@ -48,20 +51,27 @@ def candidates(job: Job) -> list[ChunkConfig]:
 
 
 def _best(job: Job, decays_by_column: bool) -> ChunkConfig:
-    """From sweeps on an H200. Each block waits long for memory, so as many must fit as their shared memory allows."""
-    (ordered, reduced), is_looped, deferral = in_kernel_order(job), _is_looped(job), deferral_of(job.problem)
-    rows, is_narrow = math.prod(ordered.space.shape[:-1]) // ordered.space.shape[reduced], job.space.itemsize == 2
+    """From sweeps on an H100 and an H200. A block waits long for memory, so as many should fit as can without spilling.
+
+    Four rows for each thread halve a warp's share of the work on the vectors, which counts unless memory is the limit.
+    """
+    (ordered, is_column_major), deferral = in_kernel_order(job), deferral_of(job.problem)
+    rows = math.prod(ordered.space.shape[:-1]) // job.space.shape[-1]
+    is_large, is_narrow = rows > 1024 * job.device.processors, job.space.itemsize == 2
     if rows <= 128 * job.device.processors:  # all the blocks fit at once
         return ChunkConfig(4, 2, 168)
-    # Twice the rows halve a warp's share of the work on the vectors. That counts unless memory is the limit.
-    writes_each_time = deferral is None and parse(job.problem.recipe).writes_matrix
-    is_busy = is_looped or (is_narrow and not writes_each_time)
-    if is_busy and not reduced and rows > 1024 * job.device.processors:
-        return ChunkConfig(4, 4, 168 if is_looped else 128 if decays_by_column else 96)
+    if is_column_major:
+        return PLAIN
+    if _is_looped(job):
+        return ChunkConfig(4, 4, 168) if is_large else PLAIN
+    if decays_by_column:
+        return ChunkConfig(2, 4, 168) if not is_narrow else ChunkConfig(4, 4, 128) if is_large else PLAIN
+    if job.store is not None or (deferral is None and parse(job.problem.recipe).writes_matrix):
+        return PLAIN
+    if is_narrow:
+        return ChunkConfig(4, 4, 96) if is_large else ChunkConfig(4, 2, 80)
     has_wide_buffer = deferral is not None and job.space.tensors[deferral.at.pending.xs].itemsize > 2
-    if is_looped or decays_by_column or reduced or job.store is not None or (has_wide_buffer and not is_narrow):
-        return ChunkConfig(4, 2, 128)
-    return ChunkConfig(4, 2, 80 if is_narrow else 96)
+    return PLAIN if has_wide_buffer else ChunkConfig(4, 2, 96)
 
 
 def _is_looped(job: Job) -> bool:

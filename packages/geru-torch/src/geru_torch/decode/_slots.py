@@ -51,7 +51,7 @@ def plain_slots(
 def _for_packed_tokens(store: Tensor, offsets: Tensor, tokens: int) -> Tensor:
     """A token that no sequence owns gets any slot, as a scan does not store it."""
     bounds, token = offsets.to(store.device, torch.int64).clamp(0, tokens), torch.arange(tokens, device=store.device)
-    owner = torch.searchsorted(bounds[1:].contiguous(), token, right=True)
+    owner = (token[:, None] >= bounds[1:]).sum(1)  # Inductor fails to compile `searchsorted` on a slice
     if store.ndim == 2:
         return _at(store, token - bounds[owner], owner)
     tokens_to_come = F.pad(bounds[1:], (0, 1))[owner] - 1 - token
