@@ -148,6 +148,13 @@ def atlas(session: nox.Session) -> None:
     python(session, "-m", "asv_bench.atlas", *session.posargs)
 
 
+@nox.session
+def survey(session: nox.Session) -> None:
+    """Time every feature through every interface against the obvious NumPy or torch code, and list the worst first."""
+    provide(session, *PACKAGES)
+    python(session, "-m", "asv_bench.survey", *session.posargs)
+
+
 @nox.session(name="compare-cpu")
 def compare_cpu(session: nox.Session) -> None:
     """Time the numba and numpy backends against BLAS, torch and plain NumPy, and write tables, JSON and a plot."""

@@ -48,8 +48,9 @@ class Operand:
     layout: Layout = DENSE
     #: 2 for matrices, and 1 for vectors.
     own_axes: int = 1
-    #: "unit" vectors have norm 1, "fractions" lie between a half and 1, and "slots" are a permutation.
-    values: Literal["normal", "unit", "fractions", "slots"] = "normal"
+    #: "unit" vectors have norm 1, "fractions" lie between a half and 1, "logarithms" are those of fractions, and
+    #: "slots" are a permutation.
+    values: Literal["normal", "unit", "fractions", "logarithms", "slots"] = "normal"
     is_read: bool = True
     is_written: bool = False
 
@@ -76,6 +77,8 @@ class Operand:
             tensor.copy_(torch.randperm(len(tensor), device=device))
         elif self.values == "fractions":
             memory.uniform_(0.5, 1)
+        elif self.values == "logarithms":
+            memory.uniform_(0.5, 1).log_()
         elif self.dtype.startswith("float8"):  # torch draws no numbers of this type
             memory.copy_(torch.randn(len(memory), device=device))
         else:

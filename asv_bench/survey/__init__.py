@@ -1,0 +1,1 @@
+"""Every feature through every interface, checked and timed against the obvious NumPy or torch code."""
