@@ -101,6 +101,9 @@ class Tracer:
         if clashing and not self.check_only:
             copies = {k: computed(self.adapter.copy, operands[k]) for k in sorted(clashing)}
             self.guarded(list(copies.values()))
+            for k, copy in copies.items():  # autograd may not track the copy of a 0-d array, which is then a number
+                if problem.roles[k].may_be_number and self.adapter.number(example(copy)) is not None:
+                    copies[k] = computed(self.adapter.number, copy)
             operands, owners = ([copies.get(k, v) for k, v in enumerate(values)] for values in (operands, owners))
             problem, _ = self._validated(operands, owners)
         choice = self.choose(problem)
