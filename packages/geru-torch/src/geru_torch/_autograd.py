@@ -4,16 +4,17 @@ An update with no epilogue runs on any backend, and has the derivatives in `_der
 the torch operations of the `torch` backend, which autograd follows.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geru.plugin import Recipe, uninterrupted
+from geru.plugin import replay, uninterrupted
 from geru.toolkit import sweep
 from geru_torch import _private
 from geru_torch._call import OUT, A, Call, X
-from geru_torch._derivatives import inputs_to_record, record
+from geru_torch._derivatives import form_of, inputs_to_record, record
 from geru_torch._functional import Placed, empty_results
 from geru_torch._primitives import arithmetic_type, table
 from geru_torch._state import has_memory, is_plain_and_eager, is_tracked
@@ -25,10 +26,10 @@ def run_(keys: Any, *arguments: Any) -> None:
     tensors = call.tensors.values()
     if any(map(is_tracked, tensors)):
         is_real = is_plain_and_eager(tensors)
-        if Recipe(call.recipe).update_count:
+        if form_of(call.recipe).update_count:
             # The history of the target changes first and its values second, so each must be sure of the other.
             call.replay(check_only=True) if is_real else call.check_shapes()
-            record(inputs_to_record(call))
+            record(inputs_to_record(call.recipe, call.operands, call.outputs[0]))
         else:
             return call.replay() if is_real else _as_torch_operations(call)
     else:
@@ -36,25 +37,22 @@ def run_(keys: Any, *arguments: Any) -> None:
     return _private.below_autograd(torch.ops.geru.run_.default, keys, *arguments)
 
 
-def needs_no_operator(call: Call) -> bool:
+def needs_no_operator(recipe: str, operands: Sequence[Any], target: Tensor) -> bool:
     """Whether `update_eagerly` will do. It writes first, so autograd must be sure to accept the target afterwards."""
-    target, tensors = call.operands[call.written[0]], call.tensors.values()
-    return (
-        is_plain_and_eager(tensors)
-        and Recipe(call.recipe).update_count > 0
-        and _private.dual_levels._current_level < 0
-        and target._base is None
-        and not (target.is_leaf and target.requires_grad)
-        and all(map(has_memory, tensors))
-    )
+    if not (form_of(recipe).update_count and _private.dual_levels._current_level < 0 and is_plain_and_eager(operands)):
+        return False
+    for value in operands:
+        if isinstance(value, Tensor) and not has_memory(value):
+            return False
+    return target._base is None and not (target.is_leaf and target.requires_grad)
 
 
 @uninterrupted
-def update_eagerly(call: Call) -> None:
+def update_eagerly(recipe: str, operands: Sequence[Any], target: Tensor, backend: str | None) -> None:
     """A recorded update of plain tensors, in a fraction of the host time that the operator would take."""
-    inputs = inputs_to_record(call)
-    with torch.no_grad():
-        call.replay()
+    inputs = inputs_to_record(recipe, operands, target)
+    with torch.set_grad_enabled(False):
+        replay(recipe, operands, backend)
     record(inputs)
 
 

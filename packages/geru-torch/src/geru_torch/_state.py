@@ -29,7 +29,10 @@ def is_tracked(tensor: Tensor) -> bool:
 def is_plain_and_eager(operands: Iterable[Any]) -> bool:
     if _private.is_watched():
         return False
-    return all(type(v) in _PLAIN_TYPES and not _private.is_wrapper(v) for v in operands if isinstance(v, Tensor))
+    for value in operands:  # a loop takes half the time of `all`
+        if isinstance(value, Tensor) and (type(value) not in _PLAIN_TYPES or _private.is_wrapper(value)):
+            return False
+    return True
 
 
 def span_of(tensor: Tensor) -> int:

@@ -50,16 +50,19 @@ def _scalar(value: Any, matrix: Tensor) -> Any:
 def trace(recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], backend: str | None) -> None:
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise TypeError("torch.jit.trace cannot record geru's calls; use torch.export or torch.compile")
-    roles, matrix = Recipe(recipe).roles, operands[A]
-    for role, value in zip(roles, operands, strict=True):
+    roles, matrix, is_compiling = Recipe(recipe).roles, operands[A], is_dynamo_compiling()
+    converted = list(operands)
+    for k, value in enumerate(operands):
+        if value is None or (type(value) is float and not is_compiling):
+            continue
         if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
-            raise TypeError(f"{role.name} is a sparse or nested tensor; pass a dense one")
-    converted = [_scalar(value, matrix) if roles[k].may_be_number else value for k, value in enumerate(operands)]
+            raise TypeError(f"{roles[k].name} is a sparse or nested tensor; pass a dense one")
+        if roles[k].may_be_number:
+            converted[k] = _scalar(value, matrix)
+    if not is_compiling and needs_no_operator(recipe, converted, target := operands[written[0]]):
+        return update_eagerly(recipe, converted, target, backend)
     call = Call(recipe, tuple(converted), written, backend)
-    if not is_dynamo_compiling():
-        call = call.with_real_zeros()
-        if needs_no_operator(call):
-            return update_eagerly(call)
+    call = call if is_compiling else call.with_real_zeros()
     if _private.differentiating():
         for output in call.outputs:
             # torch.func forbids writing to a tensor that the function captured, but checks only its own operators.
@@ -68,7 +71,7 @@ def trace(recipe: str, operands: tuple[Any, ...], written: tuple[int, ...], back
         from geru_torch._distributed import run_on_shards
 
         return run_on_shards(*call.pack())
-    if is_dynamo_compiling():
+    if is_compiling:
         from geru_torch._dynamo import is_in_forward_mode, run_in_forward_mode
 
         if is_in_forward_mode():
