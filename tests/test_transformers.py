@@ -6,6 +6,7 @@ import itertools
 import math
 import pickle
 import sys
+import warnings
 
 import pytest
 import torch
@@ -172,6 +173,31 @@ def test_a_cache_that_is_copied_and_continued(device, steps, name):
         return [generate(model, tokens, **using(model, own)) for own in (copy.deepcopy(cache), cache)]
 
     assert_same_when_patched(name, run, steps)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "jamba"])
+def test_without_a_kernel_backend_a_model_keeps_its_own_step(steps, monkeypatch, name):
+    without_numba = {own: info for own, info in geru.backends().items() if own != "numba"}
+    monkeypatch.setattr(geru, "backends", lambda: without_numba)
+    model = small_model(name)
+    stock = generate(model)
+    with warnings.catch_warnings(action="ignore"), patch_transformers(name):
+        torch.testing.assert_close(generate(model), stock, rtol=0, atol=0)
+    assert not steps
+    monkeypatch.setattr(geru, "backends", dict)
+    with pytest.warns(UserWarning, match="keep their own step.*geru-cute"):
+        patch_transformers(name).close()
+
+
+def test_a_step_that_autograd_records_is_the_models_own(steps):
+    model, tokens = small_model("qwen3_5_text"), random_tokens(2, 6)
+    cache = transformers.DynamicCache(config=model.config)
+    with patch_transformers("qwen3_5_text"):
+        with torch.no_grad():
+            model(tokens[:, :4], **using(model, cache))
+            model(tokens[:, 4:5], **using(model, cache))
+        assert model(tokens[:, 5:], **using(model, cache)).logits.requires_grad
+    assert len(steps) == 1
 
 
 def test_a_pickled_model_loads_while_it_is_patched(steps):

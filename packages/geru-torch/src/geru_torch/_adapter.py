@@ -23,7 +23,7 @@ def torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
 
 
-def _device_of(tensor: torch.Tensor) -> Device:
+def device_of(tensor: torch.Tensor) -> Device:
     device = tensor.device
     return Device(_GPU if device.type == "cuda" else device.type, device.index or 0)
 
@@ -112,7 +112,7 @@ class TorchAdapter(Adapter):
             address = array.data_ptr()
         except RuntimeError:
             raise TypeError("a tensor without memory, as inside torch.func; plan and tune outside it") from None
-        device = _device_of(array)
+        device = device_of(array)
         if device.kind == _GPU and "stream" not in vars(self):
             vars(self).update(_private.gpu_functions(device.ordinal))
         return ArrayInfo(
@@ -175,7 +175,7 @@ class TorchAdapter(Adapter):
         return traced_empty(recipe, matrix, like, shape)
 
     def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
-        return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), _device_of(array)
+        return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), device_of(array)
 
     def may_trace(self) -> bool:
         """Dynamo runs a frame with no tensors as it is, and goes on to trace those that it calls."""

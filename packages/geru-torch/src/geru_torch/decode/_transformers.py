@@ -4,25 +4,34 @@ import functools
 import importlib
 import inspect
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 import geru
+from geru_torch.decode._fallback import devices_with_kernels, with_fallback
 from geru_torch.decode._hooks import hooks, marking
 from geru_torch.decode._patches import Replacement, patch
 
 _REMEDY = "Install transformers 5.17 to 5.27, or name only the models that you use, as in patch_transformers('mamba2')"
+_NO_KERNEL = (
+    "models {}keep their own step, as geru has no kernel backend for them; "
+    "install geru-cute for an NVIDIA GPU, or geru-numba for a CPU"
+)
 #: From this version of transformers on, a cache can keep past recurrent states.
 _FIRST_WITH_ROLLBACK = (5, 25)
 
 
 def patch_transformers(*models: str) -> ExitStack:
     """Make Hugging Face models decode through geru, from now on. That includes models that are loaded already.
+
+    A model keeps its own step on a device for which no kernel backend is installed, and while autograd records.
 
     Using the result in a `with` statement, or calling its `close()`, undoes this. A model stays patched until every
     patch of it is closed, in any order.
@@ -44,7 +53,10 @@ def patch_transformers(*models: str) -> ExitStack:
     if not models and (missing := [name for name in ours if name not in found.values()]):
         raise geru.Error(f"no model of transformers {transformers.__version__} has the hook {missing[0]}. {_REMEDY}")
     families = [family for model in models for family in _families(transformers, model, found)] if models else found
-    replacements = [_replacement(transformers, family, found[family], ours[found[family]]) for family in families]
+    devices = devices_with_kernels()
+    replacements = [_replacement(transformers, own, found[own], ours[found[own]], devices) for own in families]
+    if not devices or (torch.cuda.is_available() and devices == {"cpu"}):
+        warnings.warn(_NO_KERNEL.format("on a GPU " * bool(devices)), stacklevel=2)
     if can_roll_back:
         replacements.append(Replacement(transformers.Cache, "get_recurrent_state", marking))
     return patch(replacements)
@@ -75,7 +87,9 @@ def _families(transformers: ModuleType, model: str, found: dict[str, str]) -> li
     )
 
 
-def _replacement(transformers: ModuleType, family: str, name: str, hook: Callable[..., Any]) -> Replacement:
+def _replacement(
+    transformers: ModuleType, family: str, name: str, hook: Callable[..., Any], devices: frozenset[str]
+) -> Replacement:
     path = f"transformers.models.{family}.modeling_{family}"
     try:
         module = importlib.import_module(path)
@@ -84,7 +98,7 @@ def _replacement(transformers: ModuleType, family: str, name: str, hook: Callabl
         raise geru.Error(f"transformers {transformers.__version__} has no hook {path}.{name}. {_REMEDY}") from error
     if _named_parameters(theirs) != _named_parameters(hook):
         raise geru.Error(f"in transformers {transformers.__version__}, {path}.{name} takes other arguments. {_REMEDY}")
-    return Replacement(module, name, functools.partial(_dressed_as, hook=hook))
+    return Replacement(module, name, lambda original: _dressed_as(original, with_fallback(hook, original, devices)))
 
 
 def _dressed_as(theirs: Any, hook: Callable[..., Any]) -> Any:
