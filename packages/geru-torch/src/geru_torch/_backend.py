@@ -23,8 +23,8 @@ class TorchBackend(Backend):
         return None if importlib.util.find_spec("torch") else "torch is not installed: pip install torch"
 
     def configs(self, problem: Problem) -> Sequence[Config]:
-        # On a CPU the temporaries should stay in cache. Elsewhere a block must outlast its launches.
-        return [{"block": 1 << 18 if problem.device.kind == "cpu" else 1 << 23}]
+        # On a CPU a block should stay in the cores' shared cache. Elsewhere a block must outlast its launches.
+        return [{"block": 1 << 20 if problem.device.kind == "cpu" else 1 << 24}]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         from geru_torch._operations import compiled

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_CUDA_MATMUL, _CPU_MATMUL = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+
 
 def arithmetic_type(a: Tensor) -> torch.dtype:
     return torch.float32 if a.dtype in (torch.float16, torch.bfloat16) else a.dtype
@@ -16,8 +18,8 @@ def arithmetic_type(a: Tensor) -> torch.dtype:
 
 def rounded(number: complex, dtype: torch.dtype) -> complex:
     """A number as the arithmetic sees it: it may be zero or infinite there, where torch would raise."""
-    if number == 1:  # the usual beta
-        return number
+    if 1e-30 < abs(number.real) < 1e30 and not number.imag:  # which torch rounds by itself
+        return number.real
     with np.errstate(all="ignore"):
         return np.dtype(str(dtype).removeprefix("torch.")).type(number).item()
 
@@ -40,14 +42,24 @@ def add_outer(old: Tensor, alpha: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return torch.addcmul(old, alpha * _tamed(x, alpha), _tamed(y, alpha))
 
 
+def may_narrow(tensor: Tensor) -> bool:
+    """Whether a setting lets torch's matmuls round the factors to TF32 or bfloat16."""
+    settings: Any = _CUDA_MATMUL if tensor.is_cuda else _CPU_MATMUL
+    return tensor.dtype in (torch.float32, torch.complex64) and settings.fp32_precision not in ("none", "ieee")
+
+
+def is_matmul_exact(tensor: Tensor) -> bool:
+    """Whether `@` keeps full precision. Unlike a call in place, it is subject to autocast."""
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    return not (may_narrow(tensor) or (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)))
+
+
 def product(x: Tensor, y: Tensor) -> Tensor:
     """`x @ y.mT` in full precision. Where a setting or autocast would let torch narrow float32, it is widened."""
-    settings: Any = torch.backends.cuda.matmul if x.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    is_autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-    if is_autocast or settings.fp32_precision not in ("none", "ieee"):
-        wide = torch.promote_types(x.dtype, torch.float64)
-        return (x.to(wide) @ y.to(wide).mT).to(x.dtype)
-    return x @ y.mT
+    if is_matmul_exact(x):
+        return x @ y.mT
+    wide = torch.promote_types(x.dtype, torch.float64)
+    return (x.to(wide) @ y.to(wide).mT).to(x.dtype)
 
 
 def rint(v: Tensor) -> Tensor:
@@ -62,7 +74,8 @@ def binade(v: Tensor) -> Tensor:
 
 def store(target: Tensor, value: Tensor) -> None:
     # On a CPU, torch's copy from float32 to float16 ignores the target's neg bit. Between equal types it does not.
-    target.copy_(value.to(target.dtype) if target.is_neg() else value)
+    if value is not target:
+        target.copy_(value.to(target.dtype) if target.is_neg() else value)
 
 
 def store_where(target: Tensor, value: Tensor, is_wanted: Tensor) -> None:
@@ -125,7 +138,9 @@ def table(dtype: torch.dtype, device: torch.device, recorded: bool) -> dict[str,
 
     def load(value: Any) -> Tensor:
         if isinstance(value, Tensor):
-            return value.to(device, dtype, copy=recorded)
+            return (
+                value.to(device, dtype, copy=True) if recorded else value if value.dtype is dtype else value.to(dtype)
+            )
         return torch.full((), rounded(value, dtype), dtype=dtype, device=device)
 
     return {

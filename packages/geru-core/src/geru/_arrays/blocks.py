@@ -7,20 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from geru._base.positions import OUT, A, X, Y
+from geru._base.symbolic import maximum
 from geru._ops.recipe import Parsed, parse
 
 #: A slice for each of the call's axes; or None for all of the call.
 Cuts = tuple[slice, ...] | None
 
 #: By an operand's own axes, those that line it up with the matrix.
-_NEW_AXES: dict[Any, Any] = {("m",): (..., None), ("n",): (..., None, slice(None)), (): (..., None, None)}
-#: A block of a product is at most this long on any axis, so that it uses each element of a factor many times.
-_PRODUCT_EDGE = 1024
+NEW_AXES: dict[Any, Any] = {("m",): (..., None), ("n",): (..., None, slice(None)), (): (..., None, None)}
 _WHOLE = slice(None)
 
 
 def is_array(value: Any) -> bool:
     return not isinstance(value, (float, complex, int))
+
+
+def product_edge(limit: int, depth: int) -> int:
+    """How long a block of a product may be on either axis, so that it uses each element of a factor many times."""
+    return maximum(1024, limit // (4 * depth + 1))
 
 
 class Blocks:
@@ -32,16 +36,12 @@ class Blocks:
         self.shape = parsed.shape_of([getattr(value, "shape", None) for value in operands])
         self._pickers: dict[int, Callable[[tuple[slice, ...]], Any]] = {}
         self._lined_up = [
-            value[_NEW_AXES[parameter.axes]] if parameter.axes in _NEW_AXES and is_array(value) else value
+            value[NEW_AXES[parameter.axes]] if parameter.axes in NEW_AXES and is_array(value) else value
             for parameter, value in zip(parsed.parameters, operands, strict=True)
         ]
         for k in parsed.indices:
             trailing = len(self.shape) - parsed.parameters[k].first_axis - operands[k].ndim
             self._lined_up[k] = operands[k][(..., *[None] * trailing)]
-
-    @property
-    def is_column_major(self) -> bool:
-        return abs(self._strides[-2]) < abs(self._strides[-1])
 
     @property
     def is_recorded(self) -> bool:
@@ -66,11 +66,11 @@ class Blocks:
         """The finest axes stay whole, so each block is as contiguous as it can be."""
         shape, rank = self.shape, len(self.shape)
         cuts, axes = [[_WHOLE]] * rank, range(-rank, 0)
+        edge = product_edge(limit, self._lined_up[X].shape[-1]) if self.parsed.has_factors else limit
         if self.parsed.has_tokens:
             axes, limit = axes[1:-1], limit // max(1, shape[-1])
         for axis in sorted(axes, key=lambda axis: abs(self._strides[axis])):
-            is_capped = self.parsed.has_factors and axis >= -2
-            step = max(1, min(shape[axis], limit, _PRODUCT_EDGE if is_capped else limit))
+            step = max(1, min(shape[axis], limit, edge if axis >= -2 else limit))
             cuts[axis] = [slice(k, k + step) for k in range(0, max(1, shape[axis]), step)]
             limit //= step
         return cuts

@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from geru._arrays.blocks import Blocks, Cuts
+from geru._arrays.blocks import Blocks
 from geru._arrays.slots import Slots
-from geru._arrays.token_sweep import Entries, TokenSweep
+from geru._arrays.token_sweep import Entries, TokenSweep, View
 from geru._base.positions import OUT, A
 from geru._ir.arrays import ArrayProgram, Function, Table
 from geru._ops.buffer import DRAFT
@@ -45,7 +45,7 @@ class DeferredSweep(TokenSweep):
             slots.write(view(OUT, entries.cuts), state, self._is_due(pending, entries.tokens))
         return state
 
-    def _write_results(self, entries: Entries, cuts: Cuts, token: Any, values: list[Any]) -> None:
+    def _write_results(self, entries: Entries, view: View, token: Any, values: list[Any]) -> None:
         """The token's update follows its outputs."""
         table, outputs = self._table, values[: len(self._parsed.row_outputs)]
         if self._at.new is not None:
@@ -60,7 +60,7 @@ class DeferredSweep(TokenSweep):
                 slots.write(self._cut_up.view(k, entries.cuts), value, is_wanted, axis=1)
         if self._kind == "draft" and self._parsed.offsets is not None:
             outputs = [table["where"](token < self._capacity, value, table["const"](math.nan)) for value in outputs]
-        super()._write_results(entries, cuts, token, outputs)
+        super()._write_results(entries, view, token, outputs)
 
     def _save(self, entries: Entries, state: Any) -> None:
         (slots, count), view = self._slots_and_count(entries), self._cut_up.view

@@ -1,14 +1,19 @@
 """Running any call with array operations, a block at a time."""
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from geru._arrays.blocks import Blocks, Cuts, is_array
+from geru._arrays.blocks import NEW_AXES, Blocks, Cuts, is_array, product_edge
 from geru._arrays.buffer import buffer_launch
 from geru._arrays.deferred_sweep import DeferredSweep, smaller_limit
 from geru._arrays.memory import check_memory
+from geru._arrays.symmetric import symmetric_function
 from geru._arrays.token_sweep import TokenSweep
-from geru._base.positions import OUT, A, X, Y
+from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
+from geru._base.symbolic import maximum
 from geru._base.types import name_of
 from geru._ir.arrays import Table, array_functions
 from geru._ir.lowering import Stored
@@ -16,6 +21,10 @@ from geru._ops.buffer import OnBuffer
 from geru._ops.deferred_step import DeferredStep
 from geru._ops.problem import Operand, Problem
 from geru._ops.recipe import lower, parse, stored
+from geru._ops.symmetric import Symmetric
+
+#: Up to this many elements, copying a result into the matrix takes less time than `check_memory`.
+_SMALL = 1 << 15
 
 
 class _Sweep:
@@ -31,13 +40,60 @@ class _Sweep:
         may_overwrite: bool = False,
     ) -> None:
         """`arrays` has the type and the shape of each operand, or None for a number."""
-        self._parsed, self._strides, self._limit, self._table = parse(recipe), strides, limit, table
+        self._parsed, self._strides, self._limit = parse(recipe), strides, limit
+        self._table = {"number": table["load"], **table}
+        self._is_column_major = abs(strides[-2]) < abs(strides[-1])
+        self._adds_product = self._parsed.has_factors and "add_product" in table
         described = (
             stored(parameter, name_of(array.dtype), array.shape) if array is not None else Stored(None)
             for parameter, array in zip(self._parsed.parameters, arrays, strict=True)
         )
         self._program = lower(recipe, tuple(described), frozenset(table))
-        self._functions = array_functions(self._program, table, may_overwrite)
+        numbers = frozenset(k for k, array in enumerate([*arrays, None]) if array is None)
+        self._functions = array_functions(self._program, table, numbers, self._adds_product, may_overwrite)
+        if isinstance(self._parsed.operation, Symmetric) and {ALPHA, BETA} <= numbers and "add_in_place" in table:
+            is_complex = name_of(arrays[A].dtype).startswith("complex")
+            own = functools.partial(symmetric_function, self._parsed, table, is_complex, self._is_column_major)
+            self._functions = self._functions._replace(whole=own(may_overwrite), main=own(False))
+
+    def in_one_block(self, problem: Problem) -> Callable[..., None]:
+        """A quicker way through a call that has no index and no tokens, and needs no cutting."""
+        readers = [self._reader(problem, k) for k in range(len(problem.operands))] + [self._table["number"]]
+        whole, store, has_factors = self._functions.whole, self._table["store"], self._parsed.has_factors
+        written, has_mean = self._parsed.written, "reduce_mean" in self._parsed.parts
+
+        def run(*operands: Any) -> None:
+            inputs = (*operands, operands[A].shape[-1]) if has_mean else operands
+
+            def read(position: int) -> Any:
+                reader = readers[position]
+                return reader(inputs[position]) if reader else inputs[position]
+
+            for k, value in zip(written, whole(read, (), self._factors(read) if has_factors else ()), strict=True):
+                store(operands[k] if k == OUT else operands[k][..., None], value)
+
+        return run
+
+    def _reader(self, problem: Problem, position: int) -> Callable[[Any], Any] | None:
+        """What lines an operand up with the matrix and loads it, or None if it needs neither."""
+        operand, axes, load = problem.operands[position], self._parsed.parameters[position].axes, self._table["load"]
+        if operand is None:
+            return self._table["number"]
+        line_up = operator.itemgetter(NEW_AXES[axes]) if axes in NEW_AXES else None
+        if operand.dtype == problem.arithmetic:
+            return line_up
+        return (lambda array: load(line_up(array))) if line_up else load
+
+    def _factors(self, read: Callable[[int], Any]) -> list[Any]:
+        """The factors for "add_product", or else their product. The list is empty if the call has none."""
+        if not self._parsed.has_factors:
+            return []
+        x, y = read(X), read(Y)
+        y, product = self._table["conj"](y) if self._parsed.operation.conjugates else y, self._table["product"]
+        if self._adds_product:
+            return [x, y]
+        # It is laid out like the matrix. Otherwise adding the two would stride through the memory of one.
+        return [product(y, x).mT if self._is_column_major else product(x, y)]
 
     def __call__(self, *operands: Any) -> None:
         operation, limit, scan = self._parsed.operation, self._limit, TokenSweep
@@ -54,7 +110,7 @@ class _Sweep:
 
     def _whole_rows(self, block: "_Block") -> list[Any]:
         """Write the matrix, and return the values of the row outputs."""
-        return block.write_matrix(self._functions.whole(block.read, (), block.product()))
+        return block.write_matrix(self._functions.whole(block.read, (), self._factors(block.read)))
 
     def _cut_rows(self, blocks: list["_Block"]) -> list[Any]:
         """As `_whole_rows`, with a pass over the blocks for each sum that the new matrix needs."""
@@ -67,7 +123,7 @@ class _Sweep:
         for block in blocks if program.probe.results else ():
             probed = self._combined(probed, functions.probe(block.read, norms, ()), program.probe_reductions)
         for block in blocks:
-            parts = block.write_matrix(functions.main(block.read, norms, block.product() or probed))
+            parts = block.write_matrix(functions.main(block.read, norms, self._factors(block.read) or probed))
             totals = self._combined(totals, parts, program.reductions)
         return functions.finish(blocks[0].read, (), totals)
 
@@ -84,8 +140,9 @@ class _Block:
     def __init__(self, cut_up: Blocks, cuts: Cuts, operands: Sequence[Any], table: Table) -> None:
         self._cut_up, self._cuts, self._operands = cut_up, cuts, operands
         self._parsed, self._table = cut_up.parsed, table
+        self._slots = {k: self._slots_at(k) for k in self._parsed.indices}
 
-    def _slots(self, position: int) -> tuple[Any, Any]:
+    def _slots_at(self, position: int) -> tuple[Any, Any]:
         """The slots that the index or the store at that position names for this block, and which are in the pool."""
         named = self._cut_up.view(position, self._cuts)
         return named.reshape(-1), (named >= 0) & (named < self._operands[A].shape[0])
@@ -95,21 +152,12 @@ class _Block:
         is_length = position == len(self._operands)
         value = self._cut_up.shape[-1] if is_length else self._cut_up.view(position, self._cuts)
         if position == A and self._parsed.index is not None:
-            return self._table["load"](self._table["gather"](value, *self._slots(self._parsed.index)))
-        loaded = self._table["load"](value)
+            return self._table["load"](self._table["gather"](value, *self._slots[self._parsed.index]))
+        loaded = self._table["load" if is_array(value) else "number"](value)
         if self._cut_up.is_recorded and self._parsed.index is not None and is_array(value):
             # Masking only the outputs would give a shared operand the gradient 0 * NaN from a padding entry.
-            return self._table["where"](self._slots(self._parsed.index)[1], loaded, self._table["const"](0.0))
+            return self._table["where"](self._slots[self._parsed.index][1], loaded, self._table["const"](0.0))
         return loaded
-
-    def product(self) -> list[Any]:
-        """The product of the factors, as a list of one, or an empty list if the call has no factors."""
-        if not self._parsed.has_factors:
-            return []
-        x, y = self.read(X), self.read(Y)
-        y, product = self._table["conj"](y) if self._parsed.operation.conjugates else y, self._table["product"]
-        # It is laid out like the matrix. Otherwise adding the two would stride through the memory of one.
-        return [product(y, x).mT if self._cut_up.is_column_major else product(x, y)]
 
     def write_matrix(self, results: list[Any]) -> list[Any]:
         """Store the first of the results, if the call writes a matrix. Returns the other results."""
@@ -120,13 +168,13 @@ class _Block:
         if parsed.index is None:
             self._table["store"](target, results[0])
         else:
-            (_, was_read), (slots, is_in_pool) = self._slots(parsed.index), self._slots(parsed.indices[-1])
+            (_, was_read), (slots, is_in_pool) = self._slots[parsed.index], self._slots[parsed.indices[-1]]
             self._table["scatter"](target, slots, was_read & is_in_pool, results[0])
         return results[1:]
 
     def write_rows(self, position: int, value: Any) -> None:
         if self._parsed.index is not None:
-            value = self._table["where"](self._slots(self._parsed.index)[1], value, self._table["const"](0.0))
+            value = self._table["where"](self._slots[self._parsed.index][1], value, self._table["const"](0.0))
         self._table["store"](self._cut_up.view(position, self._cuts), value)
 
 
@@ -140,9 +188,16 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "store"(target, value): cast and assign.
         "row_sum", "row_max", "row_min"(terms): reduce the last axis to length 1, propagating NaN.
         "row_dot"(p, q): optionally, a quicker "row_sum" of `p * q`.
-        "scaled_in_place", "add_outer_in_place": optionally, those primitives, free to overwrite the matrix given.
+        "scaled_in_place", "add_outer_in_place", "add_product_in_place", "add_in_place", "mul_in_place",
+            "min_in_place", "max_in_place", "rectified_in_place", "times_sigmoid_in_place", "tanh_in_place":
+            optionally, those primitives, free to overwrite the matrix given. With "add_in_place", the table also needs
+            "scaled_in_place" and "row_dot", and its arrays need Python's operators.
+        "may_be_same"(p, q): optionally, False if two arrays are known not to be the same memory.
+        "number"(value): optionally, a number rounded to the arithmetic type and left on the host. It may then be the
+            scalar of "scaled", "add_outer" and "add_product", and the second argument of "add", "mul", "min" and "max".
         "gather"(pool, slots, valid), "scatter"(pool, slots, valid, value): read and write by an index.
         "product"(x, y): `x @ y.mT`, for a backend that takes rank k.
+        "add_product"(old, alpha, x, y): optionally, `old + alpha * x @ y.mT`, or `old` where `alpha` is zero.
         "owners"(offsets, count): for a backend that takes scans, `tokens = arange(count)`, and
             `searchsorted(offsets, tokens, side="right") - 1`.
         For a backend that takes deferred updates, "scaled", "product", and these:
@@ -157,26 +212,46 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
     # Only the order of the strides matters, and that holds for all the sizes that the function serves.
     steps = [abs(stride) for stride in problem.out.strides]
     ranks = [sum(other < step for other in steps) for step in steps]
-    run = _Sweep(problem.recipe, problem.operands, ranks, limit, table, _may_overwrite(problem))
+    is_one_block = limit is not None and _is_one_block(problem, limit)
+
+    @functools.cache
+    def run(may_overwrite: bool) -> Callable[..., None]:
+        general = _Sweep(problem.recipe, problem.operands, ranks, limit, table, may_overwrite)
+        return general.in_one_block(problem) if is_one_block else general
+
+    is_on_host = problem.device.kind == "cpu"
+    if limit is None or (is_one_block and is_on_host and math.prod(problem.shape) <= _SMALL):
+        return run(False)  # which makes all its temporaries before it writes
+    twins, may_be_same = _twins(problem), table.get("may_be_same", lambda p, q: True)
+    in_place = run(_replaces_the_matrix(problem))
+    on_copies = run(False) if twins else in_place
 
     def checked(*operands: Any) -> None:
-        if limit is not None:
-            check_memory(problem, operands, limit)
-        run(*operands)
+        check_memory(problem, operands, limit)
+        is_read_again = twins and any(may_be_same(operands[A], operands[k]) for k in twins)
+        (on_copies if is_read_again else in_place)(*operands)
 
     return checked
 
 
-def _may_overwrite(problem: Problem) -> bool:
-    """Whether the call is to replace each block that it reads, and no other operand can be that same memory."""
-    parsed = parse(problem.recipe)
-    if not parsed.writes_matrix or "out" in problem.features or isinstance(parsed.operation, DeferredStep):
+def _is_one_block(problem: Problem, limit: int) -> bool:
+    parsed, shape = parse(problem.recipe), problem.shape
+    if parsed.has_tokens or parsed.is_indexed or not 0 < math.prod(shape) <= limit:
         return False
-    for k, (parameter, operand) in enumerate(zip(parsed.parameters, problem.operands, strict=True)):
-        is_another_matrix = k not in (A, OUT) and parameter.axes == ("m", "n")
-        if is_another_matrix and operand and _long_strides(operand) == _long_strides(problem.a):
-            return False
-    return True
+    return not parsed.has_factors or maximum(*shape[-2:]) <= product_edge(limit, problem.x.shape[-1])
+
+
+def _replaces_the_matrix(problem: Problem) -> bool:
+    """Whether the call is to replace each block that it reads."""
+    parsed = parse(problem.recipe)
+    return parsed.writes_matrix and "out" not in problem.features and not isinstance(parsed.operation, DeferredStep)
+
+
+def _twins(problem: Problem) -> list[int]:
+    """The positions of the other operands that are laid out like the matrix, and so may be that same memory."""
+    each = enumerate(zip(parse(problem.recipe).parameters, problem.operands, strict=True))
+    matrices = {k: own for k, (parameter, own) in each if own and k not in (A, OUT) and parameter.axes == ("m", "n")}
+    return [k for k, own in matrices.items() if _long_strides(own) == _long_strides(problem.a)]
 
 
 def _long_strides(operand: Operand) -> list[int]:

@@ -4,12 +4,16 @@ Which entry owns a token and where a state goes are worked out with array operat
 a device to read them.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from geru._arrays.blocks import Blocks, Cuts, is_array
 from geru._base.positions import OUT, A
 from geru._ir.arrays import ArrayProgram, Function, Table
+
+#: It gives one token's part of the operand at a position.
+View = Callable[[int], Any]
 
 
 class Entries(NamedTuple):
@@ -59,10 +63,10 @@ class TokenSweep:
         parsed = self._parsed
         slots = None if parsed.index is None else self._cut_up.view(parsed.index, cuts)
         entries = Entries(cuts, slots, None if slots is None else self._is_in_pool(slots), self._count)
-        state = self._load(entries)[None]
+        state, in_token = self._load(entries)[None], self._in_token(cuts)
         for t in range(self._count):
             of_token = (slice(t, t + 1), *cuts[1:])
-            state = self._one_token(entries, of_token, t, state)
+            state = self._one_token(entries, functools.partial(in_token, t), t, state)
             if parsed.store is not None:
                 self._save(self._stored_to(entries, parsed.store, of_token), state[0])
         if parsed.writes_matrix and parsed.store is None:
@@ -75,18 +79,32 @@ class TokenSweep:
         is_owned, owners = (owners >= 0) & (owners <= last_entry), owners.clip(0, last_entry)
         slots, starts = owners if parsed.index is None else self._operands[parsed.index][owners], offsets[owners]
         facts = slots, is_owned & self._is_in_pool(slots), offsets[owners + 1] - starts, tokens - starts
-        state = None
+        state, in_token = None, self._in_token(cuts)
         for t in range(self._count):
             of_token = (slice(t, t + 1), *cuts[1:])
             slot, is_used, length, token = (fact[(of_token[0], *[None] * (len(cuts) - 1))] for fact in facts)
             entry, is_first = Entries(cuts, slot, is_used, length), token == 0
             fresh = self._load(entry._replace(is_used=is_used & is_first))
             state = fresh if state is None else table["where"](is_first, fresh, state)
-            state = self._one_token(entry, of_token, token, state)
+            state = self._one_token(entry, functools.partial(in_token, t), token, state)
             if parsed.store is not None:
                 self._save(self._stored_to(entry, parsed.store, of_token), state)
             elif parsed.writes_matrix:
                 self._save(entry._replace(is_used=is_used & (token == length - 1)), state)
+
+    def _in_token(self, cuts: tuple[slice, ...]) -> Callable[[int, int], Any]:
+        """A function that gives one token's part of the operand at a position. Each operand is cut just once."""
+
+        @functools.cache
+        def of_all_tokens(position: int) -> tuple[Any, bool]:
+            value = self._cut_up.view(position, cuts)
+            return value, is_array(value) and value.ndim == len(cuts) and value.shape[0] > 1
+
+        def in_token(t: int, position: int) -> Any:
+            value, varies = of_all_tokens(position)
+            return value[t : t + 1] if varies else value
+
+        return in_token
 
     def _load(self, entries: Entries) -> Any:
         state = self._cut_up.view(A, entries.cuts)
@@ -94,27 +112,27 @@ class TokenSweep:
             state = self._table["gather"](state, entries.slots.reshape(-1), entries.is_used)
         return self._table["load"](state)
 
-    def _one_token(self, entries: Entries, cuts: Cuts, token: Any, state: Any) -> Any:
+    def _one_token(self, entries: Entries, view: View, token: Any, state: Any) -> Any:
         """Write its results, and return the new state. `token` is its number among those of its entry."""
-        table, view, is_used = self._table, self._cut_up.view, entries.is_used
+        table, is_used = self._table, entries.is_used
 
         def read(position: int) -> Any:
-            value = state if position == A else table["load"](view(position, cuts))
-            if self._cut_up.is_recorded and is_used is not None and is_array(self._operands[position]):
+            value = state if position == A else table["load" if is_array(own := view(position)) else "number"](own)
+            if is_used is not None and self._cut_up.is_recorded and is_array(self._operands[position]):
                 # Masking only the outputs would give a shared operand the gradient 0 * NaN from an unused token.
                 return table["where"](is_used, value, table["const"](0.0))
             return value
 
         new_state, *values = self._functions.whole(read, (), ())
-        self._write_results(entries, cuts, token, values)
+        self._write_results(entries, view, token, values)
         return new_state
 
-    def _write_results(self, entries: Entries, cuts: Cuts, token: Any, values: list[Any]) -> None:
+    def _write_results(self, entries: Entries, view: View, token: Any, values: list[Any]) -> None:
         """An entry that is not used outputs zeros."""
         table, is_used = self._table, entries.is_used
         for position, value in zip(self._parsed.row_outputs, values, strict=True):
             value = value if is_used is None else table["where"](is_used, value, table["const"](0.0))
-            target = self._cut_up.view(position, cuts)
+            target = view(position)
             table["store"](target[None] if target.ndim < value.ndim else target, value)  # a step has no token axis
 
     def _save(self, entries: Entries, state: Any) -> None:

@@ -16,7 +16,11 @@ Table = Mapping[str, Callable[..., Any]]
 Function = Callable[[Callable[[int], Any], Sequence[Any], Sequence[Any]], list[Any]]
 Pass = TypeVar("Pass", Formula, Function)
 #: The primitives that a table may also have "in_place", each with the number of the argument that it then overwrites.
-_OVERWRITTEN = {"scaled": 1, "add_outer": 0}
+_OVERWRITTEN = {"scaled": 1} | dict.fromkeys(
+    ["add_outer", "add_product", "add", "mul", "min", "max", "rectified", "times_sigmoid", "tanh"], 0
+)
+#: The primitives that take what a table's "number" gives, each with the number of the argument that may be such.
+_TAKE_A_NUMBER = {"scaled": 0} | dict.fromkeys(["add_outer", "add_product", "add", "mul", "min", "max"], 1)
 
 
 class ArrayProgram(NamedTuple, Generic[Pass]):
@@ -35,15 +39,21 @@ class ArrayProgram(NamedTuple, Generic[Pass]):
 
 
 class _Recorder:
-    def __init__(self, has_row_dot: bool) -> None:
-        self.tape, self._has_row_dot = Tape("", frozenset()), has_row_dot
+    def __init__(self, has_row_dot: bool, adds_product: bool) -> None:
+        self.tape, self._has_row_dot, self._adds_product = Tape("", frozenset()), has_row_dot, adds_product
 
     def replay(self, formula: Formula, norms: Sequence[Value] = (), totals: Sequence[Value] = ()) -> list[Value]:
         """Norms and totals that are not given stay as leaves."""
         table: dict[str, Any] = {name: functools.partial(apply, name) for name, *_ in formula.instructions}
         table |= {name: functools.partial(self.tape.record, name) for name in LEAVES}
         table |= {name: given.__getitem__ for name, given in [("norm", norms), ("total", totals)] if given}
+        if self._adds_product:
+            table["add_outer"] = self._add_product
         return formula.evaluate(table)
+
+    def _add_product(self, old: Value, alpha: Value, one: Value, product: Value) -> Value:
+        """The totals are then the two factors, in place of their product."""
+        return apply("add_product", old, alpha, self.tape.record("total", 0), self.tape.record("total", 1))
 
     def totals(self, factors: Sequence[Value], reductions: Sequence[str]) -> list[Value]:
         return [self._total(*each) for each in zip(reductions, factors[::2], factors[1::2], strict=True)]
@@ -55,8 +65,8 @@ class _Recorder:
 
 
 @functools.lru_cache(maxsize=256)
-def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram[Formula]:
-    recorder = _Recorder(has_row_dot)
+def _formulas(program: Program, has_row_dot: bool, adds_product: bool) -> ArrayProgram[Formula]:
+    recorder = _Recorder(has_row_dot, adds_product)
     formula, replay, totals = recorder.tape.formula, recorder.replay, recorder.totals
     matrices = len(program.main.results) - 2 * len(program.reductions)
 
@@ -77,15 +87,24 @@ def _formulas(program: Program, has_row_dot: bool) -> ArrayProgram[Formula]:
     )
 
 
-def _in_place(formula: Formula, table: Table) -> Formula:
-    """The same formula, in which a primitive overwrites the matrix if it can, and is the last to read it."""
+def _in_place(formula: Formula, table: Table, may_overwrite: bool) -> Formula:
+    """The same formula, in which a primitive overwrites a matrix if it can, and is the last to read it."""
     last_uses, instructions = _last_uses(formula), list(formula.instructions)
-    matrix = None  # the number of the value that lies in the matrix's memory
+    # These are the numbers of the values that have the size of the matrix, and of those that may be overwritten.
+    full: set[int] = set()
+    own: set[int] = set()
     for n, (name, *arguments) in enumerate(formula.instructions):
-        if name == "input" and arguments[0] == A:
-            matrix = n
-        elif f"{name}_in_place" in table and arguments[_OVERWRITTEN[name]] == matrix and last_uses.get(matrix) == n:
-            instructions[n], matrix = (f"{name}_in_place", *arguments), n
+        if name in LEAVES:
+            if name == "input" and arguments[0] == A:
+                full, own = full | {n}, own | {n} if may_overwrite else own
+        elif full.intersection(arguments) and not name.startswith("row_"):
+            full.add(n)
+            old = arguments[_OVERWRITTEN[name]] if f"{name}_in_place" in table else None
+            if old in own and last_uses.get(old) == n:
+                instructions[n] = (f"{name}_in_place", *arguments)
+            elif name in ("scaled", "conj"):  # which may give the very memory that they are given
+                continue
+            own.add(n)
     return replace(formula, instructions=tuple(instructions))
 
 
@@ -96,30 +115,51 @@ def _last_uses(formula: Formula) -> dict[Any, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _code(formula: Formula) -> CodeType:
-    """One line for each instruction. An array is dropped after its last use, so few are alive at once."""
+def _code(formula: Formula, numbers: frozenset[int] | None) -> CodeType:
+    """One line for each instruction. An array is dropped after its last use, so few are alive at once.
+
+    Constants, and the inputs at the positions in `numbers`, are loaded only for a primitive that needs an array. With
+    None they all come loaded.
+    """
+
+    def named(k: int, may_be_number: bool = False) -> str:
+        name, first, *_ = formula.instructions[k]
+        is_number = numbers is not None and (name == "const" or (name == "input" and first in numbers))
+        return f"load_(v{k})" if is_number and not may_be_number else f"v{k}"
+
     dropped = defaultdict(list)
     for k, n in _last_uses(formula).items():
         dropped[n].append(f"v{k}")
-    leaves = {"input": "read({})", "norm": "norms[{}]", "total": "totals[{}]", "const": "const_(float('{}'))"}
+    constant = "const_(float('{}'))" if numbers is None else "number_(float('{}'))"
+    leaves = {"input": "read({})", "norm": "norms[{}]", "total": "totals[{}]", "const": constant}
     lines = ["def function(read, norms, totals):"]
     for n, (name, *arguments) in enumerate(formula.instructions):
-        named = ", ".join(f"v{k}" for k in arguments)
-        lines.append(f"    v{n} = {leaves[name].format(*arguments) if name in LEAVES else f'{name}_({named})'}")
+        if name in LEAVES:
+            lines.append(f"    v{n} = {leaves[name].format(*arguments)}")
+        else:
+            place = _TAKE_A_NUMBER.get(name.removesuffix("_in_place"))
+            lines.append(f"    v{n} = {name}_({', '.join(named(k, j == place) for j, k in enumerate(arguments))})")
         lines += [f"    del {variable}" for variable in dropped[n]]
-    lines.append(f"    return [{', '.join(f'v{k}' for k in formula.results)}]")
+    lines.append(f"    return [{', '.join(map(named, formula.results))}]")
     return compile("\n".join(lines), "<geru formula>", "exec")
 
 
-def array_functions(program: Program, table: Table, may_overwrite: bool) -> ArrayProgram[Function]:
-    """If it may, `whole` works in the matrix that it reads, which saves a temporary and a copy."""
+def array_functions(
+    program: Program, table: Table, numbers: frozenset[int], adds_product: bool, may_overwrite: bool
+) -> ArrayProgram[Function]:
+    """The passes, as functions.
+
+    Args:
+        numbers: The positions of the inputs that are numbers.
+        adds_product: Whether the call has factors, and "add_product" is to take them as they are.
+        may_overwrite: Whether `whole` may work in the matrix that it reads, which saves a temporary and a copy.
+    """
 
     def function(formula: Formula) -> Function:
-        exec(_code(formula), names)
+        exec(_code(formula, numbers if "number" in table else None), names)
         return names.pop("function")
 
     names: dict[str, Any] = {f"{name}_": primitive for name, primitive in table.items()}
-    formulas = _formulas(program, "row_dot" in table)
-    if may_overwrite:
-        formulas = formulas._replace(whole=_in_place(formulas.whole, table))
-    return ArrayProgram(*map(function, formulas))
+    formulas = _formulas(program, "row_dot" in table, adds_product)
+    whole, main = _in_place(formulas.whole, table, may_overwrite), _in_place(formulas.main, table, False)
+    return ArrayProgram(*map(function, formulas._replace(whole=whole, main=main)))

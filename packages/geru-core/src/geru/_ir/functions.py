@@ -80,8 +80,31 @@ def exp(v: Value) -> Value:
     return apply("exp2", v * -SIGMOID_SCALE)
 
 
+@derived
 def sigmoid(v: Value) -> Value:
     return gate(v * SIGMOID_SCALE)
+
+
+@derived
+def rectified(v: Value) -> Value:
+    return v.unless(v <= 0, 0)
+
+
+@derived
+def times_sigmoid(v: Value) -> Value:
+    return v * sigmoid(v)
+
+
+@derived
+def times_normal_cdf(v: Value) -> Value:
+    return v * apply("fma", apply("erf", v * math.sqrt(0.5)), 0.5, 0.5)
+
+
+@derived
+def times_tanh_cdf(v: Value) -> Value:
+    """`(1 + tanh(u)) / 2` is `sigmoid(2u)`, which is half the work."""
+    slope = 2 * math.sqrt(2 / math.pi) * SIGMOID_SCALE
+    return v * gate(v * apply("fma", v * v, slope * 0.044715, slope))
 
 
 def _polynomial(coefficients: Sequence[float], v: Value) -> Value:

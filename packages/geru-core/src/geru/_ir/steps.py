@@ -1,7 +1,6 @@
 """The elementwise steps of an epilogue. Each takes the value so far, then its operands."""
 
 import inspect
-import math
 from collections.abc import Callable
 
 from geru._ir import functions
@@ -41,26 +40,22 @@ def residual(v: Value, r: Value) -> Value:
 
 @_step
 def relu(v: Value) -> Value:
-    return v.unless(v <= 0, 0)
+    return functions.rectified(v)
 
 
 @_step
 def gelu(v: Value) -> Value:
-    v = _finite_below(v)
-    return v * apply("fma", apply("erf", v * math.sqrt(0.5)), 0.5, 0.5)
+    return functions.times_normal_cdf(_finite_below(v))
 
 
 @_step
 def gelu_tanh(v: Value) -> Value:
-    """`(1 + tanh(u)) / 2` is `sigmoid(2u)`, which is half the work."""
-    v, slope = _finite_below(v), 2 * math.sqrt(2 / math.pi) * functions.SIGMOID_SCALE
-    return v * functions.gate(v * apply("fma", v * v, slope * 0.044715, slope))
+    return functions.times_tanh_cdf(_finite_below(v))
 
 
 @_step
 def silu(v: Value) -> Value:
-    v = _finite_below(v)
-    return v * functions.sigmoid(v)
+    return functions.times_sigmoid(_finite_below(v))
 
 
 @_step

@@ -1,6 +1,8 @@
 """The `numpy` backend: in place, a block at a time."""
 
+import contextlib
 import functools
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +18,8 @@ from geru.toolkit import blocks, check_memory, sweeper
 _BUFFER_LENGTH = 512
 #: The elements in a block, best guess first. A block and its temporaries should stay in the core's own cache.
 _LIMITS = (1 << 17, 1 << 14, 1 << 16)
+#: BLAS packs both factors anew for each block, and shares a block among its threads, so a product's are larger.
+_PRODUCT_LIMITS = (1 << 19, 1 << 17, 1 << 20)
 #: A state of this size and one temporary like it fit in the cache that the cores share. Blocks would then save less
 #: than Python takes to cut them.
 _UNCUT_BYTES = 4 << 20
@@ -33,14 +37,13 @@ class NumpyBackend(Backend):
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         uncut = [_UNCUT_BYTES // problem.a.itemsize] if _is_better_uncut(problem) else []
-        return [{"block": elements} for elements in (*uncut, *_LIMITS)]
+        limits = _PRODUCT_LIMITS if "rank-k" in problem.features else _LIMITS
+        return [{"block": elements} for elements in (*uncut, *limits)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         limit = int(config["block"])
-        is_plain = problem.recipe in ("geru", "gerc") and "array-scalars" not in problem.features
-        work = (
-            _by_numbers(problem, limit) if is_plain else sweeper(problem, limit, primitives.table(problem.arithmetic))
-        )
+        is_plain = problem.recipe in ("geru", "gerc", "rank_k", "rank_kc") and "array-scalars" not in problem.features
+        work = _by_numbers(problem, limit) if is_plain else sweeper(problem, limit, _table(problem))
 
         @np.errstate(all="ignore")
         def launch(stream: int, *operands: Any) -> None:
@@ -56,6 +59,15 @@ class NumpyBackend(Backend):
         return f"numpy {np.__version__}"
 
 
+def _table(problem: Problem) -> dict[str, Callable[..., Any]]:
+    """NumPy has no `erf`. That of SciPy, if it is installed, is many times as fast as Python's."""
+    table = primitives.table(problem.arithmetic)
+    if "gelu" in problem.recipe.split():
+        with contextlib.suppress(ImportError):
+            return table | {"erf": importlib.import_module("scipy.special").erf}
+    return table
+
+
 def _is_better_uncut(problem: Problem) -> bool:
     """Whether it is a step on a middling state, which works in that state and so makes just one large temporary.
 
@@ -69,20 +81,23 @@ def _is_better_uncut(problem: Problem) -> bool:
 
 
 def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:
-    """The plain update with both scalars on the host, where the sum can go straight into the matrix."""
+    """The plain update of any rank with both scalars on the host, where the sum can go straight into the matrix."""
     load, conjugates = primitives.table(problem.arithmetic)["load"], problem.conjugate
+    has_factors = "rank-k" in problem.features
 
     def block(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
         old, factor = a if beta == 1 else primitives.scaled(load(beta), load(a)), load(alpha)
-        if factor == 0:
-            np.copyto(out, old, casting="unsafe")
-        else:
-            term = primitives.outer(factor * load(x), load(y.conj() if conjugates else y), like=out)
-            np.add(load(old), term, out=out, casting="unsafe")
+        if factor == 0 or x.size == 0:
+            return np.copyto(out, old, casting="unsafe")
+        x, y = load(x), load(y.conj() if conjugates else y)
+        term = primitives.matmul(factor, x, y, out) if has_factors else primitives.outer(factor * x, y, out)
+        np.add(load(old), term, out=out, casting="unsafe")
 
     def work(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
-        if a.size <= limit:
+        if not has_factors and a.size <= limit:
             return block(a, x[..., None], y[..., None, :], alpha, beta, out)
+        if a.size + x.size + y.size <= limit:
+            return block(a, x, y, alpha, beta, out)
         check_memory(problem, (a, x, y, alpha, beta, out), limit)
         for operands in blocks(problem.recipe, (a, x, y, alpha, beta, out), out.strides, limit):
             block(*operands)

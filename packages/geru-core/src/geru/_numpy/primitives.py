@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,11 +28,38 @@ def outer(x: Any, y: Any, like: Any) -> Any:
 
 
 def add_outer(old: Any, alpha: Any, x: Any, y: Any, in_place: bool = False) -> Any:
-    term = outer(alpha * x, y, like=old)
-    if np.count_nonzero(alpha) < alpha.size:
+    return _added(old, alpha, outer(alpha * x, y, like=old), in_place)
+
+
+def matmul(alpha: Any, x: Any, y: Any, like: Any) -> Any:
+    """`alpha * x @ y.mT`, laid out as `outer` is. It may lack batch axes that the matrix has."""
+    if abs(like.strides[-2]) < abs(like.strides[-1]):
+        return matmul(alpha, y, x, like.mT).mT
+    if alpha.ndim == 0 and alpha == 1:
+        return x @ y.mT
+    return alpha * x @ y.mT if x.shape[-1] < y.shape[-2] else alpha * (x @ y.mT)
+
+
+def add_product(old: Any, alpha: Any, x: Any, y: Any, in_place: bool = False) -> Any:
+    return _added(old, alpha, matmul(alpha, x, y, like=old), in_place)
+
+
+def _added(old: Any, alpha: Any, term: Any, in_place: bool) -> Any:
+    if np.count_nonzero(alpha) < alpha.size if alpha.ndim else alpha == 0:
         # Adding a negative zero changes nothing, not even the sign of a zero.
         np.copyto(term, -np.zeros((), term.dtype), where=alpha == 0)
-    return np.add(old, term, out=old if in_place else term)
+    return np.add(old, term, out=old if in_place else term if term.shape == old.shape else None)
+
+
+def times_sigmoid(v: Any, in_place: bool = False) -> Any:
+    below = np.exp(-v)
+    below += 1
+    return np.divide(v, below, out=v if in_place else None)
+
+
+def store(target: Any, value: Any) -> None:
+    if value is not target:
+        target[...] = value
 
 
 def erf(v: Any) -> Any:
@@ -39,13 +67,16 @@ def erf(v: Any) -> Any:
 
 
 def gather(pool: Any, slots: Any, valid: Any) -> Any:
+    if np.count_nonzero(valid) == valid.size:
+        return pool[slots]
     block = np.zeros((len(slots), *pool.shape[1:]), pool.dtype)
     block[valid.ravel()] = pool[slots[valid.ravel()]]
     return block
 
 
 def scatter(pool: Any, slots: Any, valid: Any, value: Any) -> None:
-    pool[slots[valid.ravel()]] = value[valid.ravel()]
+    used = slice(None) if np.count_nonzero(valid) == valid.size else valid.ravel()
+    pool[slots[used]] = value[used]
 
 
 def row_dot(p: Any, q: Any) -> Any:
@@ -71,7 +102,7 @@ def put(buffer: Any, positions: Any, vectors: Any) -> None:
 
 @functools.cache
 def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
-    dtype = np.dtype(arithmetic)
+    dtype, overwriting = np.dtype(arithmetic), (scaled, add_outer, add_product, times_sigmoid)
 
     def load(value: Any) -> Any:
         return value.astype(dtype, copy=False) if isinstance(value, np.ndarray) else dtype.type(value)
@@ -79,7 +110,7 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
     return {
         "const": load,
         "load": load,
-        "store": functools.partial(np.copyto, casting="unsafe"),
+        "store": store,
         "add": np.add,
         "sub": np.subtract,
         "mul": np.multiply,
@@ -103,14 +134,22 @@ def table(arithmetic: str) -> dict[str, Callable[..., Any]]:
         "exp": np.exp,
         "softplus": lambda v: np.logaddexp(v, load(0)),
         "tanh": np.tanh,
-        **{function.__name__: function for function in (scaled, add_outer, erf, gather, scatter, row_dot, owners)},
+        **{function.__name__: function for function in (erf, gather, scatter, row_dot, owners)},
         "positions": lambda values: np.arange(values.shape[-1]),
         "products_from": products_from,
         "put": put,
         "store_where": lambda target, value, is_wanted: np.copyto(target, value, casting="unsafe", where=is_wanted),
         "largest": lambda integers, bound: int(integers.max()),
-        "scaled_in_place": functools.partial(scaled, in_place=True),
-        "add_outer_in_place": functools.partial(add_outer, in_place=True),
+        **{function.__name__: function for function in overwriting},
+        **{f"{function.__name__}_in_place": functools.partial(function, in_place=True) for function in overwriting},
+        "may_be_same": np.may_share_memory,
+        "add_in_place": operator.iadd,
+        "mul_in_place": operator.imul,
+        "min_in_place": lambda v, high: np.minimum(v, high, out=v),
+        "max_in_place": lambda v, low: np.maximum(v, low, out=v),
+        "rectified": lambda v: np.maximum(v, 0),
+        "rectified_in_place": lambda v: np.maximum(v, 0, out=v),
+        "tanh_in_place": lambda v: np.tanh(v, out=v),
         "product": lambda x, y: x @ y.swapaxes(-1, -2),
         "row_sum": functools.partial(np.sum, axis=-1, keepdims=True),
         "row_max": functools.partial(np.max, axis=-1, keepdims=True),

@@ -1,0 +1,77 @@
+"""The symmetric updates whose scalars are numbers, in a few array operations.
+
+The host splits `alpha` between the vectors, which saves a pass over the matrix. As in `_ops/symmetric.py`, the elements
+(i, j) and (j, i) go through the same roundings. So no product is fused with a sum: a library may fuse them in its
+vector loop, and not in the loop's tail.
+"""
+
+import cmath
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
+from geru._ir.arrays import Function, Table
+from geru._ops.recipe import Parsed
+
+
+def symmetric_function(
+    parsed: Parsed, table: Table, is_complex: bool, is_column_major: bool, may_overwrite: bool
+) -> Function:
+    """It gives the new matrix, and then its product with any query."""
+    times, number = _times if is_complex else operator.mul, complex if is_complex else float
+    scaled = table["scaled_in_place" if may_overwrite else "scaled"]
+    add = table["add_in_place" if may_overwrite else "add"]
+    is_hermitian = is_complex and parsed.operation.conjugates
+    has_query, is_rank_2 = "query" in parsed.parts, parsed.operation.is_two_updates
+
+    def multiple(vector: Any, factor: complex) -> Any:
+        return vector if factor == 1 else _times(vector, factor) if factor.imag else vector * factor.real
+
+    def outer(column: Any, row: Any) -> Any:
+        """It is laid out like the matrix. Otherwise adding the two would stride through the memory of one."""
+        row = table["conj"](row) if is_hermitian else row
+        return times(row.mT, column.mT).mT if is_column_major else times(column, row)
+
+    def term(read: Callable[[int], Any], alpha: complex) -> Any:
+        root = _root(alpha, is_rank_2)
+        if is_rank_2:  # the vectors come again after `out`, along the other axes
+            first = outer(multiple(read(X), alpha / root), multiple(read(Y), root))
+            first += outer(multiple(read(OUT + 1), root), multiple(read(OUT + 2), alpha / root))
+            return first
+        column, row = multiple(read(X), root), multiple(read(Y), root)
+        return outer(multiple(column, _rest(alpha, root)), row)
+
+    def function(read: Callable[[int], Any], norms: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
+        alpha, beta = number(read(ALPHA)), read(BETA)
+        new = _times(read(A), number(beta)) if is_complex and beta.imag else scaled(beta, read(A))
+        new = add(new, term(read, alpha)) if alpha else new
+        return [new, table["row_dot"](new, read(OUT + 1))] if has_query else [new]
+
+    return function
+
+
+def _times(p: Any, q: Any) -> Any:
+    """A complex product. With a purely real or imaginary factor there is nothing to fuse."""
+    product = p * q.real
+    product += p * (1j * q.imag)
+    return product
+
+
+def _root(alpha: complex, is_rank_2: bool) -> complex:
+    """The factor that a vector takes, so that a product of two stays in range if the term does.
+
+    It is a power of two, which rounds nothing, unless both vectors need the same factor and none such will do.
+    """
+    if not cmath.isfinite(alpha):
+        return 1.0
+    fraction, exponent = math.frexp(max(abs(alpha.real), abs(alpha.imag)))
+    if is_rank_2 or (fraction == 0.5 and not alpha.imag):
+        return 2.0 ** ((exponent - 1) // 2)
+    return cmath.sqrt(alpha) if alpha.imag else math.sqrt(abs(alpha))
+
+
+def _rest(alpha: complex, root: complex) -> complex:
+    """`alpha / root²`, which for a finite `alpha` is ±1 or ±2."""
+    return round((alpha / root / root).real) if cmath.isfinite(alpha) else alpha

@@ -1,0 +1,98 @@
+"""The updates that are one call of torch's, which needs no temporary and so no blocks."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geru.plugin import Launch, Operand, Problem, maximum, uninterrupted
+from geru_torch._fused import matmul_into
+from geru_torch._primitives import may_narrow, rounded
+
+_settings_lock = threading.Lock()
+
+
+def one_call(problem: Problem, otherwise: Launch) -> Launch | None:
+    """The launch, if the problem has one. It leaves to `otherwise` the numbers and the settings that it cannot take."""
+    if not problem.features <= {"batches", "out", "rank-k"}:
+        return None
+    if problem.recipe in ("geru", "gerc"):
+        return _rank_1(problem, otherwise)
+    return _rank_k(problem, otherwise) if is_one_matmul(problem) else None
+
+
+def is_one_matmul(problem: Problem) -> bool:
+    """Only cuBLAS is known to round a 16-bit result once, and torch can tell it to only for a single matrix."""
+    axes = len(problem.a.shape)
+    return (
+        problem.recipe in ("rank_k", "rank_kc")
+        and problem.features <= {"batches", "out", "rank-k"}
+        and (axes <= 3 if problem.a.dtype == problem.arithmetic else axes == 2 and problem.device.kind == "cuda")
+        and problem.x.shape[-1] > 0
+        and all(map(_suits_blas, (problem.out, problem.x, problem.y)))
+    )
+
+
+def _suits_blas(operand: Operand) -> bool:
+    """torch would copy any other matrix whole. BLAS counts in 32 bits."""
+    (rows, columns), (down, across) = operand.shape[-2:], operand.strides[-2:]
+    is_dense = (across == 1 and (rows == 1 or down >= columns)) or (down == 1 and (columns == 1 or across >= rows))
+    return is_dense and maximum(maximum(rows, columns), maximum(down, across)) < 1 << 31
+
+
+def _rank_1(problem: Problem, otherwise: Launch) -> Launch:
+    """`addcmul` works in float32 on 16-bit types. `addr` does not, and is slower, but it takes a `beta`."""
+    dtype, conjugates = getattr(torch, problem.arithmetic), problem.conjugate
+    has_batch = len(problem.a.shape) > 2
+    takes_beta = not has_batch and problem.a.dtype in ("float32", "float64")
+
+    def launch(stream: int, a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, out: Tensor) -> None:
+        alpha = rounded(alpha, dtype)
+        old = a if a is out or a.data_ptr() != out.data_ptr() else out  # torch may not see that they are the same
+        if alpha and beta == 1:
+            y = y.conj() if conjugates else y
+            torch.addcmul(old, x.unsqueeze(-1), y.unsqueeze(-2) if has_batch else y, value=alpha, out=out)
+        elif alpha and takes_beta:
+            torch.addr(old, x, y, alpha=alpha, beta=rounded(beta, dtype), out=out)
+        else:
+            otherwise(stream, old, x, y, alpha, beta, out)
+
+    return launch
+
+
+def _rank_k(problem: Problem, otherwise: Launch) -> Launch:
+    dtype, conjugates = getattr(torch, problem.arithmetic), problem.conjugate
+    matmul: Callable[..., Any] = matmul_into
+    if problem.a.dtype != problem.arithmetic:
+        matmul = uninterrupted(_sums_in_float32(problem.a.dtype)(matmul))
+
+    def launch(stream: int, a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, out: Tensor) -> None:
+        alpha = rounded(alpha, dtype)
+        old = a if a is out or a.data_ptr() != out.data_ptr() else out
+        if alpha and not may_narrow(a):
+            matmul(old, x, y.conj() if conjugates else y, alpha, rounded(beta, dtype), out)
+        else:
+            otherwise(stream, old, x, y, alpha, beta, out)
+
+    return launch
+
+
+@contextlib.contextmanager
+def _sums_in_float32(dtype: str) -> Iterator[None]:
+    """By default torch lets cuBLAS add partial sums in the 16-bit type. It has no way to forbid that for one call."""
+    settings = torch.backends.cuda.matmul
+    names = ["allow_bf16_reduced_precision_reduction"]
+    if dtype == "float16":
+        names = ["allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"]
+    with _settings_lock:
+        allowed = [name for name in names if getattr(settings, name)]
+        try:
+            for name in allowed:
+                setattr(settings, name, False)
+            yield
+        finally:
+            for name in allowed:
+                setattr(settings, name, True)
