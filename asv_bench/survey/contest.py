@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.exc import InductorError
 from torch.utils.dlpack import from_dlpack
 
 import geru
@@ -75,11 +76,20 @@ class Contest:
         plain = feature.in_torch if self.arrays.startswith("torch") else feature.in_numpy
         run: Any = plain if name == PLAIN else feature.call
         if self.interface == "compiled":
-            run = torch.compile(run, fullgraph=True, dynamic=False)
+            compiled = torch.compile(run, fullgraph=True, dynamic=False)
+            run = compiled if name != PLAIN or self._compiles(compiled) else run
         if name != PLAIN:
             is_planned = self.interface == "plan"
             run = partial(run, run(partial(geru.plan, op=feature.op), *arrays) if is_planned else feature.op)
         return _forward_and_backward(run) if self.interface == "autograd" else run
+
+    def _compiles(self, plain: Callable[..., Any]) -> bool:
+        """Inductor fails on some of the plain code, which then runs eagerly."""
+        try:
+            plain(*self._new_arrays())
+        except InductorError:
+            self.row["note"] = "the plain code is not compiled"
+        return "note" not in self.row
 
     def measure(self, rounds: int) -> list[Row]:
         """The contestants take turns on the same arrays, and each one's best sample counts."""

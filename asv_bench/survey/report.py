@@ -26,7 +26,7 @@ def ranked(rows: Sequence[Row]) -> list[Row]:
 
 def name_of(row: Row) -> str:
     shape = "×".join(map(str, row["shapes"][0]))
-    return f"{row['backend']:<7}{row['arrays']:<11}{row['interface']:<9}{row['scale']} {row['feature']}, {shape}"
+    return f"{row['backend']:<6} {row['arrays']:<11}{row['interface']:<9}{row['scale']} {row['feature']}, {shape}"
 
 
 def text(rows: Sequence[Row], worst: int) -> str:
@@ -34,6 +34,7 @@ def text(rows: Sequence[Row], worst: int) -> str:
     lines = ["Speed Target    geru µs   plain µs  Call"]
     for row in rows[:worst]:
         times = f"{row['seconds'] * 1e6:>11.1f}{row['plain seconds'] * 1e6:>11.1f}"
-        lines.append(f"{row['speed']:5.2f}{row['target'] or '':>7}{times}  {name_of(row)}")
+        note = f"; {row['note']}" if "note" in row else ""
+        lines.append(f"{row['speed']:5.2f}{row['target'] or '':>7}{times}  {name_of(row)}{note}")
     misses = [row["speed"] < row["target"] for row in rows if row["target"]]
     return "\n".join([*lines, f"{sum(misses)} of the {len(misses)} rows that have a target are under it."])

@@ -5,6 +5,7 @@ A process times what it has compiled itself, since even loading a compiled funct
 
 import itertools
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -32,6 +33,8 @@ def run(contests: Sequence[Contest], jobs: int, rounds: int) -> Iterator[list[Ro
         yield []
         for worker in workers:
             yield worker.submit(_measure, rounds).result()
+        for worker in workers:  # all at once, as each takes a second or so to end
+            worker.shutdown(wait=False)
 
 
 def _prepare(contests: list[Contest]) -> None:
@@ -39,7 +42,7 @@ def _prepare(contests: list[Contest]) -> None:
     torch._dynamo.config.recompile_limit = 64  # features share their functions
     for contest in contests:
         contest.prepare()
-        torch.cuda.empty_cache()
+        _give_back_memory()
     _prepared.extend(contests)
 
 
@@ -50,5 +53,12 @@ def _measure(rounds: int) -> list[Row]:
             rows += contest.measure(rounds)
         except Exception as error:  # a fault on the card must not lose the figures of the other processes
             rows.append(contest.row | {"backend": "any", "failure": f"{type(error).__name__}: {error}"})
-    torch.cuda.empty_cache()
+    _give_back_memory()
     return rows
+
+
+def _give_back_memory() -> None:
+    """The processes share the card."""
+    if torch.cuda.is_initialized() and (cupy := sys.modules.get("cupy")):
+        cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
