@@ -5,11 +5,13 @@ import importlib.util
 from collections.abc import Sequence
 
 from geru.plugin import Backend, Compiled, Config, Problem
+from geru.toolkit import is_matmul_faster
 
 
 class TorchBackend(Backend):
     api_version = 1
     priority = 10
+    is_atomic = True
     symbolic_sizes = True
     libraries = frozenset({"torch"})
     features = frozenset(
@@ -22,9 +24,18 @@ class TorchBackend(Backend):
     def unavailable(self) -> str | None:
         return None if importlib.util.find_spec("torch") else "torch is not installed: pip install torch"
 
+    def goes_first(self, problem: Problem) -> bool:
+        """On a GPU, a second pass over the matrix would cost more than the matmul saves."""
+        if not is_matmul_faster(problem):
+            return False
+        from geru_torch._one_call import is_one_matmul
+
+        return problem.device.kind == "cpu" or is_one_matmul(problem)
+
     def configs(self, problem: Problem) -> Sequence[Config]:
         # On a CPU a block should stay in the cores' shared cache. Elsewhere a block must outlast its launches.
-        return [{"block": 1 << 20 if problem.device.kind == "cpu" else 1 << 24}]
+        size = 4 << 20 if problem.device.kind == "cpu" else 64 << 20
+        return [{"block": size // max(4, problem.a.itemsize)}]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         from geru_torch._operations import compiled

@@ -1,6 +1,7 @@
 """The updates that are one call of torch's, which needs no temporary and so no blocks."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from geru.plugin import Launch, Operand, Problem, maximum, uninterrupted
+from geru.toolkit import split_alpha
 from geru_torch._fused import matmul_into
 from geru_torch._primitives import may_narrow, rounded
 
@@ -17,8 +19,10 @@ _settings_lock = threading.Lock()
 
 def one_call(problem: Problem, otherwise: Launch) -> Launch | None:
     """The launch, if the problem has one. It leaves to `otherwise` the numbers and the settings that it cannot take."""
-    if not problem.features <= {"batches", "out", "rank-k"}:
+    if not problem.features <= {"batches", "out", "rank-k", "symmetric"}:
         return None
+    if problem.recipe == "syr":
+        return _symmetric(problem, otherwise) if _rounds_alike(problem.a.dtype, problem.device.kind) else None
     if problem.recipe in ("geru", "gerc"):
         return _rank_1(problem, otherwise)
     return _rank_k(problem, otherwise) if is_one_matmul(problem) else None
@@ -59,6 +63,34 @@ def _rank_1(problem: Problem, otherwise: Launch) -> Launch:
             torch.addr(old, x, y, alpha=alpha, beta=rounded(beta, dtype), out=out)
         else:
             otherwise(stream, old, x, y, alpha, beta, out)
+
+    return launch
+
+
+@functools.cache
+def _rounds_alike(dtype: str, kind: str) -> bool:
+    """Whether `addcmul` keeps a matrix of that type exactly symmetric.
+
+    On a CPU, some compilers fuse its product with its sum in the scalar loop but not in the vector loop. These rows
+    are long enough to go through both. On a GPU all elements run the same code.
+    """
+    if dtype not in ("float32", "float64") or kind != "cpu":
+        return dtype in ("float32", "float64") and kind == "cuda"
+    x = torch.arange(95, dtype=getattr(torch, dtype), device="cpu").sqrt()
+    results = [torch.addcmul(x[:, None] + x, x[:, None], x, value=rest) for rest in (1, -2)]
+    return all(result.equal(result.T) for result in results)
+
+
+def _symmetric(problem: Problem, otherwise: Launch) -> Launch:
+    dtype, update = getattr(torch, problem.arithmetic), _rank_1(problem, otherwise)
+
+    def launch(stream: int, a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, out: Tensor) -> None:
+        if (alpha := rounded(alpha, dtype)) and beta == 1:
+            root, rest = split_alpha(alpha)
+            x = x if root == 1 else x * root
+            update(stream, a, x, x, rest, beta, out)
+        else:
+            otherwise(stream, a, x, y, alpha, beta, out)
 
     return launch
 

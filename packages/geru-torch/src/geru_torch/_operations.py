@@ -23,8 +23,19 @@ def check_autograd_allows_writing(target: Tensor) -> None:
         target.index_fill_(target.ndim, target.new_zeros(1, dtype=torch.int64), torch.zeros((), requires_grad=True))
 
 
+@functools.cache
+def _keep_freed_blocks() -> None:
+    """glibc's malloc keeps up to twice as much free memory as the largest array that it has freed.
+
+    With less, it would give a block's temporaries back to the system, and mapping them again outlasts the arithmetic.
+    """
+    with contextlib.suppress(RuntimeError):
+        torch.empty(16 << 20, dtype=torch.uint8, device="cpu")
+
+
 def compiled(problem: Problem, limit: int) -> Compiled:
     """The launches read the sizes off their tensors."""
+    _keep_freed_blocks()
     recorded = "autograd" in problem.features
     outputs = [k for k, role in enumerate(problem.roles) if role.written and recorded]
     table = _fused.table(getattr(torch, problem.arithmetic), torch_device(problem.device), recorded)

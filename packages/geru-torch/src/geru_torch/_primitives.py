@@ -68,8 +68,9 @@ def rint(v: Tensor) -> Tensor:
 
 
 def binade(v: Tensor) -> Tensor:
-    integer, exponent_bits = (torch.int64, 0x7FF << 52) if v.dtype == torch.float64 else (torch.int32, 0xFF << 23)
-    return (v.detach().view(integer) & exponent_bits).view(v.dtype)
+    """It is 0.5 for 0, Inf and NaN, as NumPy's is. torch 2.11 cannot view the bits of a tensor under `vmap`."""
+    v = v.detach()
+    return (v / (2 * torch.frexp(v).mantissa)).nan_to_num(nan=0.5, posinf=0.5)
 
 
 def store(target: Tensor, value: Tensor) -> None:

@@ -12,6 +12,7 @@ from geru._arrays.deferred_sweep import DeferredSweep, smaller_limit
 from geru._arrays.memory import check_memory
 from geru._arrays.symmetric import symmetric_function
 from geru._arrays.token_sweep import TokenSweep
+from geru._base.interrupts import uninterrupted
 from geru._base.positions import ALPHA, BETA, OUT, A, X, Y
 from geru._base.symbolic import maximum
 from geru._base.types import name_of
@@ -181,6 +182,8 @@ class _Block:
 def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., None]:
     """A function of a launch's operands that does its work in blocks of `limit` elements.
 
+    If it writes more than once, it holds Ctrl-C back.
+
     A `limit` of None is for a call that autograd records. It makes one block, and keeps padding out of the gradients.
 
     The problem's sizes may be symbolic. `table` has the primitives, with "conj" among them, and these:
@@ -208,7 +211,7 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
         "largest"(integers, bound): their maximum as an int, or else the bound, if reading them would wait for a device.
     """
     if isinstance(parse(problem.recipe).operation, OnBuffer):
-        return buffer_launch(problem, limit, table)
+        return uninterrupted(buffer_launch(problem, limit, table))
     # Only the order of the strides matters, and that holds for all the sizes that the function serves.
     steps = [abs(stride) for stride in problem.out.strides]
     ranks = [sum(other < step for other in steps) for step in steps]
@@ -221,11 +224,13 @@ def sweeper(problem: Problem, limit: int | None, table: Table) -> Callable[..., 
 
     is_on_host = problem.device.kind == "cpu"
     if limit is None or (is_one_block and is_on_host and math.prod(problem.shape) <= _SMALL):
-        return run(False)  # which makes all its temporaries before it writes
+        # This makes all its temporaries before it writes.
+        return run(False) if limit and len(parse(problem.recipe).written) == 1 else uninterrupted(run(False))
     twins, may_be_same = _twins(problem), table.get("may_be_same", lambda p, q: True)
     in_place = run(_replaces_the_matrix(problem))
     on_copies = run(False) if twins else in_place
 
+    @uninterrupted
     def checked(*operands: Any) -> None:
         check_memory(problem, operands, limit)
         is_read_again = twins and any(may_be_same(operands[A], operands[k]) for k in twins)

@@ -35,13 +35,13 @@ def symmetric_function(
         return times(row.mT, column.mT).mT if is_column_major else times(column, row)
 
     def term(read: Callable[[int], Any], alpha: complex) -> Any:
-        root = _root(alpha, is_rank_2)
         if is_rank_2:  # the vectors come again after `out`, along the other axes
-            first = outer(multiple(read(X), alpha / root), multiple(read(Y), root))
-            first += outer(multiple(read(OUT + 1), root), multiple(read(OUT + 2), alpha / root))
+            of_y = _near_square_root(alpha)
+            first = outer(multiple(read(X), alpha / of_y), multiple(read(Y), of_y))
+            first += outer(multiple(read(OUT + 1), of_y), multiple(read(OUT + 2), alpha / of_y))
             return first
-        column, row = multiple(read(X), root), multiple(read(Y), root)
-        return outer(multiple(column, _rest(alpha, root)), row)
+        root, rest = split_alpha(alpha)
+        return outer(multiple(multiple(read(X), root), rest), multiple(read(Y), root))
 
     def function(read: Callable[[int], Any], norms: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
         alpha, beta = number(read(ALPHA)), read(BETA)
@@ -59,19 +59,21 @@ def _times(p: Any, q: Any) -> Any:
     return product
 
 
-def _root(alpha: complex, is_rank_2: bool) -> complex:
-    """The factor that a vector takes, so that a product of two stays in range if the term does.
+def _near_square_root(alpha: complex) -> float:
+    """A power of two, which rounds nothing. With it in each vector, their product is in range if the term is."""
+    exponent = math.frexp(max(abs(alpha.real), abs(alpha.imag)))[1]
+    return 2.0 ** ((exponent - 1) // 2) if cmath.isfinite(alpha) else 1.0
 
-    It is a power of two, which rounds nothing, unless both vectors need the same factor and none such will do.
+
+def split_alpha(alpha: complex) -> tuple[complex, complex]:
+    """`root` and `rest`, where `alpha` is `rest * root²`. If it is finite, `rest` is ±1 or ±2, and rounds nothing.
+
+    So `rest * (root*x[i]) * (root*x[j])` is exactly symmetric. If `alpha` is a power of two, so is `root`.
     """
     if not cmath.isfinite(alpha):
-        return 1.0
-    fraction, exponent = math.frexp(max(abs(alpha.real), abs(alpha.imag)))
-    if is_rank_2 or (fraction == 0.5 and not alpha.imag):
-        return 2.0 ** ((exponent - 1) // 2)
-    return cmath.sqrt(alpha) if alpha.imag else math.sqrt(abs(alpha))
-
-
-def _rest(alpha: complex, root: complex) -> complex:
-    """`alpha / root²`, which for a finite `alpha` is ±1 or ±2."""
-    return round((alpha / root / root).real) if cmath.isfinite(alpha) else alpha
+        return 1.0, alpha
+    if alpha.imag:
+        return cmath.sqrt(alpha), 1.0
+    size = abs(alpha.real)
+    root = _near_square_root(size) if math.frexp(size)[0] == 0.5 else math.sqrt(size)
+    return root, round(alpha.real / root / root)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from geru._numpy import primitives
-from geru.plugin import Backend, Compiled, Config, Problem, perform
-from geru.toolkit import blocks, check_memory, sweeper
+from geru.plugin import Backend, Compiled, Config, Problem, perform, uninterrupted
+from geru.toolkit import blocks, check_memory, is_matmul_faster, sweeper
 
 #: NumPy copies a broadcast operand through its buffer, unless the rows are longer than that.
 _BUFFER_LENGTH = 512
@@ -28,6 +28,7 @@ _UNCUT_BYTES = 4 << 20
 class NumpyBackend(Backend):
     api_version = 1
     priority = 10
+    is_atomic = True
     symbolic_sizes = True
     libraries = frozenset({"numpy"})
     features = frozenset(
@@ -35,9 +36,12 @@ class NumpyBackend(Backend):
         | {"lazy-operands", "skip-and-gate", "store", "full-decay", "rank-k", "scan", "deferred"}
     )
 
+    def goes_first(self, problem: Problem) -> bool:
+        return is_matmul_faster(problem)
+
     def configs(self, problem: Problem) -> Sequence[Config]:
         uncut = [_UNCUT_BYTES // problem.a.itemsize] if _is_better_uncut(problem) else []
-        limits = _PRODUCT_LIMITS if "rank-k" in problem.features else _LIMITS
+        limits = _PRODUCT_LIMITS if problem.recipe.startswith("rank_k") else _LIMITS
         return [{"block": elements} for elements in (*uncut, *limits)]
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
@@ -93,13 +97,17 @@ def _by_numbers(problem: Problem, limit: int) -> Callable[..., None]:
         term = primitives.matmul(factor, x, y, out) if has_factors else primitives.outer(factor * x, y, out)
         np.add(load(old), term, out=out, casting="unsafe")
 
+    @uninterrupted
+    def in_blocks(*operands: Any) -> None:
+        check_memory(problem, operands, limit)
+        for parts in blocks(problem.recipe, operands, operands[-1].strides, limit):
+            block(*parts)
+
     def work(a: Any, x: Any, y: Any, alpha: complex, beta: complex, out: Any) -> None:
         if not has_factors and a.size <= limit:
             return block(a, x[..., None], y[..., None, :], alpha, beta, out)
         if a.size + x.size + y.size <= limit:
             return block(a, x, y, alpha, beta, out)
-        check_memory(problem, (a, x, y, alpha, beta, out), limit)
-        for operands in blocks(problem.recipe, (a, x, y, alpha, beta, out), out.strides, limit):
-            block(*operands)
+        in_blocks(a, x, y, alpha, beta, out)
 
     return work

@@ -64,6 +64,8 @@ class Backend(ABC):
         takes: Whether a launch gets the caller's "arrays", or the "addresses" of their first elements. Either way a
             number is a float or a complex, `out` repeats `a` in place, and `stream` is the handle of the current
             stream. Nothing overlaps an output, except that a matrix may be exactly `out`.
+        is_atomic: Whether a launch that takes arrays writes just once, or else holds Ctrl-C back by itself. Core then
+            need not, which saves a few microseconds.
         symbolic_sizes: Whether `configs`, `compile` and the launch can run on symbols, so that one compilation serves
             many sizes. The launch must then do its work through `perform`. Without this, each shape is compiled.
     """
@@ -76,6 +78,7 @@ class Backend(ABC):
     promises: frozenset[str] = frozenset()
     needs: str = ""
     takes: Literal["arrays", "addresses"] = "arrays"
+    is_atomic: bool = False
     symbolic_sizes: bool = False
 
     def unavailable(self) -> str | None:
@@ -89,6 +92,13 @@ class Backend(ABC):
         The process must still be able to fork afterwards.
         """
         return ()
+
+    def goes_first(self, problem: Problem) -> bool:
+        """Whether automatic choice is to try it before the backends of higher priority, as it is faster on `problem`.
+
+        The sizes may be symbols, whatever `symbolic_sizes` says, so only compare them.
+        """
+        return False
 
     def configs(self, problem: Problem) -> Sequence[Config]:
         """The ways to run `problem`, best guess first. Raises `Unsupported` with the reason if none."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -123,17 +123,28 @@ def build_if_offered(installed: Installed, problem: Problem, config: Config) -> 
 
 
 def choose(problem: Problem, name: str | None, config: Config | None = None) -> Choice:
-    """A named backend never falls back. Otherwise the tuned winner goes first, then priority."""
+    """A named backend never falls back. Otherwise the tuned winner goes first, then one that asks to, then priority."""
     with preparing:
         if name is not None:
             return build(registry.named(name, problem.device.kind), problem, config)
         return _first_that_can(problem, config)
 
 
+def _goes_first(installed: Installed, problem: Problem) -> bool:
+    """No call that needs batch invariance leaves a backend that promises it. A backend's failure counts as a no."""
+    if "deferred" in problem.features or parse(problem.recipe).operation.batch_invariant:
+        return False
+    with suppress(Error), _blaming(installed):
+        return installed.backend.goes_first(problem)
+    return False
+
+
 def _first_that_can(problem: Problem, config: Config | None) -> Choice:
     declared = [installed for installed in registry.working() if not _undeclared(installed, problem)]
+    ahead = [installed for installed in declared[1:] if _goes_first(installed, problem)]
+    ranked = [*ahead, *(installed for installed in declared if installed not in ahead)]
     failures = []
-    for installed in tuned.winner_first(declared, problem):
+    for installed in tuned.winner_first(ranked, problem):
         try:
             choice = build(installed, problem, config)
         except Error as failure:
@@ -141,8 +152,8 @@ def _first_that_can(problem: Problem, config: Config | None) -> Choice:
             if not isinstance(failure, Unsupported):
                 registry.report_once(f"geru passes over a backend: {failure}")
             continue
-        is_first = installed is declared[0]
-        reason = "it has the highest priority of those that take the call" if is_first else "it won a tuning"
+        reason = "it is faster on such calls" if ahead else "it has the highest priority of those that take the call"
+        reason = reason if installed is ranked[0] else "it won a tuning"
         return replace(choice, reason="; ".join(failures) or reason)
     for installed in registry.working():
         if refusal := _undeclared(installed, problem):

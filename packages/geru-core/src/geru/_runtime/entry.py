@@ -177,8 +177,8 @@ class Tracer:
         trace.assign(effects)
         if by_address and callers_outputs:  # first, so that Ctrl-C cannot leave a write unmarked
             trace.statement(adapter.mark_written, callers_outputs)
-        # Ctrl-C could stop several launches halfway, and so too one that takes arrays, which is Python code.
-        if len(effects) == 1 and by_address and not is_elsewhere:
+        # Ctrl-C could stop several launches halfway, and so too most that take arrays, which are Python code.
+        if len(effects) == 1 and (by_address or backend.is_atomic) and not is_elsewhere:
             trace.statement(effects[0][0], *effects[0][1])
         elif effects:
             context = partial(adapter.on_device, device) if is_elsewhere else nullcontext

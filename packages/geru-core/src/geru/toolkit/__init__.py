@@ -5,8 +5,10 @@ operations hands `sweeper` a table of them. One with loops of its own takes thei
 """
 
 from geru._arrays.blocks import blocks
+from geru._arrays.crossover import is_matmul_faster
 from geru._arrays.memory import check_memory
 from geru._arrays.sweep import sweep, sweeper
+from geru._arrays.symmetric import split_alpha
 from geru._ir.program import Program
 from geru._ir.tape import Formula
 from geru._kernels.recurrent import deferral_of
@@ -54,8 +56,10 @@ __all__ = [
     "blocks",
     "check_memory",
     "deferral_of",
+    "is_matmul_faster",
     "lane_strides",
     "program_of",
+    "split_alpha",
     "supports_pdl",
     "sweep",
     "sweeper",
