@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -188,6 +189,10 @@ class TorchAdapter(Adapter):
 
     def alias(self, array: Any) -> Any:
         return array.detach()
+
+    def viewer(self, array: Any, view: Any) -> Callable[[Any], Any] | None:
+        is_alike = (array.dtype, array.is_conj(), array.is_neg()) == (view.dtype, view.is_conj(), view.is_neg())
+        return methodcaller("as_strided", tuple(view.shape), view.stride()) if is_alike else None
 
     def mode_of(self, array: Any) -> AbstractContextManager[object]:
         is_inference = array.is_inference()

@@ -95,7 +95,7 @@ def _call_of(op: Callable[..., Any], arguments: Callable[..., Any], settings: Se
 
 
 def _entry(adapter: Adapter, on_views: Callable[..., Call], arrays: Sequence[Any], backend: str | None) -> Entry:
-    """It calls `on_views` only if it needs more of some view than its address, as for a copy."""
+    """It calls `on_views` only if it needs a view itself, and the adapter has no quicker way to that."""
     with closing(Trace()) as trace:
         parameters = [trace.parameter(array) for array in arrays]
         call = computed(on_views, *parameters)
@@ -111,6 +111,8 @@ def _entry(adapter: Adapter, on_views: Callable[..., Call], arrays: Sequence[Any
             if k in infos:
                 operands[k] = next((own for own in present if own.value is value), call[2][k])
                 owners[k] = _owner_of(adapter, operands[k], present)
+                if owners[k] is not operands[k] and (viewer := adapter.viewer(owners[k].value, value)):
+                    operands[k] = computed(viewer, owners[k])
             elif (number := as_number("a setting", value)) is not None:
                 operands[k] = owners[k] = number
         tracer.call(operands, owners)
