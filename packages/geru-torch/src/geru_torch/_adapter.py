@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def torch_device(device: Device) -> torch.device:
     return torch.device("cuda" if device.kind == _GPU else device.kind, device.ordinal)
 
 
-def _device_of(tensor: torch.Tensor) -> Device:
+def device_of(tensor: torch.Tensor) -> Device:
     device = tensor.device
     return Device(_GPU if device.type == "cuda" else device.type, device.index or 0)
 
@@ -112,7 +113,7 @@ class TorchAdapter(Adapter):
             address = array.data_ptr()
         except RuntimeError:
             raise TypeError("a tensor without memory, as inside torch.func; plan and tune outside it") from None
-        device = _device_of(array)
+        device = device_of(array)
         if device.kind == _GPU and "stream" not in vars(self):
             vars(self).update(_private.gpu_functions(device.ordinal))
         return ArrayInfo(
@@ -175,7 +176,7 @@ class TorchAdapter(Adapter):
         return traced_empty(recipe, matrix, like, shape)
 
     def traced_layout(self, array: Any) -> tuple[tuple[int, ...], tuple[int, ...], str, Device]:
-        return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), _device_of(array)
+        return tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."), device_of(array)
 
     def may_trace(self) -> bool:
         """Dynamo runs a frame with no tensors as it is, and goes on to trace those that it calls."""
@@ -188,6 +189,10 @@ class TorchAdapter(Adapter):
 
     def alias(self, array: Any) -> Any:
         return array.detach()
+
+    def viewer(self, array: Any, view: Any) -> Callable[[Any], Any] | None:
+        is_alike = (array.dtype, array.is_conj(), array.is_neg()) == (view.dtype, view.is_conj(), view.is_neg())
+        return methodcaller("as_strided", tuple(view.shape), view.stride()) if is_alike else None
 
     def mode_of(self, array: Any) -> AbstractContextManager[object]:
         is_inference = array.is_inference()

@@ -101,6 +101,9 @@ class Tracer:
         if clashing and not self.check_only:
             copies = {k: computed(self.adapter.copy, operands[k]) for k in sorted(clashing)}
             self.guarded(list(copies.values()))
+            for k, copy in copies.items():  # autograd may not track the copy of a 0-d array, which is then a number
+                if problem.roles[k].may_be_number and self.adapter.number(example(copy)) is not None:
+                    copies[k] = computed(self.adapter.number, copy)
             operands, owners = ([copies.get(k, v) for k, v in enumerate(values)] for values in (operands, owners))
             problem, _ = self._validated(operands, owners)
         choice = self.choose(problem)
@@ -174,8 +177,8 @@ class Tracer:
         trace.assign(effects)
         if by_address and callers_outputs:  # first, so that Ctrl-C cannot leave a write unmarked
             trace.statement(adapter.mark_written, callers_outputs)
-        # Ctrl-C could stop several launches halfway, and so too one that takes arrays, which is Python code.
-        if len(effects) == 1 and by_address and not is_elsewhere:
+        # Ctrl-C could stop several launches halfway, and so too most that take arrays, which are Python code.
+        if len(effects) == 1 and (by_address or backend.is_atomic) and not is_elsewhere:
             trace.statement(effects[0][0], *effects[0][1])
         elif effects:
             context = partial(adapter.on_device, device) if is_elsewhere else nullcontext
