@@ -19,7 +19,7 @@ from geru_conformance._rig import SETTINGS
 #: These may refuse nothing in the spec, but for some calls that autograd records.
 OWN_BACKENDS = ("cupy", "cute", "numba", "numpy", "torch", "triton")
 #: These may refuse only for reasons that match: what they never do, and the limits of a device.
-OWN_REFUSALS = {"wgpu": "does not support .*(rank|scan|tokens|deferred)|a row to be summed|this device allows"}
+OWN_REFUSALS = {"wgpu": "does not support .*deferred|a row to be summed|this device allows"}
 #: The exit status when the backend cannot run on this machine, so that nothing was tested.
 UNAVAILABLE = 77
 

@@ -8,7 +8,7 @@ from pytest import mark
 
 import geru
 import geru_wgpu
-from geru_wgpu._recurrent import _OTHER_ITERATIONS
+from geru_wgpu._kernel import _OTHER_ITERATIONS
 
 TINY = {"max-storage-buffer-binding-size": 16384, "max-compute-workgroups-per-dimension": 8}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import geru
 from geru.plugin import Compiled, Config, Problem
-from geru.toolkit import DeviceInfo, GerSpec, Kernel, KernelBackend, KernelSpec, RecurrentSpec
+from geru.toolkit import DeviceInfo, GerSpec, Kernel, KernelBackend, KernelSpec, RankKSpec, RecurrentSpec
 from geru_wgpu import _device, _drivers
 from geru_wgpu._memory import OFFSET_BITS
 from geru_wgpu._queue import Work
@@ -24,13 +24,13 @@ class WgpuBackend(KernelBackend):
     priority = 25
     devices = frozenset({"wgpu"})
     libraries = frozenset({"geru_wgpu"})
-    families = frozenset({"ger", "recurrent"})
+    families = frozenset({"ger", "recurrent", "rank_k"})
     promises = frozenset({"batch-invariance"})
     needs = "wgpu 0.33, and a Vulkan, Metal or Direct3D 12 driver"
 
     def __init__(self) -> None:
         super().__init__()
-        self.features -= {"scan", "engine-slots"}  # its recurrent kernel has no loop over tokens, and no null slot
+        self.features -= {"engine-slots"}  # its recurrent kernel has no null slot, and no tables of slots
 
     def hardware(self) -> Sequence[str]:
         if not (names := _drivers.adapter_names()):
@@ -41,8 +41,11 @@ class WgpuBackend(KernelBackend):
         return f"wgpu {importlib.metadata.version('wgpu')}"
 
     def device_info(self, architecture: str, card: str) -> DeviceInfo:
-        """Every WebGPU device allows workgroups of 256 threads."""
-        return DeviceInfo(max_threads=256)
+        """Every WebGPU device allows workgroups of 256 threads, with 16 KiB of memory.
+
+        Core gives the factors of a product a quarter of `shared_bytes`, and their padding takes up to 2 KiB more.
+        """
+        return DeviceInfo(max_threads=256, shared_bytes=4 * (14 << 10))
 
     def supports(self, config: Config, architecture: str) -> bool:
         """Its tiles must be powers of two, which those of `static_n` are not."""
@@ -61,12 +64,17 @@ class WgpuBackend(KernelBackend):
 
     def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:
         from geru_wgpu._ger import GerKernel
+        from geru_wgpu._rank_k import RankKKernel
         from geru_wgpu._recurrent import RecurrentKernel
+        from geru_wgpu._scan import ScanKernel
 
+        gpu = _device.current.get()
         if isinstance(spec, GerSpec):
-            return GerKernel(_device.current.get(), spec)
+            return GerKernel(gpu, spec)
+        if isinstance(spec, RankKSpec):
+            return RankKKernel(gpu, spec)
         assert isinstance(spec, RecurrentSpec)
-        return RecurrentKernel(_device.current.get(), spec)
+        return ScanKernel(gpu, spec) if spec.tokens else RecurrentKernel(gpu, spec)
 
     def compile(self, problem: Problem, config: Config) -> Compiled:
         compiled, queue = super().compile(problem, config), _device.gpus[problem.device.ordinal].queue
@@ -90,7 +98,7 @@ def _for_software(configs: Sequence[Config]) -> list[Config]:
     found: list[Config] = []
     for kernel in dict.fromkeys(config.get("kernel") for config in configs):
         own = [config for config in configs if config.get("kernel") == kernel]
-        small = sorted((config for config in own if config["rows_per_thread"] == 2), key=itemgetter("threads"))
+        small = sorted((config for config in own if config.get("rows_per_thread") == 2), key=itemgetter("threads"))
         found += small + [config for config in own if config not in small][:1]
     return found
 

@@ -19,7 +19,10 @@ Index = int | str
 
 
 class Pass:
-    """The facts that `passes.wgsl` is written in. Only a formula with `reductions` or totals has a `reduced_axis`."""
+    """The facts that `passes.wgsl` is written in.
+
+    Only a formula that sums rows, or reads such sums, has a `reduced_axis`. With none, each element has its own totals.
+    """
 
     def __init__(
         self,
@@ -29,32 +32,36 @@ class Pass:
         arrays: Mapping[int, Access],
         quirks: Quirks,
         reductions: tuple[str, ...] = (),
-        reduced_axis: int = 0,
+        reduced_axis: int | None = None,
     ) -> None:
         self.name, self.results, self.reductions, self.reduced_axis = name, formula.results, reductions, reduced_axis
-        self._instructions, self._real, self._arrays = formula.instructions, spec.real, arrays
+        self._real, self._arrays = spec.real, arrays
+        # A state that a scan carries in registers is past the last operand, and is held where the matrix would be.
+        carried = "input", len(spec.tensors)
+        self._instructions = [("input", 0, own[2]) if own[:2] == carried else own for own in formula.instructions]
         self.primitives = {instruction[0] for instruction in formula.instructions}
         #: So many of the results are values to be written. Then come two for each term.
         self.values = len(self.results) - 2 * len(reductions)
         counts = [spec.tile.vector, spec.tile.rows_per_thread]
+        along, across = (1, 0) if reduced_axis else (0, 1)
         if name == "norms":  # they are the same for each of the caller's rows
-            counts[1 - reduced_axis] = 1
+            counts[across] = 1
         if name == "finish":  # it is the same all along one of the caller's rows
-            counts[reduced_axis] = 1
+            counts[along] = 1
         self.elements, self.rows = counts
         #: For each term, a thread has a total for each of the caller's rows that it has a part in.
-        self.totals = counts[1 - reduced_axis]
+        self.totals = counts[across]
 
         #: For each instruction, whether it differs between rows, and between elements.
         self._varies: list[tuple[bool, bool]] = []
         #: The instructions that follow from a division, if the driver's fma would spoil its correction.
         self._after_division: set[int] = set()
-        for number, (primitive, *arguments) in enumerate(formula.instructions):
+        for number, (primitive, *arguments) in enumerate(self._instructions):
             if primitive == "input":
                 tensor = spec.tensors[arguments[0]]
                 self._varies.append((tensor.per_row, tensor.per_element))
             elif primitive in ("total", "norm", "const"):
-                self._varies.append((reduced_axis == 0, reduced_axis == 1) if primitive == "total" else (False, False))
+                self._varies.append((reduced_axis != 1, reduced_axis != 0) if primitive == "total" else (False, False))
             else:
                 per_row, per_element = zip(*(self._varies[k] for k in arguments), strict=True)
                 self._varies.append((any(per_row), any(per_element)))
@@ -92,6 +99,8 @@ class Pass:
                 return f"held.operand{k}[{row}][{element}][{arguments[1]}]"
             case "input":
                 return f"given.number{k}"
+            case "total" if self.reduced_axis is None:
+                return f"totals[{k}][{row}][{element}]"
             case "total":
                 return f"totals[{k}][{element if self.reduced_axis else row}]"
             case "norm":

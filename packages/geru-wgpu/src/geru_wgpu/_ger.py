@@ -67,7 +67,6 @@ class GerKernel(WgpuKernel[GerSpec]):
             [Pass("main", spec.program.main, spec, arrays, quirks)],
             quirks,
             axes=spec.rank,
-            uses_subgroups=False,
             kernel=grid.kernel,
             body_vector=self._spec.tile.vector,
         )

@@ -4,7 +4,7 @@ import operator
 import struct
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import geru
@@ -19,6 +19,8 @@ from geru_wgpu._source import Interface, Sharing
 
 #: Kernels count elements with 31 bits.
 _MAX_BINDING_BYTES = 1 << 31
+#: Enough for a kernel's short loops, whose length does not depend on the sizes.
+_OTHER_ITERATIONS = 4096
 
 Spec = TypeVar("Spec", bound=KernelSpec)
 
@@ -64,6 +66,16 @@ class WgpuKernel(Kernel, Generic[Spec]):
     def _source(self, grid: Grid, interface: Interface) -> str:
         """The WGSL of one of those dispatches."""
 
+    def _in_order(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
+        """The order in which the pieces must run. In most kernels any will do."""
+        return pieces
+
+    def _check_loops(self, iterations: int, what: str) -> None:
+        """The count is that of all of a thread's loops together."""
+        most = self._gpu.quirks.most_iterations
+        if most is not None and iterations > most - _OTHER_ITERATIONS:
+            raise geru.Unsupported(f"{what} for this driver, which ends a loop after {most} iterations")
+
     def bind(self, args: LaunchArgs) -> Launch:
         """In place of a stream, the launch takes a list to add its work to. Given None, it only compiles."""
         heap, space = self._gpu.heap, self._space(args)
@@ -93,7 +105,8 @@ class WgpuKernel(Kernel, Generic[Spec]):
     ) -> list[Dispatch]:
         """Ctrl-C waits, or wgpu could be left with a bind group that nothing frees, and that keeps its buffers."""
         dispatches = []
-        for piece in space.pieces(dict(zip(self._arrays, addresses, strict=True)), self._limit, self._alignment):
+        pieces = space.pieces(dict(zip(self._arrays, addresses, strict=True)), self._limit, self._alignment)
+        for piece in self._in_order(pieces):
             sharing = tuple((binding.members, binding.is_writable) for binding in piece.bindings)
             for grid in self._grids(args, piece.box):
                 blocks_y = ceil_div(grid.blocks, self._gpu.limits["max-compute-workgroups-per-dimension"])

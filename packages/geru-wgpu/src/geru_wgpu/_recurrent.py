@@ -2,7 +2,6 @@
 
 import math
 
-import geru
 from geru.toolkit import LaunchArgs, RecurrentSpec
 from geru_wgpu._device import Gpu
 from geru_wgpu._formula import Pass
@@ -11,36 +10,43 @@ from geru_wgpu._kernel import WgpuKernel
 from geru_wgpu._pieces import Box, Space
 from geru_wgpu._source import Interface, accesses_of, source
 
-#: Enough for the loops that do not run along a row: those that combine the totals of a block's threads.
-_OTHER_ITERATIONS = 4096
-
 
 class RecurrentKernel(WgpuKernel[RecurrentSpec]):
-    """After the spec's own axes come one for the slots that an index reads, and one for those that a store writes.
+    """After the spec's own axes come one for the slots that are read, and one for those that a store writes.
 
-    A pool that is larger than a binding can then be cut into pieces like any other operand.
+    A pool that is larger than a binding can then be cut into pieces like any other operand. A step with no index has
+    neither axis. A packed scan has one more, for its offsets.
     """
 
     def __init__(self, gpu: Gpu, spec: RecurrentSpec) -> None:
-        written = spec.row_outputs if spec.out is None else (spec.out, *spec.row_outputs)
-        touched = {*spec.inputs, *written, spec.index, spec.store}
-        axes = {k: tensor.axes for k, tensor in enumerate(spec.tensors) if k in touched}
-        if spec.index is not None:
-            axes[0] += (spec.rank,)
-            if spec.out is not None:
-                axes[spec.out] += (spec.rank + (spec.store is not None),)
-        super().__init__(gpu, spec, axes, written)
-        self._pool_axes = (spec.index is not None) + (spec.store is not None)
+        tokens, slots = spec.tokens, spec.tokens or spec
+        target, offsets = (tokens.target, tokens.offsets) if tokens else (spec.out, None)
+        #: The positions of the arrays of integers.
+        self._integers = [k for k in (slots.index, slots.store, offsets) if k is not None]
+        self._pool_axes = (tokens is not None or slots.index is not None) + (slots.store is not None)
         #: A tile's extent on axes 0 and 1.
         self._extents = spec.tile.n, spec.tile.m
 
+        written = tuple(k for k in dict.fromkeys((spec.out, target, *spec.row_outputs)) if k is not None)
+        touched = {*spec.inputs, *written, *self._integers, *[0] * (tokens is not None)}
+        axes = {k: tensor.axes for k, tensor in enumerate(spec.tensors) if k in touched}
+        if self._pool_axes:
+            axes[0] += (spec.rank,)
+            if target is not None:
+                axes[target] += (spec.rank + self._pool_axes - 1,)
+        if offsets is not None:
+            axes[offsets] = (spec.rank + self._pool_axes,)
+        self._axis_count = spec.rank + self._pool_axes + (offsets is not None)
+        super().__init__(gpu, spec, axes, written)
+
     def _space(self, args: LaunchArgs) -> Space:
-        spec, (columns, rows, iterations, slots, pool_stride) = self._spec, args.bounds
-        self._check_loops(iterations)
+        spec, (columns, rows, iterations, slots, pool_stride) = self._spec, args.bounds[:5]
+        self._check_loops(iterations * self._passes, "its rows are too long")
         sizes = [columns, rows, *(size for size, _, _ in args.divisors[2:]), *[slots] * self._pool_axes]
         grains = [spec.tile.vector, *[1] * (len(sizes) - 1)]
         grains[spec.reduced_axis] = iterations * self._extents[spec.reduced_axis]  # a split of a row stays whole
-        strides = [own + (pool_stride,) * self._pool_axes for own in args.strides]
+        # The offsets step along their own axis as they would along that of the entries.
+        strides = [(*own, *[pool_stride] * self._pool_axes, own[-2]) for own in args.strides]
         return Space(
             sizes=sizes,
             grains=grains,
@@ -50,19 +56,21 @@ class RecurrentKernel(WgpuKernel[RecurrentSpec]):
             one_per_grain={(k, spec.reduced_axis) for k in spec.row_outputs},
         )
 
-    def _check_loops(self, iterations: int) -> None:
-        program, most = self._spec.program, self._gpu.quirks.most_iterations
-        passes = 1 + bool(program.norms.results) + bool(program.probe.results)
-        if most is not None and iterations * passes > most - _OTHER_ITERATIONS:
-            raise geru.Unsupported(f"its rows are too long for this driver, which ends a loop after {most} iterations")
+    @property
+    def _passes(self) -> int:
+        return 1 + bool(self._spec.program.norms.results) + bool(self._spec.program.probe.results)
+
+    def _batch_grid(self, sizes: list[int]) -> list[int]:
+        """How many groups there are along each of the spec's batch axes, given their sizes."""
+        return sizes
 
     def _grids(self, args: LaunchArgs, box: Box) -> list[Grid]:
         spec, sizes, (iterations, slots) = self._spec, list(map(len, box)), args.bounds[2:4]
         tiles = list(map(ceil_div, sizes[:2], self._extents))
         splits = max(1, ceil_div(tiles[spec.reduced_axis], iterations))
-        grid = [tiles[1 - spec.reduced_axis], splits, *sizes[2 : spec.rank]]
+        grid = [tiles[1 - spec.reduced_axis], splits, *self._batch_grid(sizes[2 : spec.rank])]
         fields = size_fields(box) | {"iterations": iterations, "slots": slots}
-        fields |= {f"first_slot{d}": box[d].start for d in range(spec.rank, len(box))}
+        fields |= {f"first{d}": box[d].start for d in range(2, len(box))}
         if spec.groups_per_block > 1:
             fields["groups"] = math.prod(grid)
         return [Grid("recurrent", ceil_div(math.prod(grid), spec.groups_per_block), grid, fields)]
@@ -84,8 +92,12 @@ class RecurrentKernel(WgpuKernel[RecurrentSpec]):
             arrays,
             passes,
             quirks,
-            axes=spec.rank + self._pool_axes,
+            axes=self._axis_count,
             uses_subgroups=row_start < row_end <= quirks.subgroup_threads,
+            is_scan=spec.tokens is not None,
+            # A step masks that axis for its padding too. In a scan, padding returns early.
+            unmasked_axis=spec.reduced_axis if spec.tokens and spec.even else None,
+            integers=self._integers,
             row_outputs=[arrays[k] for k in spec.row_outputs],
             most_terms=max(1, *(len(own.reductions) for own in passes)),
             reductions=sorted({(how, own.totals) for own in passes for how in own.reductions}),

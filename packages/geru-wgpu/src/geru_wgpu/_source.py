@@ -48,10 +48,15 @@ def source(
     quirks: Quirks,
     *,
     axes: int,
-    uses_subgroups: bool,
+    uses_subgroups: bool = False,
+    is_scan: bool = False,
+    unmasked_axis: int | None = None,
     **facts: Any,
 ) -> str:
-    """`axes` is how many coordinates an element has, and `facts` are those that only the family's template uses."""
+    """`axes` is how many coordinates an element has, and `facts` are those that only the family's template uses.
+
+    No tile hangs over the end of `unmasked_axis`.
+    """
     is_double, primitives = spec.real == "float64", {primitive for own in passes for primitive in own.primitives}
     return render(
         spec.family,
@@ -64,6 +69,8 @@ def source(
         bindings=[_Declared(min(arrays[k].unit for k in own), is_writable) for own, is_writable in interface.sharing],
         arrays=arrays,
         inputs=[arrays[k] for k in spec.inputs if k in arrays],
+        state=[arrays[0]] if is_scan else [],
+        unmasked_axis=unmasked_axis,
         types={access.dtype for access in arrays.values()},
         is_double=is_double,
         primitives=primitives,

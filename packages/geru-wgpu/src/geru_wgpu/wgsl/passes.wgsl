@@ -54,8 +54,8 @@ fn {{ f.name }}_pass(own: Fragment, held: Held, norms: Sums, totals: Sums, so_fa
 # endmacro
 
 ## Each of the outputs takes as many of the values as it has parts.
-# macro writing(f, outputs)
-fn write_{{ f.name }}(own: Fragment, outcome: {{ f.name }}_Outcome) {
+# macro writing(f, outputs, name=none)
+fn write_{{ name or f.name }}(own: Fragment, outcome: {{ f.name }}_Outcome) {
 #   for a in outputs
 #     set first = outputs[:loop.index0] | sum(attribute="parts")
 #     for row, element in product(range(f.rows), range(0, f.elements, a.together))

@@ -84,99 +84,131 @@ fn reduce_{{ how }}_{{ count }}(own: Totals, thread: u32) -> Totals {
 #   for f in (norms, probe, main, finish) if f.results
 {{ evaluation(f) }}
 #   endfor
-{{ writing(main, [arrays[spec.out]]) if main.values else "" }}
+{{ writing(main, [arrays[spec.out]]) if spec.out is not none else "" }}
 {{ writing(finish, row_outputs) if finish.values else "" }}
+
+## Begins a block that runs for each tile along the group's rows, with `own` as the thread's fragment of it.
+#   macro for_each_tile(first)
+#     if spec.looped
+    for (var iteration = 0u; iteration < given.iterations; iteration++) {
+        var own = {{ first }};
+        own.first[{{ spec.reduced_axis }}] += iteration * {{ tile.m if spec.reduced_axis else tile.n }};
+#     else
+    {
+        let own = {{ first }};
+#     endif
+#   endmacro
 
 // One pass along the group's rows. A short row is loaded once, and stays in registers as `held`.
 #   for f in (norms, probe, main) if f.results
-fn sweep_{{ f.name }}(first: Fragment, held: Held, norms: Sums, totals: Sums, is_stored: bool, thread: u32) -> Sums {
-    var sums: Sums;
+fn sweep_{{ f.name }}(
+    first: Fragment, held: Held, norms: Sums, totals: Sums, is_stored: bool, thread: u32
+) -> {{ f.name }}_Outcome {
+    var outcome: {{ f.name }}_Outcome;
 #     for k, row in product(range(f.reductions | length), range(f.totals))
-    sums[{{ k }}][{{ row }}] = {{ f.identity(k) }};
+    outcome.sums[{{ k }}][{{ row }}] = {{ f.identity(k) }};
 #     endfor
-    var own = first;
-    {{ "for (var iteration = 0u; iteration < given.iterations; iteration++) " if spec.looped else "" }}{
-        let outcome = {{ f.name }}_pass(own, {{ "fetch(own)" if spec.looped else "held" }}, norms, totals, sums);
-#     if f.values
+    {{ for_each_tile("first") | trim }}
+        outcome = {{ f.name }}_pass(own, {{ "fetch(own)" if spec.looped else "held" }}, norms, totals, outcome.sums);
+#     if f.values and spec.out is not none
         if (is_stored) {
             write_main(own, outcome);
         }
 #     endif
-        sums = outcome.sums;
-        own.first[{{ spec.reduced_axis }}] +=
-            {{ "THREADS_M * ROWS_PER_THREAD" if spec.reduced_axis else "THREADS_N * VECTOR" }};
     }
 #     for how in f.reductions
-    sums[{{ loop.index0 }}] = reduce_{{ how }}_{{ f.totals }}(sums[{{ loop.index0 }}], thread);
+    outcome.sums[{{ loop.index0 }}] = reduce_{{ how }}_{{ f.totals }}(outcome.sums[{{ loop.index0 }}], thread);
 #     endfor
-    return sums;
+    return outcome;
 }
 #   endfor
 
-// The slot that an index names, or one that is outside every pool.
-#   for k in (spec.index, spec.store) if k is not none
-fn slot_in{{ k }}(at: Coordinates) -> u32 {
-    let words = load{{ k }}(at, true);
-    return {{ "select(0xffffffff, words[0], words[1] == 0)" if arrays[k].words == 2 else "words[0]" }};
+#   if finish.values
+// A row output has one element for each split. Only the first of a row's threads should call this.
+fn write_rows(first: Fragment, split: u32, outcome: finish_Outcome) {
+    var own = first;
+    own.first[{{ spec.reduced_axis }}] = split;
+    own.{{ "rows" if spec.reduced_axis else "columns" }} = split + 1;
+    write_finish(own, outcome);
 }
-#   endfor
-
-// A group of threads owns some rows of the matrix, and makes its passes along them. Only for small matrices does a
-// block have more than one group.
-fn run_block(block: u32, thread: u32) {
-#   set is_grouped = spec.groups_per_block > 1
-#   set thread_in_group = "thread % (THREADS_N * THREADS_M)" if is_grouped else "thread"
-#   if is_grouped
-    // Groups past the end repeat the last one, with their stores masked, so that every thread reaches the barriers.
-    let group = block * {{ spec.groups_per_block }} + thread / (THREADS_N * THREADS_M);
 #   endif
-    // These are the tile on the axis that is not summed, the split, and the batch.
-    let digits = unravel({{ "min(group, given.groups - 1)" if is_grouped else "block" }});
+
+// The number that an index, a store or the offsets hold. If it is negative or huge, it is outside every range.
+#   for k in integers
+fn integer{{ k }}(at: Coordinates, is_wanted: bool) -> u32 {
+    let words = load{{ k }}(at, is_wanted);
+    return select(0xffffffff, words[0], is_wanted{{ " & (words[1] == 0)" if arrays[k].words == 2 else "" }});
+}
+#   endfor
+
+// The digits are the tile on the axis that is not summed, the split, and the batch.
+fn first_fragment(digits: array<u32, {{ divisors }}>, thread: u32) -> Fragment {
     let first_tile = digits[1] * given.iterations;
     var own = Fragment(Coordinates(), THREADS_M, given.size0, given.size1);
-    own.first[0] = column_in({{ "digits[0]" if spec.reduced_axis else "first_tile" }}, {{ thread_in_group }});
-    own.first[1] = row_in({{ "first_tile" if spec.reduced_axis else "digits[0]" }}, {{ thread_in_group }});
+    own.first[0] = column_in({{ "digits[0]" if spec.reduced_axis else "first_tile" }}, thread);
+    own.first[1] = row_in({{ "first_tile" if spec.reduced_axis else "digits[0]" }}, thread);
 #   for d in range(2, spec.rank)
     own.first[{{ d }}] = digits[{{ d }}];
 #   endfor
+    return own;
+}
+
+// What the passes of a step or of a token leave: the new values of a short row, and the sums that `finish` reads.
+struct Passed { updated: main_Outcome, norms: Sums }
+
+fn all_passes(own: Fragment, held: Held, is_stored: bool, thread: u32) -> Passed {
+    let norms = {{ "sweep_norms(own, held, Sums(), Sums(), false, thread).sums" if norms.results else "Sums()" }};
+    let probed = {{ "sweep_probe(own, held, norms, Sums(), false, thread).sums" if probe.results else "Sums()" }};
+    return Passed(sweep_main(own, held, norms, probed, is_stored, thread), norms);
+}
+
+#   if spec.tokens
+#     include "scan.wgsl"
+#   else
+// A group of threads owns some rows of the matrix, and makes its passes along them. Only for small matrices does a
+// block have more than one group.
+fn run_block(block: u32, thread: u32) {
+#     set is_grouped = spec.groups_per_block > 1
+#     if is_grouped
+    // Groups past the end repeat the last one, with their stores masked, so that every thread reaches the barriers.
+    let group = block * {{ spec.groups_per_block }} + thread / (THREADS_N * THREADS_M);
+#     endif
+    let digits = unravel({{ "min(group, given.groups - 1)" if is_grouped else "block" }});
+    var own = first_fragment(digits, {{ "thread % (THREADS_N * THREADS_M)" if is_grouped else "thread" }});
 
     var is_padding = false;
     var is_stored = true;
     // Whether this dispatch is to do the group's work. A pool that is larger than a binding takes several dispatches,
     // each for the entries that use some of its slots.
     var is_here = {{ "group < given.groups" if is_grouped else "true" }};
-#   for k in (spec.index, spec.store) if k is not none
-#     set axis = spec.rank + loop.index0
-    let slot{{ k }} = slot_in{{ k }}(own.first);
-    own.first[{{ axis }}] = slot{{ k }} - given.first_slot{{ axis }};
+#     for k in integers
+#       set axis = spec.rank + loop.index0
+    let slot{{ k }} = integer{{ k }}(own.first, true);
+    own.first[{{ axis }}] = slot{{ k }} - given.first{{ axis }};
     is_here &= (slot{{ k }} >= given.slots) | (own.first[{{ axis }}] < given.size{{ axis }});
     is_stored &= slot{{ k }} < given.slots;
-#   endfor
-#   if spec.index is not none
+#     endfor
+#     if spec.index is not none
     is_padding = slot{{ spec.index }} >= given.slots;
-#   endif
-#   if spec.index is not none or is_grouped
+#     endif
+#     if spec.index is not none or is_grouped
     if (is_padding | !is_here) {
         own.{{ "rows" if spec.reduced_axis else "columns" }} = 0;  // empty rows touch no state
     }
-#   endif
+#     endif
 
     let held = {{ "Held()" if spec.looped and not finish.values else "fetch(own)" }};
-    let norms = {{ "sweep_norms(own, held, Sums(), Sums(), false, thread)" if norms.results else "Sums()" }};
-    let probed = {{ "sweep_probe(own, held, norms, Sums(), false, thread)" if probe.results else "Sums()" }};
-    let totals = sweep_main(own, held, norms, probed, is_stored, thread);
+    let passed = all_passes(own, held, is_stored, thread);
 
-#   if finish.values
+#     if finish.values
     if (is_here & (thread == first_in(thread, ROW_END))) {
-        var outcome = finish_pass(own, held, norms, totals, Sums());
+        var outcome = finish_pass(own, held, passed.norms, passed.updated.sums, Sums());
         if (is_padding) {
             outcome = finish_Outcome();
         }
-        // A row output has one element for each split.
-        own.first[{{ spec.reduced_axis }}] = digits[1];
-        own.{{ "rows" if spec.reduced_axis else "columns" }} = digits[1] + 1;
-        write_finish(own, outcome);
+        write_rows(own, digits[1], outcome);
     }
-#   endif
+#     endif
 }
+#   endif
 # endblock
