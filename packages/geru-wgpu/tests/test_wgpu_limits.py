@@ -8,6 +8,7 @@ from pytest import mark
 
 import geru
 import geru_wgpu
+from geru_wgpu._backend import WgpuBackend
 from geru_wgpu._kernel import _OTHER_ITERATIONS
 
 TINY = {"max-storage-buffer-binding-size": 16384, "max-compute-workgroups-per-dimension": 8}
@@ -86,6 +87,24 @@ def test_a_slot_is_outside_the_pool_if_its_upper_word_is_set(rig):
         rig.step(S, x, y, query=y, index=rig.array(index, "int64"), store=rig.array(store, "int64"))
 
 
+@mark.parametrize("layouts", [("row", "column"), ("column", "row")], ids=" and ".join)
+def test_a_product_larger_than_a_binding(rig, layouts):
+    shape = (2, 70, 136)
+    rig.update(rig.random(shape), *rig.factors(shape, 20, "float32", layouts), 0.5, op="rank_k")
+
+
+def test_a_scan_may_overwrite_its_first_state_in_a_pool_larger_than_a_binding(rig):
+    """Each entry also writes to slots of other pieces, for which it starts again from that state."""
+    S, x, y = rig.random((9, 48, 32)), rig.random((3, 3, 48)), rig.random((3, 3, 32))
+    index, store = rig.array([0, -1, 8], "int32"), rig.array([[0, 2, 8], [7, 2, 1], [4, 2, -1]], "int32")
+    rig.scan(S, x, y, query=y, index=index, store=store)
+
+
+def test_packed_entries_whose_scratch_memory_is_larger_than_a_binding(rig):
+    S, x, y = rig.random((5, 1, 1028)), rig.random((9, 1)), rig.random(1028)
+    rig.scan(S, x, y, query=y, offsets=rig.array([1, 2, 4, 5, 6, 7], "int32"))
+
+
 def test_what_a_device_cannot_do_is_refused_with_the_reason(rig):
     A, x, y = rig.operands((4, 8))
     many = geru.Epilogue()
@@ -99,6 +118,8 @@ def test_what_a_device_cannot_do_is_refused_with_the_reason(rig):
     long_rows = rig.operands((2, 5000))
     with rig.raises(geru.Unsupported, "more than a binding of 16384 bytes", *long_rows):
         rig.call(geru.step, *long_rows)
+    with rig.raises(geru.Unsupported, "more than a binding of 16384 bytes", A):
+        rig.call(geru.scan, A, rig.random((5000, 4)), y)
     with pytest.raises(MemoryError, match="buffers hold up to"):
         rig.place.allocate(257 << 20)
 
@@ -119,3 +140,11 @@ def test_a_loop_that_the_driver_would_cut_short_is_refused(rig_on, monkeypatch):
     S, x, y = rig.operands((2, 9000))
     with rig.raises(geru.Unsupported, f"ends a loop after {_OTHER_ITERATIONS + 2} iterations", S):
         rig.call(geru.step, S, x, y)
+    with rig.raises(geru.Unsupported, "too many tokens", S):
+        rig.call(geru.scan, S[:, :8], rig.random((3, 2)), y[:8])
+    with rig.raises(geru.Unsupported, "k is too large", S):
+        rig.call(geru.rank_k, S[:, :8], *rig.factors((2, 8), 48, "float32"))
+
+
+def test_it_leaves_the_slots_of_an_engine_to_its_caller():
+    assert "engine-slots" not in WgpuBackend().features

@@ -64,6 +64,14 @@ def test_subnormal_keys_in_a_step(flushing):
     rig.step(rig.random((4, 8), scale=2.0**100), rig.random(4), rig.random(8), probe=small, query=small, gate=2.0**20)
 
 
+def test_a_scan_keeps_a_subnormal_state_from_token_to_token(flushing):
+    """Only the first token reads a subnormal number."""
+    rig = flushing(True)
+    S = rig.array([[0]])
+    rig.call(geru.scan, S, rig.array([[2.0**-140], [0], [0]]), rig.array([1]))
+    assert S.read().tolist() == [[2.0**-140]]
+
+
 def test_float16_by_its_bits(flushing):
     rig = flushing(True)
     every = np.arange(2**16, dtype=np.uint16).view(np.float16)

@@ -1,7 +1,8 @@
-## The end of `recurrent.wgsl` for a scan. `_scan.py` says what the axes after the spec's own are for.
+## The end of `recurrent.wgsl` for a scan. `_recurrent.py` says what the axes after the spec's own are for.
 # from "passes.wgsl" import writing with context
 # set tokens = spec.tokens
-# set entry_axis, token_axis, read_axis = spec.rank - 2, spec.rank - 1, spec.rank
+# set entry_axis, token_axis, read_axis, store_axis = range(spec.rank - 2, spec.rank + 2)
+# set offsets_axis = axes - 1
 # if tokens.target is not none
 {{ writing(main, [arrays[tokens.target]], "target") }}
 // Write the state to the slot that the fragment's coordinates name.
@@ -17,8 +18,8 @@ fn save(first: Fragment, state: Held) {
 // Where packed entry `number` begins. The entry before the first begins at 0, and the one after the last ends at N.
 fn bound(number: u32) -> u32 {
     var at: Coordinates;
-    at[{{ axes - 1 }}] = number;
-    let found = integer{{ tokens.offsets }}(at, number < given.size{{ axes - 1 }});
+    at[{{ offsets_axis }}] = number;
+    let found = integer{{ tokens.offsets }}(at, number < given.size{{ offsets_axis }});
     return select(min(found, given.size{{ token_axis }}), 0, number == 0xffffffff);
 }
 # endif
@@ -34,7 +35,7 @@ fn run_block(block: u32, thread: u32) {
     let entry = given.first{{ entry_axis }} + first.first[{{ entry_axis }}];
     let is_entry = first.first[{{ entry_axis }}] < given.size{{ entry_axis }};
 # if tokens.offsets is not none
-    if (!is_entry & (entry < given.size{{ axes - 1 }} - 1)) {
+    if (!is_entry & (entry < given.size{{ offsets_axis }} - 1)) {
         return;  // it is an entry of another dispatch, and not padding
     }
     let start = bound(entry);
@@ -73,7 +74,7 @@ fn run_block(block: u32, thread: u32) {
     for (var token = start; token < end; token++) {
         first.first[{{ token_axis }}] = token;
 # if tokens.store is not none
-        first.first[{{ read_axis + 1 }}] = integer{{ tokens.store }}(first.first, true) - given.first{{ read_axis + 1 }};
+        first.first[{{ store_axis }}] = integer{{ tokens.store }}(first.first, true) - given.first{{ store_axis }};
 # endif
         var held = fetch(first);
 # if not spec.looped
@@ -90,7 +91,7 @@ fn run_block(block: u32, thread: u32) {
         }
 # endif
 # if tokens.store is not none
-        if (first.first[{{ read_axis + 1 }}] < given.size{{ read_axis + 1 }}) {
+        if (first.first[{{ store_axis }}] < given.size{{ store_axis }}) {
             save(first, state);
         }
 # endif
