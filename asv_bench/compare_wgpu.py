@@ -16,21 +16,31 @@ import geru
 from asv_bench import report
 from asv_bench.suite import timing, webgpu
 from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, check_close, on_host
+from asv_bench.suite.products import RankK
+from asv_bench.suite.webgpu import Scan
+
+
+def operation_of(case: Case) -> Callable[..., Any]:
+    return {RankK: geru.rank_k, Scan: geru.scan, Step: geru.step}.get(type(case), geru.geru)
 
 
 def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) -> None:
     """Compare the case's picks after one call with the reference."""
 
     def picked(array: Any) -> Any:
+        """All of a scan's arrays but its state have their tokens first."""
+        if isinstance(case, Scan) and array is not arrays["S"]:
+            return np.stack([read(array[:, pick]) for pick in case.picks], axis=1).astype(wide)
         return np.stack([read(array[pick]) for pick in case.picks]).astype(wide)
 
     wide = np.complex128 if "complex" in case.dtype else np.float64
+    reference = getattr(geru.reference, operation_of(case).__name__)
     if isinstance(case, Step):
-        before = {name: picked(array) for name, array in arrays.items()}
-        expected: Any = geru.reference.step(**before, probe=before["y"])
+        before = {name: picked(array) for name, array in arrays.items() if name != "out"}
+        expected = reference(**before, probe=before["y"])
     else:
-        y = read(arrays["y"]).astype(wide)
-        expected = (geru.reference.geru(picked(arrays["A"]), picked(arrays["x"]), y, ALPHA),)
+        A, x, y = arrays.values()
+        expected = (reference(picked(A), picked(x), read(y).astype(wide), ALPHA),)
     for output, wanted in zip(case.run(backend, **arrays), expected, strict=True):
         check_close(picked(output), wanted, 2**-8 if output.dtype.itemsize == 2 else 1e-6)
 
@@ -39,23 +49,28 @@ def on_wgpu(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
     arrays = webgpu.arrays_of(case)
     check(case, "wgpu", arrays, np.asarray)
     seconds = webgpu.device_seconds(functools.partial(case.run, "wgpu", **arrays), submits)
-    return {"wgpu": seconds, "bytes": webgpu.traffic(case, arrays)}
+    found = {"wgpu": seconds, "bytes": webgpu.traffic(case, arrays)}
+    if isinstance(case, Scan):
+        found["steps"] = webgpu.device_seconds(case.as_steps("wgpu", **arrays), submits[:3])
+    return found
 
 
 def by_config(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
     """The seconds of each config of the best guess's kernel. The results are not checked, as conformance does that."""
-    arrays = webgpu.arrays_of(case)
-    op: Callable[..., Any] = geru.step if isinstance(case, Step) else geru.geru
+    arrays, op = webgpu.arrays_of(case), operation_of(case)
     arguments = arrays | ({"probe": arrays["y"]} if isinstance(case, Step) else {"alpha": ALPHA})
     configs, seconds = geru.plan(op=op, backend="wgpu", **arguments).configs, {}
+    block = "{tiles_per_block} tiles of {tile_m}×{tile_n}" if isinstance(case, RankK) else "{rows_per_thread} rows each"
     for config in (config for config in configs if config.get("kernel") == configs[0].get("kernel")):
         plan = geru.plan(op=op, backend="wgpu", config=config, **arguments)
-        name = "{threads} threads, {rows_per_thread} rows each".format(**config)
+        name = ("{threads} threads, " + block).format(**config)
         seconds[name] = webgpu.device_seconds(functools.partial(plan, **arguments), submits)
     return {"configs": seconds}
 
 
 def on_cute(case: Case) -> dict[str, Any]:
+    if isinstance(case, RankK | Scan):  # it runs those on tensor cores, which WebGPU does not offer
+        return {}
     call, sets = functools.partial(case.run, "cute"), timing.sets_of(case)
     check(case, "cute", sets[0], on_host)
     return {"cute": timing.device_seconds(call, sets)}
@@ -72,10 +87,12 @@ def table(results: dict[str, Any]) -> str:
     for name, found in results["cases"].items():
         if "wgpu" in found:
             rows.append(row(name, found))
-            for config, seconds in found.get("configs", {}).items():
+            others = {"as a step for each token": found["steps"]} if "steps" in found else {}
+            for config, seconds in (others | found.get("configs", {})).items():
                 rows.append(row(f"… {config}", {"wgpu": seconds, "bytes": found["bytes"]}))
     host = ([name, f"{seconds * 1e6:.1f}"] for name, seconds in results["host"].items())
-    return f"{report.markdown(header, rows)}\n\n{report.markdown(['Call', 'µs on the host'], host)}"
+    tables = report.markdown(header, rows), report.markdown(["Call", "µs on the host"], host)
+    return "\n\n".join(tables) if results["host"] else tables[0]
 
 
 def main() -> None:
@@ -83,10 +100,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/compare-wgpu"), help="the folder for the results")
     parser.add_argument("--small", action="store_true", help="tiny arrays and few calls, for a software driver")
     parser.add_argument("--configs", action="store_true", help="also time the other shapes of block of each case")
+    parser.add_argument("--only", nargs="+", metavar="TEXT", help="just the cases with one of these in their names")
     options, backends = parser.parse_args(), geru.backends()
     if not backends["wgpu"].available:
         sys.exit(f"nothing was compared: {backends['wgpu'].reason}")
     has_cute, cases, failures = "cute" in backends and backends["cute"].available, webgpu.CASES, []
+    if options.only:
+        cases = [case for case in cases if any(text in case.name for text in options.only)]
     if options.small:
         cases = [
             replace(case, shape=tuple(n if n <= 128 else n % 7 + n // 8192 + 3 for n in case.shape)) for case in cases
@@ -105,7 +125,7 @@ def main() -> None:
                 results["failures"] = failures
             report.write_json(results, options.out / "wgpu.json")
 
-    host = webgpu.host_seconds(20) if options.small else webgpu.host_seconds()
+    host = {} if options.only else webgpu.host_seconds(20) if options.small else webgpu.host_seconds()
     results["host"] = {name: median(samples) for name, samples in host.items()}
     submits = (2,) if options.small else webgpu.SUBMITS
     measure("wgpu", functools.partial(on_wgpu, submits=submits))

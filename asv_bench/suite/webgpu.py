@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,27 @@ import geru
 
 from .cases import ALPHA, Arrays, Case, Step, Update
 from .measured import Measured, sampled
+from .products import RankK
+
+
+@dataclass(frozen=True)
+class Scan(Step):
+    """Several tokens of the delta rule. Its arrays come only from `arrays_of`."""
+
+    tokens: int = 8
+
+    @property
+    def name(self) -> str:
+        return f"{self.tokens} tokens of the {super().name}"
+
+    def run(self, backend: str | None, **arrays: Any) -> tuple[Any, ...]:
+        return arrays["S"], geru.scan(**arrays, probe=arrays["y"], backend=backend)
+
+    def as_steps(self, backend: str, S: Any, **arrays: Any) -> Callable[[], object]:
+        """The same work, with a call for each token."""
+        tokens = [{name: array[t] for name, array in arrays.items()} for t in range(self.tokens)]
+        return lambda: [geru.step(S, **own, probe=own["y"], backend=backend) for own in tokens]
+
 
 LAYOUTS: tuple[Any, ...] = "row", "column"
 CASES: list[Case] = [
@@ -26,6 +48,8 @@ CASES: list[Case] = [
     Update((8191, 8193), "bfloat16"),
     Update((8191, 8191), layout="view"),
     Update((1 << 23, 7)),
+    RankK((16384, 16384), k=16),
+    Scan((256, 32, 128, 128)),
 ]
 HOST_CALLS = ("geru", "geru, odd width", "plan", "step")
 #: The calls in each submit of a round. The first is short, as the card idles while the host prepares it.
@@ -58,11 +82,21 @@ def arrays_of(case: Case) -> Arrays:
     A = asarray(np.zeros(stored, x.dtype))
     A = A.mT if case.layout == "column" else A[..., 1:, 1:] if case.layout == "view" else A
     geru.geru(A, random(*batch, m), random(*batch, n), beta=0.0)
+    if isinstance(case, RankK):
+        X, Y = (
+            random(case.k, size).mT if name in case.transposed else random(size, case.k)
+            for name, size in [("X", m), ("Y", n)]
+        )
+        return {"A": A, "X": X, "Y": Y}
     if not isinstance(case, Step):
         return {"A": A, "x": x, "y": y}
+    if isinstance(case, Scan):
+        batch = [case.tokens, *batch]
     x, y, query = (random(*batch, size, dtype="bfloat16", scale=size**-0.5) for size in (m, n, n))
     alpha, decay = (asarray(generator.random(shape, np.float32)) for shape in (batch, (*batch, 1, 1)))
-    return {"S": A, "x": x, "y": y, "query": query, "alpha": alpha, "decay": decay}
+    arrays = {"S": A, "x": x, "y": y, "query": query, "alpha": alpha, "decay": decay}
+    # A scan's outputs are too large for the buffers that are kept for reuse, so each call would make a new one.
+    return arrays | {"out": random(*batch, m, dtype="bfloat16")} if isinstance(case, Scan) else arrays
 
 
 def traffic(case: Case, arrays: Arrays) -> int:
