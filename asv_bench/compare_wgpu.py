@@ -15,13 +15,12 @@ import numpy as np
 import geru
 from asv_bench import report
 from asv_bench.suite import timing, webgpu
-from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, check_close, on_host
+from asv_bench.suite.cases import ALPHA, Arrays, Case, Step, Update, check_close, on_host
 from asv_bench.suite.products import RankK
 from asv_bench.suite.webgpu import Scan
 
-
-def operation_of(case: Case) -> Callable[..., Any]:
-    return {RankK: geru.rank_k, Scan: geru.scan, Step: geru.step}.get(type(case), geru.geru)
+#: The name of the function that each kind of case calls, in `geru` and in `geru.reference`.
+OPERATIONS = {Update: "geru", RankK: "rank_k", Step: "step", Scan: "scan"}
 
 
 def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) -> None:
@@ -34,7 +33,7 @@ def check(case: Case, backend: str, arrays: Arrays, read: Callable[[Any], Any]) 
         return np.stack([read(array[pick]) for pick in case.picks]).astype(wide)
 
     wide = np.complex128 if "complex" in case.dtype else np.float64
-    reference = getattr(geru.reference, operation_of(case).__name__)
+    reference = getattr(geru.reference, OPERATIONS[type(case)])
     if isinstance(case, Step):
         before = {name: picked(array) for name, array in arrays.items() if name != "out"}
         expected = reference(**before, probe=before["y"])
@@ -57,7 +56,7 @@ def on_wgpu(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
 
 def by_config(case: Case, submits: tuple[int, ...]) -> dict[str, Any]:
     """The seconds of each config of the best guess's kernel. The results are not checked, as conformance does that."""
-    arrays, op = webgpu.arrays_of(case), operation_of(case)
+    arrays, op = webgpu.arrays_of(case), getattr(geru, OPERATIONS[type(case)])
     arguments = arrays | ({"probe": arrays["y"]} if isinstance(case, Step) else {"alpha": ALPHA})
     configs, seconds = geru.plan(op=op, backend="wgpu", **arguments).configs, {}
     block = "{tiles_per_block} tiles of {tile_m}×{tile_n}" if isinstance(case, RankK) else "{rows_per_thread} rows each"
