@@ -167,6 +167,8 @@ def features() -> None:
         n = sum((Counter(run["clauses"].get(clause, {})) for clause in clauses), Counter[str]())
         if n["failed"]:
             return "fails"
+        if "deferred" in clauses and run["places"] == ["wgpu"]:  # the spec leaves those arrays out of `Deferred`
+            return "n/a"
         if n["skipped"] > n["passed"]:
             return "untested"
         if not n["passed"]:

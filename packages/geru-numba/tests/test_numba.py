@@ -78,18 +78,16 @@ def test_only_large_calls_start_threads(tmp_path):
 
 
 @needs_two_processors
-def test_an_idle_helper_offers_its_processor_and_then_sleeps(tmp_path):
+def test_a_helper_keeps_off_the_callers_processor_and_then_sleeps(tmp_path):
     script = """
-import concurrent.futures, ctypes
-from geru_numba import _threads, _words
-yielders = set()
-record = ctypes.CFUNCTYPE(None)(lambda: yielders.add(threading.current_thread().name))
-_threads.team._board[_words.YIELD] = ctypes.cast(record, ctypes.c_void_p).value
+from geru_numba import _threads
+allowed = os.sched_getaffinity(0)
 update()
-still_awake = concurrent.futures.wait(_threads.team._helpers.copy(), timeout=60).not_done
-print(any(name.startswith("geru") for name in yielders), len(still_awake))
+helper = _threads.team._helpers[0]
+helper._task.result(timeout=60)
+print(os.sched_getaffinity(helper._id) < allowed, os.sched_getaffinity(0) == allowed, helper.is_awake)
 """
-    assert run(tmp_path, script) == ["True", "0"]
+    assert run(tmp_path, script) == ["True", "True", "False"]
 
 
 @needs_two_processors

@@ -30,7 +30,8 @@ def team(monkeypatch):
     """A team that has started no helper yet."""
     monkeypatch.setattr(_launch, "team", team := _threads._Team())
     yield team
-    team._pool.shutdown()
+    for helper in team._helpers:
+        helper._thread.shutdown()
 
 
 def fenced(shape, value, dtype="float32"):
@@ -69,7 +70,7 @@ def test_ctrl_c_leaves_all_or_none_and_all_threads(team, monkeypatch):
         geru.geru(A, x, x, backend="numba")
 
     def let_the_helpers_sleep():
-        assert not concurrent.futures.wait(team._helpers.copy(), timeout=60).not_done
+        assert not concurrent.futures.wait([helper._task for helper in team._helpers], timeout=60).not_done
 
     add()
     let_the_helpers_sleep()
@@ -79,8 +80,8 @@ def test_ctrl_c_leaves_all_or_none_and_all_threads(team, monkeypatch):
         add()
         assert team._board[_words.JOB], "the call did not get the team"
         let_the_helpers_sleep()
-    team._pool.shutdown()
-    assert not team._helpers
+    let_the_helpers_sleep()
+    assert [helper.is_awake for helper in team._helpers] == [False]
 
 
 def test_ctrl_c_waits_for_the_compiler(monkeypatch):

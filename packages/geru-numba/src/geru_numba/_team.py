@@ -12,20 +12,8 @@ from geru_numba import _words as w
 from geru_numba._driver import OPTIONS, greatest, jitable
 from geru_numba._pointers import call_driver, call_without_arguments, exchange, fetch_and_add, read_shared, words_at
 
-#: How often an idle helper looks before it goes to sleep. That takes a fraction of a millisecond. A longer watch would
-#: hold up the threads of BLAS or torch, which a loop often calls next.
-_LOOKS = 1 << 18
-#: How often a waiting thread looks before it offers its processor to another. That takes about a microsecond.
+#: How often the caller's thread looks before it offers its processor to another. That takes about a microsecond.
 _LOOKS_IN_A_TURN = 1 << 10
-
-
-@jitable
-def count_look(board: Any, looks: int) -> int:
-    """Two threads may share a processor, and then the one that waits must not keep it from the one that works."""
-    looks += 1
-    if looks % _LOOKS_IN_A_TURN == 0:
-        call_without_arguments(board[w.YIELD])
-    return looks
 
 
 @jitable
@@ -43,15 +31,18 @@ def lead(board: Any, address: int, threads: int, driver: int, job: int, frame: i
     came = threads - 1 - greatest(0, exchange(address + 8 * w.SEATS, 0))
     looks = 0
     while read_shared(address + 8 * w.FINISHED) < came:
-        looks = count_look(board, looks)
+        looks += 1
+        if looks % _LOOKS_IN_A_TURN == 0:  # a helper may be waiting for this very processor
+            call_without_arguments(board[w.YIELD])
     exchange(address + 8 * w.TAKEN, 0)
 
 
 @jitable
 def assist(board: Any, address: int) -> None:
+    """It never yields. A thread that spins, as those of BLAS do, would then keep the processor for milliseconds."""
     looks = 0
-    while looks < _LOOKS:
-        looks = count_look(board, looks)
+    while looks < read_shared(address + 8 * w.LOOKS):
+        looks += 1
         if read_shared(address + 8 * w.SEATS) > 0:
             seat = fetch_and_add(address + 8 * w.SEATS, -1)
             if seat > 0:

@@ -5,15 +5,22 @@ import ctypes
 import functools
 import os
 import sys
+import threading
+import time
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from geru.plugin import uninterrupted
 from geru_numba import _words as w
 from geru_numba._machine import load
 
 MOST_THREADS = os.cpu_count() or 1
+_LIBC: Any = ctypes.CDLL(None) if sys.platform != "win32" else None
+#: How often an idle helper looks for work before it sleeps. The long watch takes a fraction of a millisecond, and is
+#: for calls that come so many seconds apart. Watching in vain would use up a helper's share of a busy processor.
+_LONG_WATCH, _SHORT_WATCH, _SOON = 1 << 18, 1 << 14, 1e-4
 
 
 def allowed_threads(library: str) -> int:
@@ -50,35 +57,69 @@ def _address_of_yield() -> int:
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     else:
-        function = ctypes.CDLL(None).sched_yield
+        function = _LIBC.sched_yield
     return ctypes.c_size_t.from_buffer(function).value
+
+
+class _Helper:
+    """A thread, which sleeps until it is given a task."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "geru")
+        self._task: Future[Any] = self._thread.submit(threading.get_native_id)
+        self._id: int = self._task.result()
+        self._processors: list[int] = []
+
+    @property
+    def is_awake(self) -> bool:
+        return not self._task.done()
+
+    def wake(self, board: int, processors: list[int]) -> None:
+        """With no processors named, it runs on any."""
+        if processors and processors != self._processors:
+            with contextlib.suppress(OSError):  # a sandbox may forbid this
+                os.sched_setaffinity(self._id, processors)
+            self._processors = processors
+        self._task = self._thread.submit(team_code(), board, 0, 0, 0, 0)
+
+
+def _other_processors() -> list[int]:
+    """Those that the process may use, without the one that this thread is on. Only Linux tells."""
+    return sorted(os.sched_getaffinity(0) - {_LIBC.sched_getcpu()}) if sys.platform == "linux" else []
 
 
 class _Team:
     """One call at a time has the helpers. Another meanwhile works alone, as their processors are busy anyway."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(MOST_THREADS, "geru")
         self._board = array("q", [0]) * w.BOARD_WORDS
         self._board[w.YIELD] = _address_of_yield()
-        #: The helpers that are awake, or soon will be.
-        self._helpers: set[Future[None]] = set()
+        self._helpers: list[_Helper] = []
+        self._last_end = 0.0
 
     def run(self, threads: int, driver: int, job: bytes, frame: int) -> None:
         """`frame` is the caller's, in a ring that has one for each thread."""
         address = self._board.buffer_info()[0]
-        if len(self._helpers) < threads - 1 and not self._board[w.TAKEN]:
+        self._board[w.LOOKS] = _LONG_WATCH if time.perf_counter() - self._last_end < _SOON else _SHORT_WATCH
+        if sum(helper.is_awake for helper in self._helpers) < threads - 1 and not self._board[w.TAKEN]:
             self._wake(threads - 1, address)
         team_code()(address, threads, driver, job, frame)
+        self._last_end = time.perf_counter()
 
     @uninterrupted
     def _wake(self, count: int, address: int) -> None:
-        """Ctrl-C in here could leave a lock of the pool held, or a helper counted as awake for good."""
+        """Each helper gets processors of its own.
+
+        After a call of BLAS or torch, their threads spin on every processor. The system then finds none idle, and would
+        queue a helper behind the caller. Ctrl-C in here could leave a lock held.
+        """
+        processors = _other_processors()
         with contextlib.suppress(RuntimeError):  # no thread can start, as while Python exits; the caller does all
-            for _ in range(count - len(self._helpers)):
-                helper = self._pool.submit(team_code(), address, 0, 0, 0, 0)
-                self._helpers.add(helper)
-                helper.add_done_callback(self._helpers.discard)
+            while len(self._helpers) < count:
+                self._helpers.append(_Helper())
+            for number, helper in enumerate(self._helpers[:count]):
+                if not helper.is_awake:
+                    helper.wake(address, processors[number::count])
 
 
 team = _Team()

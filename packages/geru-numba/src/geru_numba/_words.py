@@ -44,6 +44,6 @@ CODE, OUTER_BOUND, INNER_BOUND, ARRAY_COUNT, PASS_WORDS = range(5)
 ORIGIN, OFFSET, OUTER_STRIDE, INNER_STRIDE, AHEAD, ARRAY_WORDS = range(COORDINATES, COORDINATES + 6)
 
 # The board of a team says whether a call has the team, and has the seats still free and the count of helpers that have
-# finished. Then come the addresses of the system's function that yields the processor, of the driver, of the job, and
-# of the caller's frame.
-TAKEN, SEATS, FINISHED, YIELD, DRIVER, JOB, FRAME, BOARD_WORDS = range(8)
+# finished, and says how long an idle one looks for work. Then come the addresses of the system's function that yields
+# the processor, of the driver, of the job, and of the caller's frame.
+TAKEN, SEATS, FINISHED, LOOKS, YIELD, DRIVER, JOB, FRAME, BOARD_WORDS = range(9)
