@@ -108,10 +108,10 @@ def test_a_large_k_goes_to_the_matmul_but_a_fold_never_does(with_kernels, librar
 @pytest.mark.parametrize(
     ("dtype", "n", "k", "recipe", "expected"),
     [
-        ("bfloat16", 8192, 128, "rank_k", False),
-        ("bfloat16", 8192, 256, "rank_k", True),
-        ("bfloat16", 8192, 256, "rank_k relu", False),
-        ("bfloat16", 150, 256, "rank_k", False),
+        ("float64", 8192, 64, "rank_k", False),
+        ("float64", 8192, 128, "rank_k relu", False),
+        ("float64", 150, 128, "rank_k", False),
+        ("bfloat16", 8192, 256, "rank_k", False),
         ("float32", 8192, 256, "rank_k", False),
         ("float64", 8192, 128, "rank_k", True),
     ],

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import geru
 from geru._runtime.dispatch import forget_calls
-from geru_torch import _one_call, _operations
+from geru_torch import _operations
 
 
 class Recorder(TorchDispatchMode):
@@ -69,11 +69,3 @@ def test_a_step_masks_its_zeros_and_multiplies_by_matmuls(launched):
     geru.step(S, v, v, meta(4), decay=meta(4, 1, 1), probe=v, query=v)
     assert (launched.count("bmm"), launched.count("masked_fill_")) == (2, 2)
     assert len(launched) <= 12
-
-
-@pytest.mark.parametrize(("dtype", "short"), [("bfloat16", "bf16"), ("float16", "fp16")])
-def test_reduced_precision_is_forbidden_only_during_a_matmul(dtype, short):
-    name = f"allow_{short}_reduced_precision_reduction"
-    with _one_call._sums_in_float32(dtype):
-        assert not getattr(torch.backends.cuda.matmul, name)
-    assert getattr(torch.backends.cuda.matmul, name)

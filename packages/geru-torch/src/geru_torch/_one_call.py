@@ -1,20 +1,14 @@
 """The updates that are one call of torch's, which needs no temporary and so no blocks."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from geru.plugin import Launch, Operand, Problem, maximum, uninterrupted
+from geru.plugin import Launch, Operand, Problem, maximum
 from geru.toolkit import split_alpha
 from geru_torch._fused import matmul_into
 from geru_torch._primitives import may_narrow, rounded
-
-_settings_lock = threading.Lock()
 
 
 def one_call(problem: Problem, otherwise: Launch) -> Launch | None:
@@ -29,12 +23,12 @@ def one_call(problem: Problem, otherwise: Launch) -> Launch | None:
 
 
 def is_one_matmul(problem: Problem) -> bool:
-    """Only cuBLAS is known to round a 16-bit result once, and torch can tell it to only for a single matrix."""
-    axes = len(problem.a.shape)
+    """Never in a 16-bit type, where cuBLAS may round the product before it adds the matrix."""
     return (
         problem.recipe in ("rank_k", "rank_kc")
         and problem.features <= {"batches", "out", "rank-k"}
-        and (axes <= 3 if problem.a.dtype == problem.arithmetic else axes == 2 and problem.device.kind == "cuda")
+        and problem.a.dtype == problem.arithmetic
+        and len(problem.a.shape) <= 3
         and problem.x.shape[-1] > 0
         and all(map(_suits_blas, (problem.out, problem.x, problem.y)))
     )
@@ -97,34 +91,13 @@ def _symmetric(problem: Problem, otherwise: Launch) -> Launch:
 
 def _rank_k(problem: Problem, otherwise: Launch) -> Launch:
     dtype, conjugates = getattr(torch, problem.arithmetic), problem.conjugate
-    matmul: Callable[..., Any] = matmul_into
-    if problem.a.dtype != problem.arithmetic:
-        matmul = uninterrupted(_sums_in_float32(problem.a.dtype)(matmul))
 
     def launch(stream: int, a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, out: Tensor) -> None:
         alpha = rounded(alpha, dtype)
         old = a if a is out or a.data_ptr() != out.data_ptr() else out
         if alpha and not may_narrow(a):
-            matmul(old, x, y.conj() if conjugates else y, alpha, rounded(beta, dtype), out)
+            matmul_into(old, x, y.conj() if conjugates else y, alpha, rounded(beta, dtype), out)
         else:
             otherwise(stream, old, x, y, alpha, beta, out)
 
     return launch
-
-
-@contextlib.contextmanager
-def _sums_in_float32(dtype: str) -> Iterator[None]:
-    """By default torch lets cuBLAS add partial sums in the 16-bit type. It has no way to forbid that for one call."""
-    settings = torch.backends.cuda.matmul
-    names = ["allow_bf16_reduced_precision_reduction"]
-    if dtype == "float16":
-        names = ["allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"]
-    with _settings_lock:
-        allowed = [name for name in names if getattr(settings, name)]
-        try:
-            for name in allowed:
-                setattr(settings, name, False)
-            yield
-        finally:
-            for name in allowed:
-                setattr(settings, name, True)

@@ -5,8 +5,9 @@ import math
 from geru._base.symbolic import maximum
 from geru._ops.problem import Problem
 
-#: The largest k at which the kernels keep up with cuBLAS on an H200. In float32 and complex64 they always do.
-_LAST_K_ON_A_GPU = {"float16": 128, "bfloat16": 128, "float64": 64, "complex128": 32}
+#: The largest k at which the kernels keep up with cuBLAS on an H200. In float32 and complex64 they always do, and in
+#: a 16-bit type cuBLAS is less exact than the spec allows.
+_LAST_K_ON_A_GPU = {"float64": 64, "complex128": 32}
 
 
 def is_matmul_faster(problem: Problem) -> bool:
