@@ -15,7 +15,7 @@ validation:
   anchors: warn
 nav:
   - Overview: index.md
-  - Using geru: [spec.md, api.md, deferred.md, rank-k.md, epilogues.md, step.md, torch.md, tuning.md, performance.md, cpu.md, webgpu.md, migrating.md]
+  - Using geru: [backends.md, spec.md, api.md, deferred.md, rank-k.md, epilogues.md, step.md, torch.md, tuning.md, performance.md, cpu.md, webgpu.md, migrating.md]
   - Tutorials:
       - tutorials/index.md
       - tutorials/triton.md

@@ -11,17 +11,20 @@ def best_peer(case: Results) -> str:
 
 
 def table(results: Results, names: Iterable[str]) -> str:
-    """The time and the peer are those of the most threads. Core alone has one thread, and so is shown at the fewest."""
+    """Speeds over the best peer, and the time on the most threads. Core alone has one thread, so it is shown at one."""
     runs = {count: {case["case"]: case for case in cases} for count, cases in results["threads"].items()}
+
+    def lead(case: Results) -> str:
+        seconds, peer = case["seconds"], best_peer(case)
+        return f"{seconds[peer] / seconds['numba']:.2f}× {peer}"
 
     def row(name: str) -> list[str]:
         cases = [run[name] for run in runs.values()]
-        first, ratios = cases[0]["seconds"], (c["seconds"]["numba"] / c["seconds"][best_peer(c)] for c in cases)
-        cells = [f"{ratio:.2f} of {best_peer(case)}" for ratio, case in zip(ratios, cases, strict=True)]
-        return [name, f"{cases[-1]['seconds']['numba'] * 1e6:.5g}", *cells, f"{first['numpy'] / first['NumPy']:.2f}"]
+        first, last = cases[0]["seconds"], cases[-1]["seconds"]
+        return [name, f"{last['numba'] * 1e6:.1f}", *map(lead, cases), f"{first['NumPy'] / first['numpy']:.2f}×"]
 
     titles = [f"`numba`, {count} thread{'s' * (int(count) > 1)}" for count in runs]
-    return markdown(["Case", "µs", *titles, "`numpy` ÷ plain NumPy"], map(row, names))
+    return markdown(["Case", "µs", *titles, "`numpy` over plain NumPy"], map(row, names))
 
 
 def tables(results: Results) -> dict[str, str]:

@@ -29,18 +29,22 @@ def shares(results: Results, case: Results) -> dict[str, float]:
     return {name: case["bytes"] / results["roof"] / seconds for name, seconds in case["seconds"].items()}
 
 
-def _device(results: Results, kind: str) -> str:
-    cases = [case for case in results["cases"] if case["kind"] == kind]
-    names = [name for name in OURS + PEERS if any(name in case["seconds"] for case in cases)]
+def best_peer(case: Results) -> str:
+    """The name of the fastest. It is empty if the case has no peer."""
+    return min((name for name in PEERS if name in case["seconds"]), key=case["seconds"].get, default="")
+
+
+def device_table(results: Results, cases: Sequence[Results], ours: Sequence[str] = OURS) -> str:
+    """The share of the roof of each of `ours`, and of each peer."""
+    names = [name for name in (*ours, *PEERS) if any(name in case["seconds"] for case in cases)]
 
     def row(case: Results) -> list[str]:
-        found, seconds = shares(results, case), case["seconds"]
-        of_peers = [seconds[name] for name in PEERS if name in seconds]
-        lead = f"{min(of_peers) / seconds['auto']:.2f}×" if of_peers else ""
+        found, seconds, peer = shares(results, case), case["seconds"], best_peer(case)
+        lead = f"{seconds[peer] / seconds['auto']:.2f}×" if peer else ""
         cells = [f"{found[name]:.2f}" if name in found else "" for name in names]
         return [case["case"], f"{seconds['auto'] * 1e6:.1f}", *cells, lead]
 
-    return markdown(["Case", "µs", *names, "auto ÷ best peer"], map(row, cases))
+    return markdown(["Case", "µs", *names, "Speed over the best peer"], map(row, cases))
 
 
 def _host(results: Results) -> str:
@@ -72,7 +76,8 @@ def toolchains(results: Results) -> str:
 
 def tables(results: Results) -> dict[str, str]:
     found = {"machine": f"{results['card']}, with a roof of {results['roof'] / 1e12:.2f} TB/s; {toolchains(results)}."}
-    found |= {kind.lower(): _device(results, kind) for kind in dict.fromkeys(c["kind"] for c in results["cases"])}
+    for kind in dict.fromkeys(case["kind"] for case in results["cases"]):
+        found[kind.lower()] = device_table(results, [case for case in results["cases"] if case["kind"] == kind])
     generation = results["generation"]
     rows = ([batch, *(f"{rate:.0f}" for rate in rates.values())] for batch, rates in generation.items())
     found["generation"] = markdown(["Tokens a second", *next(iter(generation.values()))], rows)

@@ -12,16 +12,17 @@ DEFERRED, IN_A_GRAPH = "Deferred", ", graph"
 COLOURS = {"float32": "#0b57d0", "float64": "#d9730d", "complex128": "#3d8b40"}
 
 
+def best_peer(case: Results, has_graphs: bool) -> str:
+    """The name of the fastest immediate sweep, with or without those in a CUDA graph."""
+    peers = (name for name in case["seconds"] if not name.startswith(DEFERRED))
+    return min((name for name in peers if has_graphs or not name.endswith(IN_A_GRAPH)), key=case["seconds"].get)
+
+
 def leads(case: Results) -> dict[str, float]:
     """The speed of each deferred sweep over the best immediate one. A peer's graph counts only against a graph."""
     seconds = case["seconds"]
-
-    def best_peer(has_graphs: bool) -> float:
-        peers = (name for name in seconds if not name.startswith(DEFERRED))
-        return min(seconds[name] for name in peers if has_graphs or not name.endswith(IN_A_GRAPH))
-
     ours = (name for name in seconds if name.startswith(DEFERRED))
-    return {name: best_peer(name.endswith(IN_A_GRAPH)) / seconds[name] for name in ours}
+    return {name: seconds[best_peer(case, name.endswith(IN_A_GRAPH))] / seconds[name] for name in ours}
 
 
 def _table(run: str, cases: Sequence[Results]) -> str:

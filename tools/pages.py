@@ -19,13 +19,15 @@ import geru_wgpu
 from asv_bench import compare_wgpu, cpu_report, engines_report, report, sweep_report
 from asv_bench.atlas import report as atlas_report
 from geru_torch import decode
+from tools import headline as headline_table
 
 __all__ = [
     "api",
     "atlas_figures",
     "code",
     "cpu_figures",
-    "cpu_headline",
+    "cpu_table",
+    "device_table",
     "engine_figures",
     "features",
     "figures",
@@ -88,17 +90,16 @@ def host_figures(*names: str) -> None:
 
 
 @_paragraph()
-def headline(*names: str) -> None:
+def device_table(*names: str) -> None:
+    """The cases of those names, on the CUDA backends and their peers."""
     results = _data("compare")
-    cases = {case["case"]: report.shares(results, case) for case in results["cases"]}
-    columns = [c for c in ("auto", *report.PEERS) if any(c in cases[name] for name in names)]
-    rows = ([name, *(f"{cases[name][c]:.2f}" if c in cases[name] else "" for c in columns)] for name in names)
-    print(report.markdown([f"Share of the roof, {results['card']}", "geru", *columns[1:]], rows))
-    host = _data("host-time")
-    repeated, new = host["repeated"], host["new sizes"]["LU of a new size"]
-    ours, addr = repeated["geru auto"] * 1e6, repeated["addr_"] * 1e6
-    print(f"\nA repeated call costs the host {ours:.1f} µs, where `torch.addr_` costs {addr:.1f} µs.")
-    print(f"In an LU, where every size is new, those are {new['auto'] * 1e6:.1f} and {new['addr_'] * 1e6:.1f} µs.")
+    cases = {case["case"]: case for case in results["cases"]}
+    print(report.device_table(results, [cases[name] for name in names], ours=("cute", "triton", "cupy")))
+
+
+@_paragraph()
+def headline() -> None:
+    print(headline_table.table(_data))
 
 
 @_paragraph()
@@ -133,27 +134,22 @@ def cpu_figures(name: str) -> None:
 
 
 @_paragraph()
-def cpu_headline(*names: str) -> None:
+def cpu_table(*names: str) -> None:
     print(cpu_report.table(_data("cpu"), names))
 
 
 @_paragraph()
 def sweep_figures(device: str, *names: str) -> None:
     """For "gpu" or "cpu", the cases of those names, or else all."""
-    if (DATA / f"sweep-{device}.json").exists():
-        print(sweep_report.tables(_data(f"sweep-{device}"), names))
-    else:
-        print(f"No figures from a {device.upper()} are on record.")
+    print(sweep_report.tables(_data(f"sweep-{device}"), names))
 
 
 @_paragraph()
-def engine_figures(*names: str) -> None:
-    """Any of "machine", "deferred" and "plain"."""
-    if (DATA / "engines.json").exists():
-        tables = engines_report.tables(_data("engines"))
-        print("\n\n".join(tables[name] for name in names))
-    else:
-        print("No figures against the serving engines are on record.")
+def engine_figures(name: str, *cases: str) -> None:
+    """The table "machine", "deferred" or "plain", with the cases of those names."""
+    results = _data("engines")
+    found = {case["case"]: case for case in results["cases"]}
+    print(engines_report.tables(results | {"cases": [found[case] for case in cases]})[name])
 
 
 @_paragraph()
