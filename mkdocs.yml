@@ -31,4 +31,4 @@ nav:
       - tutorials/cupy-sums.md
       - tutorials/wgsl.md
       - tutorials/side-by-side.md
-  - Extending geru: [architecture.md, writing-a-backend.md, plugin-api.md, contributing.md, glossary.md]
+  - Extending geru: [architecture.md, writing-a-backend.md, plugin-api.md, toolkit.md, contributing.md, glossary.md]

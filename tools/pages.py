@@ -1,5 +1,6 @@
 """The generated parts of the pages. cog calls these, and writes what they print between its markers."""
 
+import importlib
 import inspect
 import json
 import re
@@ -12,9 +13,6 @@ from types import ModuleType
 from typing import Any
 
 import geru
-import geru.plugin
-import geru.toolkit
-import geru_conformance
 import geru_wgpu
 from asv_bench import compare_wgpu, cpu_report, engines_report, report, sweep_report
 from asv_bench.atlas import report as atlas_report
@@ -34,7 +32,7 @@ __all__ = [
     "headline",
     "host_figures",
     "ladder",
-    "plugin_api",
+    "public_names",
     "rank_k_against_addmm",
     "rung",
     "sweep_figures",
@@ -229,8 +227,8 @@ def _entry_with_members(module: ModuleType, name: str) -> None:
 
 
 @_paragraph()
-def plugin_api() -> None:
-    for module in (geru.plugin, geru.toolkit, geru_conformance):
+def public_names(*modules: str) -> None:
+    for module in map(importlib.import_module, modules):
         for name in module.__all__:
             if name not in ("Config", "Guard", "Launch"):  # type aliases, whose docstrings would be those of the types
                 _entry_with_members(module, name)
