@@ -133,7 +133,7 @@ def reads_without_the_decays(launch, problem, *operands):
 
 @caught_by("deferred")
 def folds_a_matrix_that_is_not_due(launch, problem, a, x, y, alpha, *rest):
-    launch(a, x, y, 1.0 if problem.recipe == "fold" else alpha, *rest)
+    launch(a, x, y, np.ones_like(alpha) if problem.recipe == "fold" else alpha, *rest)
 
 
 @caught_by("deferred-steps")
