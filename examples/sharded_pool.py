@@ -25,20 +25,22 @@ def main() -> None:
     whole = torch.zeros(pool.shape, device=device)  # only to check the result
     slots, error = torch.tensor([11, -1, 3], device=device), 0.0
 
-    torch.manual_seed(0)
+    def own_heads(tensor: torch.Tensor) -> DTensor:
+        return distribute_tensor(tensor, mesh, [Shard(1)], src_data_rank=None)  # each rank cuts its own copy
+
+    torch.manual_seed(0)  # so that all ranks draw the same vectors
     for _ in range(TOKENS):
         vectors = torch.nn.functional.normalize(torch.randn(3, len(slots), HEADS, SIZE, device=device), dim=-1)
-        q, k, v = (distribute_tensor(vector, mesh, [Shard(1)]) for vector in vectors)
+        q, k, v = map(own_heads, vectors)
         o = geru.step(pool, v, k, 0.5, decay=0.9, probe=k, query=q, index=slots)
         assert isinstance(o, DTensor)  # and sharded by heads too
 
         q, k, v = vectors
         expected = geru.step(whole, v, k, 0.5, decay=0.9, probe=k, query=q, index=slots)
         assert expected is not None
-        error = max(error, (o.full_tensor() - expected).abs().max().item())
+        error = max(error, (o.to_local() - own_heads(expected).to_local()).abs().max().item())
 
     print(f"rank {dist.get_rank()} holds {tuple(pool.to_local().shape)} on {device}; largest error is {error:.1e}")
-    dist.barrier()  # gloo can abort if Python exits while its threads hold the last collective's tensors
     dist.destroy_process_group()
 
 

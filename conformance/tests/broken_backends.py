@@ -167,6 +167,8 @@ class Broken(NumpyBackend):
             raise geru.Unsupported("not today")
         if os.environ["FAULT"] == "refuses_float16" and problem.a.dtype == "float16":
             raise geru.Unsupported("no float16")
+        if os.environ["FAULT"] == "refuses_steps" and problem.recipe.startswith("step"):
+            raise geru.Unsupported("no steps")
         return super().configs(problem)
 
     def compile(self, problem, config):

@@ -71,6 +71,18 @@ def test_refusals_are_counted_but_not_in_the_required_tier(judge):
     assert judge("refuses_everything", "--clause=update")[1]["update"]["failed"] == 6
 
 
+def test_a_backend_may_refuse_a_step_that_also_has_a_repeated_slot(judge):
+    done, clauses = judge("refuses_steps", "--clause=repeatability", "-k", "views and (step or geru)")
+    assert done.returncode == 0, done.stdout
+    assert clauses["repeatability"]["unsupported"]
+
+
+def test_a_misspelt_clause_lists_the_clauses(judge):
+    done, _ = judge("none", "--clause=updates")
+    assert done.returncode == 4
+    assert re.search(r"no clause 'updates'; the clauses are .*\bupdate\b", done.stderr)
+
+
 def test_a_run_that_exercised_nothing_fails(judge):
     done, _ = judge("refuses_everything", "--clause=types")
     assert done.returncode == 1

@@ -21,7 +21,6 @@ def is_packed(matrix: Operand, fast_axis: int) -> bool:
     return 0 in matrix.shape or all(matrix.shape[k] == 1 or matrix.strides[k] == wanted[k] for k in wanted)
 
 
-# part: declare
 class ScipyBackend(Backend):
     api_version = 1
     priority = 5  # below the built-in backend, so it runs when it is named or wins a tuning

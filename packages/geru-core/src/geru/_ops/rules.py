@@ -64,7 +64,8 @@ def check_shapes(parsed: Parsed, shapes: dict[int, Shape]) -> Shape:
             axes = ", ".join(["N", *map(str, shape[1:-1])])
             raise ValueError(f"x has shape {got}; for N tokens and {matrix} of shape {own} it must be ({axes})")
         if wanted := _wanted(parameter, got, shape):
-            raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own} it must {wanted}")
+            index = "" if parsed.index is None else f" and an index of {shapes[parsed.index][-1]} slots"
+            raise ValueError(f"{parameter.name} has shape {got}; for {matrix} of shape {own}{index} it must {wanted}")
         if parameter.scale:
             _check_unambiguous(parsed, parameter, got, shape)
     if parsed.store is not None and {STORE_TABLE, STORE_LAST}.isdisjoint(parsed.parts):
@@ -158,7 +159,8 @@ def _wanted(parameter: Parameter, got: Shape, shape: Shape) -> str | None:
         return wanted + (f"; pass {parameter.name}[..., 0]" if got[-2:] == (*own, 1) else "")
     if parameter.scale and got and got[-2:] not in ((1, 1), (m, 1), (1, n), *[(m, n)] * parameter.may_be_full):
         wanted = f"be 0-d, or end in (1, 1), in ({m}, 1) for one per row, or in (1, {n}) for one per column"
-        return wanted + f", or in ({m}, {n})" * parameter.may_be_full
+        wanted += f", or in ({m}, {n})" * parameter.may_be_full
+        return wanted + (f"; for one per matrix, pass {parameter.name}[..., None, None]" if got == batch else "")
     return None if _broadcasts(got, shape) else f"broadcast to {shape}"
 
 
