@@ -89,7 +89,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.add_marker(pytest.mark.skip(reason="slow, and this run is --quick"))
     if unknown := expected - {name for item in items for name in (item.name, item.name.partition("[")[0])}:
         raise pytest.UsageError(f"these expected failures are not tests: {', '.join(sorted(unknown))}")
-    clauses = {dict(item.user_properties)["clause"] for item in items}
+    clauses = {str(dict(item.user_properties)["clause"]) for item in items}
     if unknown := set(chosen["clauses"]) - clauses:
         raise pytest.UsageError(f"there is no clause {min(unknown)!r}; the clauses are {', '.join(sorted(clauses))}")
     if chosen["clauses"]:
