@@ -20,7 +20,7 @@ MOST_THREADS = os.cpu_count() or 1
 _LIBC: Any = ctypes.CDLL(None) if sys.platform != "win32" else None
 #: How often an idle helper looks for work before it sleeps. The long watch takes a fraction of a millisecond, and is
 #: for calls that come so many seconds apart. Watching in vain would use up a helper's share of a busy processor.
-_LONG_WATCH, _SHORT_WATCH, _SOON = 1 << 18, 1 << 14, 1e-4
+_LONG_WATCH, _SHORT_WATCH, _SOON = 1 << 20, 1 << 14, 1e-4
 
 
 def allowed_threads(library: str) -> int:
