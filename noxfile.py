@@ -174,6 +174,7 @@ def gpu_tests(session: nox.Session) -> None:
     """Run the examples and the tests that need a card, with fla as a peer, and vLLM if it can be imported."""
     needs_gpu(session)
     provide(session, *PACKAGES, "scipy", "fla-core==0.6.0", TRANSFORMERS)
+    session.env.update(QUICK_INDUCTOR | IDLE_THREADS_SLEEP)
     names = ("slim_hosts", "gpu", "docs", "examples", "decode", "deferred_decode", "engine_arguments", "transformers")
     files = [f"tests/test_{name}.py" for name in names]
     python(session, "-m", "pytest", *files, "--numprocesses=logical", "--dist=worksteal", *session.posargs)

@@ -12,9 +12,10 @@ import geru
 from asv_bench.report import Results
 from asv_bench.suite.cases import check_close, on_host
 from asv_bench.suite.gpu import KERNEL_BACKENDS, kernel_backends
-from asv_bench.suite.sweeps import ALPHA, ROUNDS, UPDATES, Sweep, SweepCase, deferred, seconds_an_update
+from asv_bench.suite.sweeps import ALPHA, UPDATES, Sweep, SweepCase, deferred, seconds_an_update
 from asv_bench.sweep_report import DEFERRED, IN_A_GRAPH
 
+ROUNDS = 9
 #: A sweep that has run for this long in all sits out the remaining rounds.
 ENOUGH_SECONDS = {"cuda": 0.4, "cpu": 2.0}
 

@@ -11,12 +11,12 @@ import geru
 
 from .cases import random
 from .measured import Figures, sampled
+from .timing import steady_samples
 
 #: A whole sweep then changes the matrix by a fraction of its norm, so that no value overflows or dies away.
 ALPHA = 0.01
 #: Four times the largest capacity.
 UPDATES = 256
-ROUNDS = 9
 #: One whole sweep over a matrix, in place.
 Sweep = Callable[[], object]
 
@@ -76,14 +76,21 @@ def seconds_an_update(case: SweepCase, sweep: Sweep) -> float:
     return (case.clock() - began) / UPDATES
 
 
+def _timer(case: SweepCase) -> Callable[[], float]:
+    """It times a deferred sweep, each time from the same values."""
+    A, start = case.matrix(), case.matrix()
+    sweep = deferred(A, case.sites)
+
+    def measure() -> float:
+        A[...] = start
+        return seconds_an_update(case, sweep)
+
+    return measure
+
+
 def tracked(cases: Sequence[SweepCase]) -> Figures:
     """For asv, which also measures commits that have no `Deferred`."""
-    figures = {}
-    for case in cases if hasattr(geru, "Deferred") else ():
-        A, start, samples = case.matrix(), case.matrix(), []
-        sweep = deferred(A, case.sites)
-        for _ in range(1 + ROUNDS):
-            A[...] = start
-            samples.append(seconds_an_update(case, sweep))
-        figures[case.name] = sampled(samples[1:])  # the first compiles
-    return figures
+    if not hasattr(geru, "Deferred"):
+        return {}
+    samples = steady_samples({case.name: _timer(case) for case in cases}, best_of=20)
+    return {name: sampled(own) for name, own in samples.items()}

@@ -1,5 +1,6 @@
 """How device time, host time and the roof are measured."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -69,14 +70,21 @@ def sample(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) / count
 
 
+def steady_samples(measures: dict[str, Callable[[], float]], best_of: int) -> dict[str, list[float]]:
+    """Five samples of each time, each the best of several. The measures take turns, to outlast a host's slow spells."""
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(5 * best_of)]
+    stretches = [rounds[k : k + best_of] for k in range(0, len(rounds), best_of)]
+    return {name: [min(times[name] for times in stretch) for stretch in stretches] for name in measures}
+
+
 def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, list[float]]:
-    """Five samples of the time per call of an eager loop. The calls take turns; a sample is the best of six."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(30):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            for _ in range(300):  # few enough to fit in the launch queue
-                call()
-            times[name].append((time.perf_counter() - start) / 300)
-            wait()
-    return {name: [min(rounds[k : k + 6]) for k in range(0, 30, 6)] for name, rounds in times.items()}
+    """Samples of the time per call of an eager loop."""
+
+    def measure(call: Callable[[], Any]) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(300):  # few enough to fit in the launch queue
+            call()
+        return (time.perf_counter() - start) / 300
+
+    return steady_samples({name: functools.partial(measure, call) for name, call in calls.items()}, best_of=6)
