@@ -1,5 +1,6 @@
 """What only a card can show, beyond conformance: `nox -s gpu-tests`."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -91,6 +92,18 @@ def test_automatic_choice(kernel_backend):
         assert geru.plan(weight, x, x).backend == "cute"
     with torch.inference_mode():
         assert geru.plan(random(4, 4), x, x).backend == "cute"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1), (1, 300), (300, 1), (1, 1)], ids=str)
+def test_the_torch_backend_adds_a_product_to_a_single_row_or_column(shape):
+    """Such a matrix is both row-major and column-major, whatever its strides say."""
+    m, n = shape
+    for k, beta, dtype in itertools.product([2, 300], [1.0, 0.0, 0.5], [torch.float32, torch.float64]):
+        X, Y, old = (torch.randint(-3, 4, size, dtype=dtype, device="cuda") for size in [(m, k), (n, k), (m, n)])
+        for A in (old.new_empty(m, n), old.new_empty(n, m).T):
+            geru.rank_k(A.copy_(old), X, Y, 2.0, beta=beta, backend="torch")
+            assert A.equal(beta * old + 2 * (X[:, None] * Y).sum(-1))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -65,6 +65,14 @@ def test_an_update_of_any_size_is_one_operation(launched, op, shapes, beta, expe
     assert launched == [expected]
 
 
+@pytest.mark.parametrize(("m", "n"), [(1, 9), (9, 1)])
+@pytest.mark.parametrize("beta", [1.0, 0.0])
+def test_a_single_row_or_column_never_goes_to_addmm(launched, m, n, beta):
+    geru.rank_k(meta(n, m).T, meta(m, 4), meta(n, 4), beta=beta)
+    assert "mm" in launched
+    assert "addmm" not in launched
+
+
 def test_on_the_host_an_epilogue_works_in_the_matrix(launched):
     A, X = torch.zeros(400, 400), torch.ones(400, 8)
     geru.rank_k(A, X, X, 0.3, epilogue=geru.Epilogue().bias(torch.ones(400)).relu())

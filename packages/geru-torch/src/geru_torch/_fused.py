@@ -41,7 +41,8 @@ def add_outer(old: Tensor, alpha: Any, x: Tensor, y: Tensor, in_place: bool = Fa
 
 
 def add_product(old: Tensor, alpha: Any, x: Tensor, y: Tensor, in_place: bool = False) -> Tensor:
-    if isinstance(alpha, Tensor) or not alpha or old.ndim > 3 or old.is_conj() or old.is_neg() or may_narrow(old):
+    suits_matmul = old.ndim <= 3 and 1 not in old.shape[-2:] and not (old.is_conj() or old.is_neg() or may_narrow(old))
+    if isinstance(alpha, Tensor) or not alpha or not suits_matmul:
         # It is laid out like the matrix. Otherwise adding the two would stride through the memory of one.
         term = product(y, x).mT if old.stride(-2) < old.stride(-1) else product(x, y)
         return add_outer(old, alpha, old.new_ones(()), term, in_place)
@@ -50,7 +51,10 @@ def add_product(old: Tensor, alpha: Any, x: Tensor, y: Tensor, in_place: bool = 
 
 
 def matmul_into(a: Tensor, x: Tensor, y: Tensor, alpha: complex, beta: complex, out: Tensor) -> Tensor:
-    """`out = beta*a + alpha * x @ y.mT`, with at most one batch axis. Autocast leaves these calls alone."""
+    """`out = beta*a + alpha * x @ y.mT`, with at most one batch axis. Autocast leaves these calls alone.
+
+    `a` must have several rows and columns. On CUDA, `addmm` takes a single row for a bias, and can mistake its layout.
+    """
     if a.ndim == 2:
         return torch.addmm(a, x, y.mT, alpha=alpha, beta=beta, out=out)
     return torch.baddbmm(a, x.expand(len(a), -1, -1), y.mT.expand(len(a), -1, -1), alpha=alpha, beta=beta, out=out)

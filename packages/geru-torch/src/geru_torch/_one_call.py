@@ -32,6 +32,7 @@ def is_one_matmul(problem: Problem) -> bool:
         and problem.features <= {"batches", "out", "rank-k"}
         and problem.a.dtype == problem.arithmetic
         and len(problem.a.shape) <= 3
+        and all(size > 1 for size in problem.a.shape[-2:])
         and problem.x.shape[-1] > 0
         and all(map(_suits_blas, (problem.out, problem.x, problem.y)))
     )
