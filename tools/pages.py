@@ -146,7 +146,7 @@ def sweep_figures(device: str, *names: str) -> None:
 
 @_paragraph()
 def engine_figures(name: str, *cases: str) -> None:
-    """The table "machine", "deferred" or "plain", with the cases of those names."""
+    """The table "deferred" or "plain", with the cases of those names."""
     results = _data("engines")
     found = report.by_name(results["cases"])
     print(engines_report.tables(results | {"cases": [found[case] for case in cases]})[name])
