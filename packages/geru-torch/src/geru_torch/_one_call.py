@@ -41,7 +41,7 @@ def is_one_matmul(problem: Problem) -> bool:
 def _suits_blas(operand: Operand) -> bool:
     """torch would copy any other matrix whole. BLAS counts in 32 bits."""
     (rows, columns), (down, across) = operand.shape[-2:], operand.strides[-2:]
-    is_dense = (across == 1 and (rows == 1 or down >= columns)) or (down == 1 and (columns == 1 or across >= rows))
+    is_dense = (across == 1 and down >= columns) or (down == 1 and (columns == 1 or across >= rows))
     return is_dense and maximum(maximum(rows, columns), maximum(down, across)) < 1 << 31
 
 
