@@ -95,8 +95,8 @@ class RecurrentKernel(WgpuKernel[RecurrentSpec]):
             axes=self._axis_count,
             uses_subgroups=row_start < row_end <= quirks.subgroup_threads,
             is_scan=spec.tokens is not None,
-            # A step masks that axis for its padding too. In a scan, padding returns early.
-            unmasked_axis=spec.reduced_axis if spec.tokens and spec.even else None,
+            # A step with an index masks that axis for its padding too. In a scan, padding returns early.
+            unmasked_axis=spec.reduced_axis if spec.even and spec.index is None else None,
             integers=self._integers,
             row_outputs=[arrays[k] for k in spec.row_outputs],
             most_terms=max(1, *(len(own.reductions) for own in passes)),
