@@ -211,6 +211,8 @@ class Scan:
         #: The state between chunks, which takes the place of the one that was loaded.
         self.carried = State(partition, self.shared, Float32)
         self.kind = spec.tokens.deferral and spec.tokens.deferral.kind
+        #: Whether the state after the last token goes back to its slot.
+        self.saves_last = spec.tokens.target is not None and spec.tokens.store is None and self.kind != "draft"
         #: These are a deferred matrix's count of updates, and whether its state is stored.
         self.pending, self.is_due = Int32(0), Boolean(self.tokens.target is not None)
 
@@ -259,6 +261,8 @@ class Scan:
 
         if spec.looped:
             repeat(cute.ceil_div(entry.count, spec.chunk_size) - 1, take_a_later_chunk)
+        if spec.looped and self.saves_last:
+            when(self.is_due, lambda: self.save(entry.slot, map(self.carried.run, partition.runs)))
         if self.kind not in (None, "peek") and self.tokens.store is None:
             self.write_counts(entry.slot, entry.next_count(count))
 
@@ -291,30 +295,21 @@ class Scan:
                 when(self.group.in_pool(target), lambda: self.write_counts(target, Int32(0)))
 
         def carry() -> None:
-            new_state = chunk.state_after(chunk.count - 1, state)
-            partition = self.new_partition()
-            for run, registers in enumerate(new_state):
+            for run, registers in enumerate(chunk.state_after(chunk.count - 1, state)):
                 self.carried.put(run, registers)
-                if saves_last:
-                    self.save_run(partition, slot, run, registers, is_last)
 
-        saves_last = tokens.target is not None and tokens.store is None and self.kind != "draft"
         if tokens.store is not None:
             repeat(chunk.count, store_after)
         if spec.looped:
-            is_last = first + chunk.count == self.entry.count
-            when(~is_last | (self.is_due & saves_last), carry)
-        elif saves_last:
+            when((first + chunk.count < self.entry.count) | (self.is_due & self.saves_last), carry)
+        elif self.saves_last:
             when(self.is_due, lambda: self.save(slot, chunk.state_after(chunk.count - 1, state)))
 
     def save(self, slot: Int64, runs: Iterable[cute.Tensor]) -> None:
-        partition = self.new_partition()
+        target, partition = self.tokens.target, self.new_partition()
+        assert target is not None
         for run, registers in enumerate(runs):
-            self.save_run(partition, slot, run, registers, True)
-
-    def save_run(self, partition: Partition, slot: Int64, run: int, registers: cute.Tensor, wanted: Any) -> None:
-        assert self.tokens.target is not None
-        partition.state(self.tokens.target, slot, run).store(self.tokens.target, [registers.load()], wanted)
+            partition.state(target, slot, run).store(target, [registers.load()])
 
     def write_counts(self, slot: Int64, count: Int32) -> None:
         at, buffer, counts = self.entry.deferral.at, self.new_partition(slot), [cute.full((1, 1), count, Int32)]
