@@ -40,6 +40,8 @@ class RankKKernel(BaseKernel[RankKSpec]):
             return FactorLoader(factor, whole, multiplier.destination(axis), thread, spec.threads)
 
         factor_n, factor_m = loader(0), loader(1)
+        # On an H200, asking L2 for the next tile before loading this one is faster in float32, and slower otherwise.
+        prefetches_first = spec.mma_dtype == "float32"
 
         def fragment_at(row_tile: Int64) -> Fragment:
             return Fragment(spec, mXs, Partition(spec.tile, thread), (row_tile, column_tile), (rows, columns))
@@ -55,13 +57,15 @@ class RankKKernel(BaseKernel[RankKSpec]):
                 factor_m.load(row_tile, k_tile + 1)
             elif spec.streamed:
                 factor_m.load(row_tile + 1, 0, has_next_tile)
-            if spec.prefetch_distance:
+            if spec.prefetch_distance and not prefetches_first:
                 fragment_at(row_tile + spec.prefetch_distance).prefetch(has_next_tile)
             multiplier.accumulate()
             if spec.looped:
                 cute.arch.sync_threads()
 
         def update_tile(row_tile: Int64, has_next_tile: Any) -> None:
+            if spec.prefetch_distance and prefetches_first:
+                fragment_at(row_tile + spec.prefetch_distance).prefetch(has_next_tile)
             fragment = fragment_at(row_tile)
             inputs = fragment.load(spec.inputs)  # these loads are in flight all through the product
             multiplier.clear()
