@@ -31,8 +31,9 @@ class Operand:
     """An array or a number that a kernel is given. `geru.toolkit.TensorSpec` explains the fields that it has too.
 
     Attributes:
-        axes: The axes on which its stride may be other than 0, finest first.
-        has_unit_stride: Whether its stride on the first of those is known to be 1.
+        axes: The axes on which its stride may be other than 0, in the order in which an offset sums them. Those of the
+            batch come first, so that their terms are added once, and not for every element of a tile.
+        unit_axes: Those on which its stride is known to be 1.
         masked_axes: Those of the rows and the columns along which its accesses need a mask.
         is_transposed: Whether it is a column-major operand of a row-major kernel.
     """
@@ -40,7 +41,7 @@ class Operand:
     dtype: str | None
     itemsize: int
     axes: tuple[int, ...]
-    has_unit_stride: bool
+    unit_axes: tuple[int, ...]
     masked_axes: tuple[int, ...]
     alignment: int
     is_contiguous: bool
@@ -99,16 +100,18 @@ class Spec:
         self.inputs = tuple(k for k in self._spec.inputs if k not in at.pending)
         for k in (at.pending.xs, (at.new or at.pending).xs, at.row_counts):
             batch = (axis for axis in operands[k].axes if axis > COLUMNS)
-            operands[k] = replace(operands[k], axes=(ROWS, *batch), has_unit_stride=True, masked_axes=(ROWS,))
+            operands[k] = replace(operands[k], axes=(*batch, ROWS), unit_axes=(ROWS,), masked_axes=(ROWS,))
         self.operands = tuple(operands)
 
     def _operand(self, tensor: TensorSpec) -> Operand:
         fine, coarse = (ROWS, COLUMNS) if self.is_column_major else (COLUMNS, ROWS)
+        of_batch = [axis for axis in tensor.axes if axis > 1]
+        of_tile = [(fine, coarse)[axis] for axis in tensor.axes if axis <= 1]
         return Operand(
             dtype=tensor.dtype,
             itemsize=tensor.itemsize,
-            axes=tuple({0: fine, 1: coarse}.get(axis, axis) for axis in tensor.axes),
-            has_unit_stride=0 in tensor.axes and (tensor.has_unit_stride or tensor.alignment > 0),
+            axes=(*of_batch, *of_tile),
+            unit_axes=(fine,) if tensor.has_unit_stride or tensor.alignment > 0 else (),
             masked_axes=(fine,) * tensor.per_element + (coarse,) * tensor.per_row,
             alignment=min(tensor.alignment, self.vector_n * tensor.itemsize) if self.scatters else tensor.alignment,
             is_contiguous=tensor.is_contiguous,

@@ -92,11 +92,25 @@ def _pairwise(terms: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr, AFTE
 
 @triton.jit
 def _sum_of_products(left: tl.tensor, right: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
-    """As `_pairwise` of `left * right`. Splitting off every second element lets half of the products be fused."""
-    AFTER: tl.constexpr = left.numel // (BEFORE * LENGTH)
-    left_even, left_odd = tl.split(tl.reshape(left, (BEFORE * LENGTH // 2, 2, AFTER)).permute(0, 2, 1))
-    right_even, right_odd = tl.split(tl.reshape(right, (BEFORE * LENGTH // 2, 2, AFTER)).permute(0, 2, 1))
-    return _pairwise(tl.fma(left_odd, right_odd, left_even * right_even), BEFORE, LENGTH // 2, AFTER)
+    """The sum of `left * right` along the middle axis, as in `_pairwise`, but by a chain of fused multiply-adds."""
+    lefts, rights = _slices(left, BEFORE, LENGTH), _slices(right, BEFORE, LENGTH)
+    total = lefts[0] * rights[0]
+    for k in tl.static_range(1, LENGTH):
+        total = tl.fma(lefts[k], rights[k], total)
+    return total
+
+
+@triton.jit
+def _slices(values: tl.tensor, BEFORE: tl.constexpr, LENGTH: tl.constexpr) -> tl.tuple:
+    """A tensor for each place on the middle axis. Triton cannot index a tensor, but it can split it in two."""
+    AFTER: tl.constexpr = values.numel // (BEFORE * LENGTH)
+    slices = (values,)
+    for level in tl.static_range(1, _log2(LENGTH) + 1):
+        halves = ()
+        for k in tl.static_range(len(slices)):
+            halves += tl.split(tl.reshape(slices[k], (BEFORE * LENGTH >> level, 2, AFTER)).permute(0, 2, 1))
+        slices = halves
+    return slices
 
 
 @triton.jit

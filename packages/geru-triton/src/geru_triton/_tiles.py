@@ -79,7 +79,7 @@ def locate(strides: tl.tuple, tile: Tile, K: tl.constexpr, SPEC: tl.constexpr) -
         at = (tile.i, tile.j) + tile.batch
         for k in tl.static_range(len(OPERAND.axes)):
             # Triton makes wide accesses only where it sees that neighbouring elements are neighbours in memory.
-            if k == 0 and OPERAND.has_unit_stride:
+            if has(OPERAND.unit_axes, OPERAND.axes[k]):
                 offsets = offsets + at[OPERAND.axes[k]]
             else:
                 offsets = offsets + at[OPERAND.axes[k]] * strides[K][OPERAND.axes[k]]
