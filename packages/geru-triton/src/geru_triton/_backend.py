@@ -56,14 +56,10 @@ class TritonBackend(KernelBackend):
         configs, (down, along) = super().configs(problem), problem.a.strides[-2:]
         # In a scan, it is the reduce-scatter that makes 16 rows for each thread pay, and that needs rows of one warp.
         configs = [own for own in configs if own.get("rows_per_thread") != 16 or problem.shape[-1] == 128]
-        # With core's first choice, a column-major scan would wait at many barriers, and a 16-bit step would spill.
-        is_column_major = 0 < abs(down) < abs(along)
-        if "scan" in problem.features or {"step", "deferred"} <= problem.features:  # a deferred step is a scan
-            is_slow = is_column_major
-        else:
-            is_slow = "step" in problem.features and problem.a.itemsize == 2 and not is_column_major
-        if is_slow:
-            configs.sort(key=lambda own: (own["threads"], own["rows_per_thread"]) != (64, 4))
+        # A column-major scan waits at many barriers, and so does best with few warps.
+        is_scan = "scan" in problem.features or {"step", "deferred"} <= problem.features
+        if is_scan and 0 < abs(down) < abs(along):
+            configs.sort(key=lambda own: own["threads"])
         return configs
 
     def kernel(self, spec: KernelSpec, architecture: str) -> Kernel:

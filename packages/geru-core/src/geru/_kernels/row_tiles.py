@@ -86,13 +86,15 @@ class RowTiles:
             return list(dict.fromkeys(static + rounded if self._is_worth_holding() else rounded))
         if not self._fills_vectors():
             return list(dict.fromkeys(static + rounded))
-        threefold = [replace(own, static_n=True, threefold=True) for own in rounded if self._can_be_threefold(own)]
+        # Cutting a row-major tile to three quarters halves each thread's rows, so the best starts with many.
+        uncut = rounded if self._is_column_major else [RecurrentConfig(32, 8), *rounded]
+        threefold = [replace(own, static_n=True, threefold=True) for own in uncut if self._can_be_threefold(own)]
         return list(dict.fromkeys(threefold + rounded + static))
 
     def block(self, config: RecurrentConfig) -> Block:
         if config.threefold:
             block = self.block(RecurrentConfig(config.threads, config.rows_per_thread))
-            return block._replace(tile=self._threefold(block.tile))
+            return block._replace(tile=self._threefold(block.tile), min_blocks_per_sm=block.min_blocks_per_sm * 4 // 3)
         if config.static_n:
             block = self._static(config)
         elif self._is_looped:
@@ -109,12 +111,13 @@ class RowTiles:
         space, itemsize = self._space, self._space.itemsize
         if self._is_looped:
             return [(128, LEAST_ROWS if self._is_step else 2)]
-        if itemsize <= 4 and (self._is_scan or (self._has_gates and self._vector == space.full_vector)):
-            # Many rows share the work that each column has. If column-major, each row repeats that work.
-            if self._is_column_major:
-                return [(128, 8 // itemsize)]
-            if not self._is_scan:
-                return [(32, 8)]
+        if itemsize <= 4 and self._is_column_major:
+            few_rows = (128, 8 // itemsize)  # each of a thread's rows repeats the work that a column has
+            if self._is_scan:  # the second is for a backend that is slow to sum across warps
+                return [few_rows, (32, 8)]
+            if self._has_gates and self._vector == space.full_vector:
+                return [few_rows]
+        elif itemsize <= 4 and self._is_scan:  # many rows share that work
             fills_the_card = math.prod(space.shape[1:-1]) >= 64 * self._job.device.processors
             if not fills_the_card:
                 return [(32, 4)]
@@ -222,8 +225,8 @@ class RowTiles:
         rows = max(2, min(2 * config.rows_per_thread, config.rows_per_thread * VECTOR_BYTES // vector_bytes))
         if self._is_column_major and not looped:
             # The sum runs down the tile, and must fit in it. Summing across warps is what costs, so a thread takes as
-            # much of it as 64 registers hold.
-            rows = min(rows * (4 if vectorized and space.itemsize == 4 else 2), 16)
+            # much of it as 64 registers hold, and in a scan up to twice that.
+            rows = min(rows * (4 if vectorized and space.itemsize == 4 else 2), 32 if self._is_scan else 16)
         # Where runs of memory are short, enough threads stand above each other for a load to cover a cache line.
         rows = min(rows, height, max(2 if vectorized else 4, height * vectors * vector_bytes // CACHE_LINE_BYTES))
         if not self._is_column_major:
@@ -256,23 +259,32 @@ class RowTiles:
         return block._replace(tile=self._with_more_rows(block.tile, max(1, missing)))
 
     def _kept_busy(self, block: Block) -> Block:
-        """A step with gates, or one on a column-major matrix, computes for long with no load in flight."""
+        """A step computes for long with no load in flight."""
         tile, space, device, itemsize = block.tile, self._space, self._job.device, self._space.itemsize
-        if block.groups_per_block > 1 or not (self._is_step if self._is_column_major else self._has_gates):
+        if block.groups_per_block > 1 or not self._is_step:
             return block
         may_narrow = self._has_gates and self._is_column_major and tile.vectorized and tile.threads > device.warp
         blocks = ceil_div(space.shape[0], tile.n) * math.prod(space.shape[2:])
         if may_narrow and tile.threads_n > 1 and blocks <= device.processors:
             # Some multiprocessors would idle. Narrower tiles share the work out, and leave every sum in its order.
             return Block(replace(tile, threads_n=tile.threads_n // 2))
-        if (itemsize == 2 or self._has_gates) and itemsize <= 4 and tile.rows_per_thread == 8:
-            # Left alone the compilers take up to 170 registers, and too few blocks fit on a multiprocessor.
-            block = block._replace(min_blocks_per_sm=blocks_that_fit(tile.threads, 128))
+        if (itemsize == 2 or self._has_gates) and itemsize <= 4:
+            block = block._replace(min_blocks_per_sm=self._blocks_of_a_step(tile))
         if self._is_column_major and tile.vectorized and device.prefetch_bytes:
             block = block._replace(prefetch_distance=device.prefetch_bytes // (tile.n * tile.m * itemsize))
             if (itemsize, tile.rows_per_thread, tile.threads) == (4, 16, 128):  # prefetching would leave room for two
                 block = block._replace(min_blocks_per_sm=3)
         return block
+
+    def _blocks_of_a_step(self, tile: Tile) -> int:
+        """Its `min_blocks_per_sm`. Left alone the compilers take up to 170 registers, and too few blocks fit."""
+        if tile.rows_per_thread == 8:
+            return blocks_that_fit(tile.threads, 128)
+        # A thread that needs about 64 is held to those, unless it has both gates and 16-bit elements, and would spill.
+        would_spill = self._has_gates and self._space.itemsize == 2
+        if self._is_column_major or not tile.vectorized or would_spill:
+            return 0
+        return blocks_that_fit(tile.threads, 64) if 48 < self._registers(tile.vector, tile.rows_per_thread) < 72 else 0
 
     def _gains_by_prefetching(self, tile: Tile) -> bool:
         """Whether a loop asks L2 for its next tile. Whole vectors of wider elements keep memory busy without that."""
