@@ -108,13 +108,8 @@ class NewSizes(Measured):
     def setup_cache(self) -> Figures:
         if not available():
             return {}
-        import torch
-
-        updates = new_sizes.updates_of(["auto"])
-        return {
-            f"{job} auto": new_sizes.seconds_a_call(views, updates, torch.cuda.synchronize)["auto"]
-            for job, views in new_sizes.JOBS.items()
-        }
+        importlib.import_module("torch")  # once, for all the forks
+        return {f"{job} auto": samples for job, samples in new_sizes.samples_by_job().items()}
 
     def track_call(self, figures: Figures, job: str, backend: str) -> Figures:
         return sampled(figures[f"{job} {backend}"])

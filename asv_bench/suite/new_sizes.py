@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from statistics import median
 from typing import Any
 
 import geru
@@ -11,6 +14,7 @@ Update = Callable[..., Any]
 Views = list[tuple[Any, Any, Any]]
 
 ROUNDS = 7
+PROCESSES = 5
 
 
 def lu_views(n: int, device: str) -> Views:
@@ -64,3 +68,22 @@ def seconds_a_call(
                 update(A, x, y, -1.0)
             times[name].append((time.perf_counter() - start) / len(views))
     return {name: samples[1:] for name, samples in times.items()}
+
+
+def _medians_on_the_card() -> dict[str, float]:
+    import torch
+
+    updates = updates_of(["auto"])
+    return {job: median(seconds_a_call(views, updates, torch.cuda.synchronize)["auto"]) for job, views in JOBS.items()}
+
+
+def samples_by_job() -> dict[str, list[float]]:
+    """A sample from each of several new processes, which go one after another.
+
+    A size is new only once in a process, and all of a job's rounds can fall within one slow spell of the host.
+    """
+    medians = []
+    for _ in range(PROCESSES):
+        with ProcessPoolExecutor(1, get_context("fork")) as process:
+            medians.append(process.submit(_medians_on_the_card).result())
+    return {job: [own[job] for own in medians] for job in JOBS}
