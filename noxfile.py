@@ -191,7 +191,7 @@ def ladders(session: nox.Session) -> None:
 @nox.session
 def asv(session: nox.Session) -> None:
     """Run asv where every backend's toolchain is present, as in `nox -s asv -- continuous main HEAD`."""
-    provide(session, *PACKAGES, "asv==0.6.6")
+    provide(session, *PACKAGES, "asv==0.6.6", "asv-runner>=0.3.2")
     python(session, "-m", "asv", *session.posargs)
 
 

@@ -90,7 +90,7 @@ def in_a_new_process(work: Callable[..., list[dict[str, Any]]], threads: int, *o
 def compare_cases(machine: dict[str, Any], counts: list[int], options: argparse.Namespace) -> None:
     results = machine | {"threads": {n: in_a_new_process(measure, n, options.only) for n in counts}}
     if not options.only:
-        results["startup"] = {kind: median(times) for kind, times in cpu.first_calls().items()}
+        results["startup"] = cpu.first_calls(repeats=3)
         results["memory"] = {backend: cpu.extra_memory(backend) for backend in ("numba", "numpy")}
     report.write_json(results, options.out / "cpu.json")
     print("\n\n".join(cpu_report.tables(results).values()))

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -124,8 +123,7 @@ def main() -> None:
                 results["failures"] = failures
             report.write_json(results, options.out / "wgpu.json")
 
-    host = {} if options.only else webgpu.host_seconds(20) if options.small else webgpu.host_seconds()
-    results["host"] = {name: median(samples) for name, samples in host.items()}
+    results["host"] = {} if options.only else webgpu.host_seconds(20) if options.small else webgpu.host_seconds()
     submits = (2,) if options.small else webgpu.SUBMITS
     measure("wgpu", functools.partial(on_wgpu, submits=submits))
     if options.configs:

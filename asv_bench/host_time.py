@@ -17,19 +17,15 @@ from asv_bench.suite.gpu import available, kernel_backends
 from asv_bench.suite.timing import host_seconds
 
 
-def _medians(samples: dict[str, list[float]]) -> dict[str, float]:
-    return {name: median(own) for name, own in samples.items()}
-
-
 def repeated_calls() -> dict[str, float]:
     calls = peers.host_calls(*Update((64, 64)).arrays().values()) | host.geru_calls(["auto", *available()])
-    return _medians(host_seconds(calls, torch.cuda.synchronize))
+    samples = [host_seconds(calls, torch.cuda.synchronize) for _ in range(5)]
+    return {name: median(own[name] for own in samples) for name in calls}
 
 
 def calls_at_new_sizes(kinds: dict[str, Any], backends: list[str]) -> dict[str, dict[str, float]]:
     updates = {"addr_": jobs.UPDATES["addr_"]} | new_sizes.updates_of(backends)
-    samples = {job: new_sizes.seconds_a_call(views, updates, torch.cuda.synchronize) for job, views in kinds.items()}
-    return {job: _medians(own) for job, own in samples.items()}
+    return {job: new_sizes.seconds_a_call(views, updates, torch.cuda.synchronize) for job, views in kinds.items()}
 
 
 def main() -> None:
@@ -44,7 +40,7 @@ def main() -> None:
         "new sizes": lambda: calls_at_new_sizes(new_sizes.JOBS, ["auto", *kernel_backends()]),
         "new sizes on the CPU": lambda: calls_at_new_sizes(new_sizes.CPU_JOBS, ["numba"]),
         "jobs": jobs.all_jobs,
-        "startup": lambda: {name: _medians(own) for name, own in startup.first_calls(available()).items()},
+        "startup": lambda: startup.first_calls(available(), repeats=3),
     }
     results: Results = {"card": torch.cuda.get_device_name(), "versions": report.versions()}
     for name, measure in parts.items():

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import tracemalloc
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,11 @@ import numpy as np
 import geru
 
 from . import sweeps
-from .cpu_cases import CPU_CASES, CpuCase
-from .measured import Figures, Measured, sampled
+from .cpu_cases import CPU_CASES
+from .measured import ROUNDS, Figures, Measured, in_rounds
 from .timing import sample
 
 SWEEPS = [sweeps.SweepCase("cpu", size, "float64") for size in (256, 2048)]
-_SAMPLES = 5
 _FIRST_CALL = """
 import time, numpy, geru
 A, x = numpy.zeros((1024, 1024)), numpy.ones(1024)
@@ -44,14 +44,14 @@ def _printed_by(script: str, *arguments: str, **env: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", script, *arguments], env=os.environ | env))
 
 
-def first_calls() -> dict[str, list[float]]:
-    """Samples of a first call on `numba`, with all that it imports."""
+def first_calls(repeats: int) -> Figures:
+    """The median time of a first call on `numba`, with all that it imports."""
     samples: dict[str, list[float]] = {"cold": [], "from disk": []}
-    for _ in range(3):
+    for _ in range(repeats):
         with tempfile.TemporaryDirectory() as cache:
             for times in samples.values():
                 times.append(_printed_by(_FIRST_CALL, GERU_CACHE_DIR=cache))
-    return samples
+    return {kind: median(times) for kind, times in samples.items()}
 
 
 def extra_memory(backend: str) -> float:
@@ -63,14 +63,9 @@ def _has(backend: str) -> bool:
     return backend in geru.backends() and geru.backends()[backend].available
 
 
-def _in_turns(makers: dict[str, Callable[[], Callable[[], Any]]]) -> Figures:
-    """Samples of the call that each maker makes. They take turns and get new arrays, so the spread shows all noise."""
-    samples: dict[str, list[float]] = {name: [] for name in makers}
-    for _, (name, make) in itertools.product(range(_SAMPLES), makers.items()):
-        call = make()
-        call()  # the first of all compiles
-        samples[name].append(sample(call))
-    return {name: sampled(own) for name, own in samples.items()}
+def _seconds(call: Callable[[], Any]) -> float:
+    call()  # it may compile
+    return min(sample(call), sample(call))
 
 
 class Numba(Measured):
@@ -78,12 +73,10 @@ class Numba(Measured):
     param_names = ("case",)
 
     def setup_cache(self) -> Figures:
-        def make(case: CpuCase) -> Callable[[], Any]:
-            return case.call(case.arrays(), "numba")
+        return {case.name: _seconds(case.call(case.arrays(), "numba")) for case in CPU_CASES} if _has("numba") else {}
 
-        return _in_turns({case.name: functools.partial(make, case) for case in CPU_CASES}) if _has("numba") else {}
-
-    def track_call(self, figures: Figures, name: str) -> Figures:
+    @in_rounds
+    def track_call(self, figures: Figures, name: str) -> float:
         return figures[name]
 
 
@@ -92,10 +85,11 @@ class NumbaFirstCall(Measured):
     param_names = ("kind",)
 
     def setup_cache(self) -> Figures:
-        return first_calls() if _has("numba") else {}
+        return first_calls(repeats=1) if _has("numba") else {}
 
-    def track_first_call(self, figures: Figures, kind: str) -> Figures:
-        return sampled(figures[kind])
+    @in_rounds
+    def track_first_call(self, figures: Figures, kind: str) -> float:
+        return figures[kind]
 
 
 class Update(Measured):
@@ -110,14 +104,15 @@ class Update(Measured):
             torch.set_num_threads(1)
             converters["torch"] = torch.from_numpy
 
-        def make(size: int, backend: str) -> Callable[[], Any]:
+        def measure(size: int, backend: str) -> float:
             values = converters[backend](np.random.default_rng(0).standard_normal((size + 2, size), np.float32))
-            return functools.partial(geru.geru, values[2:], values[0], values[1], backend=backend)
+            return _seconds(functools.partial(geru.geru, values[2:], values[0], values[1], backend=backend))
 
         cases = itertools.product(self.params[0], converters)
-        return _in_turns({f"{size} {backend}": functools.partial(make, size, backend) for size, backend in cases})
+        return {f"{size} {backend}": measure(size, backend) for size, backend in cases}
 
-    def track_call(self, figures: Figures, size: int, backend: str) -> Figures:
+    @in_rounds
+    def track_call(self, figures: Figures, size: int, backend: str) -> float:
         return figures[f"{size} {backend}"]
 
 
@@ -130,7 +125,8 @@ class Sweep(Measured):
     def setup_cache(self) -> Figures:
         return sweeps.tracked(SWEEPS) if _has("numba") else {}
 
-    def track_update(self, figures: Figures, name: str) -> Figures:
+    @in_rounds
+    def track_update(self, figures: Figures, name: str) -> float:
         return figures[name]
 
 
@@ -144,6 +140,10 @@ class Memory:
         return tracemalloc.get_traced_memory()[1]
 
 
-def timeraw_import() -> tuple[str, str]:
-    """What `import geru` costs beyond NumPy."""
-    return "import geru", "import numpy"
+class Import:
+    """What `import geru` costs beyond NumPy. It too takes one sample in each round."""
+
+    rounds, repeat = ROUNDS, 1
+
+    def timeraw_import(self) -> tuple[str, str]:
+        return "import geru", "import numpy"

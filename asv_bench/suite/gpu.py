@@ -13,7 +13,7 @@ import geru
 
 from . import host, new_sizes, serving, startup, sweeps
 from .cases import Case
-from .measured import Figures, Measured, sampled
+from .measured import Figures, Measured, in_rounds
 from .ordinary import Call
 from .pools import Work
 from .table import CASES, EXAMPLES
@@ -97,8 +97,9 @@ class Host(Measured):
 
         return host_seconds(host.geru_calls(["auto", *available()]), torch.cuda.synchronize)
 
-    def track_call(self, figures: Figures, call: str, backend: str) -> Figures:
-        return sampled(figures[f"{call} {backend}"])
+    @in_rounds
+    def track_call(self, figures: Figures, call: str, backend: str) -> float:
+        return figures[f"{call} {backend}"]
 
 
 class NewSizes(Measured):
@@ -108,11 +109,17 @@ class NewSizes(Measured):
     def setup_cache(self) -> Figures:
         if not available():
             return {}
-        importlib.import_module("torch")  # once, for all the forks
-        return {f"{job} auto": samples for job, samples in new_sizes.samples_by_job().items()}
+        import torch
 
-    def track_call(self, figures: Figures, job: str, backend: str) -> Figures:
-        return sampled(figures[f"{job} {backend}"])
+        updates = new_sizes.updates_of(["auto"])
+        return {
+            f"{job} auto": new_sizes.seconds_a_call(views, updates, torch.cuda.synchronize)["auto"]
+            for job, views in new_sizes.JOBS.items()
+        }
+
+    @in_rounds
+    def track_call(self, figures: Figures, job: str, backend: str) -> float:
+        return figures[f"{job} {backend}"]
 
 
 class Sweep(Measured):
@@ -124,7 +131,8 @@ class Sweep(Measured):
     def setup_cache(self) -> Figures:
         return sweeps.tracked(SWEEPS) if available() else {}
 
-    def track_update(self, figures: Figures, name: str) -> Figures:
+    @in_rounds
+    def track_update(self, figures: Figures, name: str) -> float:
         return figures[name]
 
 
@@ -158,8 +166,9 @@ class Startup(Measured):
     param_names = ("caches", "backend")
 
     def setup_cache(self) -> Figures:
-        measured = startup.first_calls(available())
-        return {f"{kind} {name}": samples[kind] for name, samples in measured.items() for kind in samples}
+        measured = startup.first_calls(available(), repeats=1)
+        return {f"{kind} {name}": seconds for name, own in measured.items() for kind, seconds in own.items()}
 
-    def track_first_call(self, figures: Figures, caches: str, backend: str) -> Figures:
-        return sampled(figures[f"{caches} {backend}"])
+    @in_rounds
+    def track_first_call(self, figures: Figures, caches: str, backend: str) -> float:
+        return figures[f"{caches} {backend}"]

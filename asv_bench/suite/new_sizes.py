@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from statistics import median
 from typing import Any
 
@@ -14,7 +12,6 @@ Update = Callable[..., Any]
 Views = list[tuple[Any, Any, Any]]
 
 ROUNDS = 7
-PROCESSES = 5
 
 
 def lu_views(n: int, device: str) -> Views:
@@ -56,8 +53,8 @@ def updates_of(backends: list[str]) -> dict[str, Update]:
 
 def seconds_a_call(
     views_of: Callable[[int], Views], updates: dict[str, Update], wait: Callable[[], Any]
-) -> dict[str, list[float]]:
-    """A sample from each round but the first, which compiles. The updates take turns, each on views of its own."""
+) -> dict[str, float]:
+    """The median of the rounds after the first, which compiles. The updates take turns, each on views of its own."""
     times: dict[str, list[float]] = {name: [] for name in updates}
     for number in range(1 + ROUNDS):
         for name, update in updates.items():
@@ -67,23 +64,4 @@ def seconds_a_call(
             for A, x, y in views:
                 update(A, x, y, -1.0)
             times[name].append((time.perf_counter() - start) / len(views))
-    return {name: samples[1:] for name, samples in times.items()}
-
-
-def _medians_on_the_card() -> dict[str, float]:
-    import torch
-
-    updates = updates_of(["auto"])
-    return {job: median(seconds_a_call(views, updates, torch.cuda.synchronize)["auto"]) for job, views in JOBS.items()}
-
-
-def samples_by_job() -> dict[str, list[float]]:
-    """A sample from each of several new processes, which go one after another.
-
-    A size is new only once in a process, and all of a job's rounds can fall within one slow spell of the host.
-    """
-    medians = []
-    for _ in range(PROCESSES):
-        with ProcessPoolExecutor(1, get_context("fork")) as process:
-            medians.append(process.submit(_medians_on_the_card).result())
-    return {job: [own[job] for own in medians] for job in JOBS}
+    return {name: median(samples[1:]) for name, samples in times.items()}

@@ -10,8 +10,8 @@ import numpy as np
 import geru
 
 from .cases import random
-from .measured import Figures, sampled
-from .timing import steady_samples
+from .measured import Figures
+from .timing import best_times
 
 #: A whole sweep then changes the matrix by a fraction of its norm, so that no value overflows or dies away.
 ALPHA = 0.01
@@ -92,5 +92,4 @@ def tracked(cases: Sequence[SweepCase]) -> Figures:
     """For asv, which also measures commits that have no `Deferred`."""
     if not hasattr(geru, "Deferred"):
         return {}
-    samples = steady_samples({case.name: _timer(case) for case in cases}, best_of=20)
-    return {name: sampled(own) for name, own in samples.items()}
+    return best_times({case.name: _timer(case) for case in cases}, rounds=20)

@@ -70,15 +70,14 @@ def sample(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) / count
 
 
-def steady_samples(measures: dict[str, Callable[[], float]], best_of: int) -> dict[str, list[float]]:
-    """Five samples of each time, each the best of several. The measures take turns, to outlast a host's slow spells."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(5 * best_of)]
-    stretches = [rounds[k : k + best_of] for k in range(0, len(rounds), best_of)]
-    return {name: [min(times[name] for times in stretch) for stretch in stretches] for name in measures}
+def best_times(measures: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The measures take turns, so that a short slow spell of the host does not spoil all the rounds of one."""
+    times = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
+    return {name: min(own[name] for own in times) for name in measures}
 
 
-def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, list[float]]:
-    """Samples of the time per call of an eager loop."""
+def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, float]:
+    """The time per call of an eager loop."""
 
     def measure(call: Callable[[], Any]) -> float:
         wait()
@@ -87,4 +86,4 @@ def host_seconds(calls: dict[str, Callable[[], Any]], wait: Callable[[], Any]) -
             call()
         return (time.perf_counter() - start) / 300
 
-    return steady_samples({name: functools.partial(measure, call) for name, call in calls.items()}, best_of=6)
+    return best_times({name: functools.partial(measure, call) for name, call in calls.items()}, rounds=6)

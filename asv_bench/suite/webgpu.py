@@ -14,7 +14,7 @@ import numpy as np
 import geru
 
 from .cases import ALPHA, Arrays, Case, Step, Update
-from .measured import Measured, sampled
+from .measured import Figures, Measured, in_rounds
 from .products import RankK
 
 
@@ -121,8 +121,8 @@ def device_seconds(call: Callable[[], object], submits: tuple[int, ...] = SUBMIT
     return statistics.median(rounds[1:])
 
 
-def host_seconds(count: int = 2000) -> dict[str, list[float]]:
-    """Five samples of the time per call of a loop, with all of its submits. Each update has a new alpha."""
+def host_seconds(count: int = 2000) -> Figures:
+    """The median time per call of a loop, with all of its submits. Each update has a new alpha."""
     from geru_wgpu import flush
 
     even, odd, step = map(arrays_of, [Update((64, 64)), Update((63, 63)), Step((1, 4, 64, 64))])
@@ -142,20 +142,34 @@ def host_seconds(count: int = 2000) -> dict[str, list[float]]:
             call()
         flush()
         times[name].append((time.perf_counter() - start) / count)
-    return {name: samples[1:] for name, samples in times.items()}  # the first compiles
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}  # the first compiles
 
 
-class WebGpu(Measured):
-    params = ([case.name for case in CASES] + [f"host: {name}" for name in HOST_CALLS],)
+def _has_a_gpu() -> bool:
+    info = geru.backends().get("wgpu")
+    return info is not None and info.available and not is_software()
+
+
+class Device(Measured):
+    params = ([case.name for case in CASES],)
     param_names = ("case",)
 
-    def setup_cache(self) -> dict[str, Any]:
-        if not (info := geru.backends().get("wgpu")) or not info.available or is_software():
+    def setup_cache(self) -> Figures:
+        if not _has_a_gpu():
             return {}
-        figures: dict[str, Any] = {f"host: {name}": sampled(s) for name, s in host_seconds().items()}
-        for case in CASES:
-            figures[case.name] = device_seconds(functools.partial(case.run, "wgpu", **arrays_of(case)))
-        return figures
+        return {case.name: device_seconds(functools.partial(case.run, "wgpu", **arrays_of(case))) for case in CASES}
 
-    def track_call(self, figures: dict[str, Any], case: str) -> Any:
+    def track_call(self, figures: Figures, case: str) -> float:
         return figures[case]
+
+
+class Host(Measured):
+    params = (list(HOST_CALLS),)
+    param_names = ("call",)
+
+    def setup_cache(self) -> Figures:
+        return host_seconds() if _has_a_gpu() else {}
+
+    @in_rounds
+    def track_call(self, figures: Figures, call: str) -> float:
+        return figures[call]
