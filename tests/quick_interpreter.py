@@ -12,6 +12,26 @@ builder = interpreter.interpreter_builder
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
+def remembered(function):
+    """For a function of types and shapes. Block types cannot be hashed, so the key is how the arguments print."""
+    results = {}
+
+    def lookup(*args):
+        key = tuple(map(str, args))
+        if key not in results:
+            results[key] = function(*args)
+        return results[key]
+
+    return lookup
+
+
+# It builds the same few types anew for each operation.
+block_type = interpreter.tl.block_type
+block_type.with_element_ty = remembered(block_type.with_element_ty)
+builder.get_block_ty = remembered(builder.get_block_ty)
+interpreter._get_np_dtype = remembered(interpreter._get_np_dtype)
+
+
 @functools.cache
 def builtin_names(owner):
     return [name for name, member in inspect.getmembers(owner) if interpreter.tl.core.is_builtin(member)]

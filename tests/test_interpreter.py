@@ -6,6 +6,7 @@ from tests.plugins import conforms, with_plugins
 
 # Each program of a grid takes the interpreter milliseconds, so it gets the small cases.
 PARTS = [
+    ["deferred"],  # the longest goes first, or the other workers would idle at the end
     ["index"],
     ["step", "batch-invariance"],
     ["epilogue", "reduce"],
@@ -14,7 +15,6 @@ PARTS = [
     ["lazy", "skip-and-gate", "store"],
     ["rank-k"],
     ["scan"],
-    ["deferred"],
 ]
 TOO_LARGE = ["every_config", "blas", "20000", "8192", "2048", "9001", "reductions_of_each", "reductions_repeat"]
 TOO_LARGE += ["layouts_of_the_matrix and not float16", "delta_rule and (128 or 200 or 1025)", "storing and 1025"]
