@@ -1,5 +1,7 @@
 """The conformance suite on core's own backend, and a short fuzz run. The other backends have sessions of their own."""
 
+import os
+
 import pytest
 
 from tests.plugins import conforms
@@ -11,4 +13,5 @@ def test_on_the_cpu(tmp_path):
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
 def test_a_short_fuzz(tmp_path, backend):
-    conforms(tmp_path, backend, "--fuzz=40", "--seed=0", CUDA_VISIBLE_DEVICES="")
+    count = 40 if os.environ.get("ALL_CASES") else 10
+    conforms(tmp_path, backend, f"--fuzz={count}", "--seed=0", CUDA_VISIBLE_DEVICES="")

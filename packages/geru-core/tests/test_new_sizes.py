@@ -3,6 +3,7 @@
 import random
 import weakref
 from contextlib import closing
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from geru._runtime.choice import choose
 from geru._runtime.entry import Tracer
 from tests.kernels import array
 from tests.recorder import Recorder
+from tests.sample import sample
 
 
 @pytest.fixture
@@ -69,8 +71,10 @@ def calls(dtype, whole, sizes):
         yield lambda: geru.geru(A, x, y, epilogue=geru.Epilogue().bias(y[0]).reduce("mean", totals))
 
 
-@pytest.mark.parametrize("layout", ["row", "column", "reversed", "contiguous"])
-@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64"])
+TYPES_AND_LAYOUTS = list(product(["float16", "float32", "complex64"], ["row", "column", "reversed", "contiguous"]))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), sample(TYPES_AND_LAYOUTS, seed=0))
 def test_the_launches_are_those_of_an_exact_entry(backend, traces, monkeypatch, dtype, layout):
     def launches_of(call):
         call()
